@@ -1,0 +1,54 @@
+"""Approximate Message Passing on any graph: solved, simulated and predicted from one statement."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from gamp_jax import channels as channels
+    from gamp_jax import losses as losses
+    from gamp_jax import models as models
+    from gamp_jax import penalties as penalties
+    from gamp_jax import priors as priors
+    from gamp_jax.engine.rules import Rule as Rule
+    from gamp_jax.engine.status import Status as Status
+    from gamp_jax.engine.vertex import At as At
+    from gamp_jax.models.base import Problem as Problem
+    from gamp_jax.models.graph import Graph as Graph
+    from gamp_jax.results import ConvergenceWarning as ConvergenceWarning
+    from gamp_jax.results import DivergenceError as DivergenceError
+    from gamp_jax.results import Prediction as Prediction
+    from gamp_jax.results import Simulation as Simulation
+    from gamp_jax.results import Solution as Solution
+    from gamp_jax.run import simulate as simulate
+    from gamp_jax.run import solve as solve
+    from gamp_jax.run import state_evolution as state_evolution
+    from gamp_jax.stepping import init as init
+    from gamp_jax.stepping import step as step
+
+# Names load on first use, so that `gamp-jax --help` does not wait for JAX.
+_SUBMODULES = ("channels", "losses", "models", "penalties", "priors")
+_EXPORTS = {
+    "engine.rules": ("Rule",),
+    "engine.status": ("Status",),
+    "engine.vertex": ("At",),
+    "models.base": ("Problem",),
+    "models.graph": ("Graph",),
+    "results": ("ConvergenceWarning", "DivergenceError", "Prediction", "Simulation", "Solution"),
+    "run": ("simulate", "solve", "state_evolution"),
+    "stepping": ("init", "step"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_SUBMODULES, *_HOMES, "__version__"])

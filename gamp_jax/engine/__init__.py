@@ -1,0 +1,1 @@
+"""Graphs, Onsager traces, the iteration and its three transports. Knows no model."""

@@ -1,0 +1,88 @@
+"""Sources of standard normals: independent ones at finite size, quasi-random in the limit."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.vertex import Vertex
+
+
+class Draws:
+    """Hands out fresh keys and independent normals while one run is being traced."""
+
+    weighted = False
+    """Whether rows are samples, which may carry weights."""
+
+    def __init__(self, key: Array, network: Network, counts: dict[Vertex, int], dtype: Any) -> None:
+        self.counts, self.dtype = counts, dtype
+        # One split with keys to spare: each further split would be compiled on its own.
+        self._keys = jax.random.split(key, 8 * len(network.edges) + 8)
+        self._used = 0
+
+    def key(self) -> Array:
+        self._used += 1
+        return lax.index_in_dim(self._keys, self._used - 1, keepdims=False)
+
+    def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:
+        shape = (count, self.counts[vertex])
+        if count == 0:
+            return jnp.zeros(shape, self.dtype)
+        return jax.random.normal(self.key(), shape, self.dtype)
+
+
+class SobolDraws(Draws):
+    """Each vertex takes successive coordinates of one Sobol sequence, under a random shift.
+
+    The leading coordinates are the most even, so ask first for what matters most.
+    """
+
+    weighted = True
+
+    def __init__(self, key: Array, network: Network, counts: dict[Vertex, int], dtype: Any) -> None:
+        super().__init__(key, network, counts, dtype)
+        self._rowwise = {vertex: network.is_rowwise(vertex) for vertex in counts}
+        self._taken: Counter[Vertex] = Counter()
+
+    def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:
+        rows = self.counts[vertex]
+        first, self._taken[vertex] = self._taken[vertex], self._taken[vertex] + count
+        if count == 0:
+            return jnp.zeros((0, rows), self.dtype)
+        coarse, fine = (table[first:] for table in _sobol_tables(first + count, rows))
+        shifted = jax.random.bits(self.key(), (count, 1), jnp.uint32) ^ fine
+        points = (coarse[:, :, None] ^ shifted[:, None, :]).reshape(count, -1)[:, :rows]
+        if not self._rowwise[vertex]:
+            # Neighbours in a Sobol sequence repel each other, which a rule that mixes would see.
+            points = points[:, np.random.default_rng(0).permutation(rows).astype(np.int32)]
+        centred = ((points >> 8).astype(self.dtype) - (2**23 - 0.5)) / 2**23
+        return 2**0.5 * lax.erf_inv(centred)
+
+
+@functools.lru_cache(maxsize=64)
+def _sobol_tables(dimensions: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Point i·len(fine) + j is coarse[:, i] XOR fine[:, j], up to a shift that is the same for all.
+
+    So the compiled program holds about 2√rows numbers a coordinate, not `rows`.
+    """
+    from scipy.stats import qmc  # Slow to import, and `solve` does not need it.
+
+    if dimensions > qmc.Sobol.MAXDIM:
+        raise ValueError(
+            f"This state evolution needs {dimensions} Sobol coordinates at one vertex, and the "
+            f"limit is {qmc.Sobol.MAXDIM}. Use fewer steps."
+        )
+    sequence = qmc.Sobol(dimensions, bits=32, rng=0)
+    stride = 2 ** ((rows.bit_length() + 1) // 2)
+    fine = sequence.random(stride)
+    coarse = [fine[:1]]
+    for _ in range(stride, rows, stride):
+        coarse.append(sequence.random(stride)[:1].copy())
+    coarse, fine = ((x.T * 2**32).astype(np.uint32) for x in (np.concatenate(coarse), fine))
+    return coarse, fine

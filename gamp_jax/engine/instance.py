@@ -1,0 +1,67 @@
+"""One draw of everything but the matrices: the teacher's values and the side data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gamp_jax import checks
+from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.vertex import Edge, Rows, Vertex
+from gamp_jax.numerics import cast
+
+
+class Instance(eqx.Module):
+    rows: dict[Vertex, Rows]
+    data: dict[Vertex, Any]
+    truth: dict[Vertex, Array]
+
+
+def draw_instance(
+    network: Network, draws: Draws, multiply: Callable[[Edge, Array, Rows], Array]
+) -> Instance:
+    """Run the teacher, whose products `multiply(edge, truth, rows of the source)` supplies."""
+    rows = {vertex: Rows(count) for vertex, count in draws.counts.items()}
+    data, truth = draw_data(network, draws), {}
+    for plant in network.teacher:
+        vertex, parent = plant.vertex, plant.parent
+        incoming = None
+        if parent is not None:
+            incoming = multiply((parent, vertex), truth[parent], rows[parent])
+        weighted = draws.weighted and network.is_rowwise(vertex)
+        value, weights = plant.draw(draws.normals(vertex, plant.normals), incoming, weighted)
+        (data if plant.observed else truth)[vertex] = value
+        if weights is not None:
+            rows[vertex] = Rows(rows[vertex].count, weights / jnp.mean(weights))
+    return Instance(rows, data, truth)
+
+
+def draw_data(network: Network, draws: Draws) -> dict[Vertex, Any]:
+    data = {}
+    for vertex, source in network.data.items():
+        count = draws.counts[vertex]
+        data[vertex] = cast(source(draws.key(), count) if callable(source) else source, draws.dtype)
+        for leaf in jax.tree.leaves(data[vertex]):
+            if jnp.ndim(leaf) > 0:
+                checks.shape(f"The data of vertex {vertex!r}", leaf, (count, *leaf.shape[1:]))
+    return data
+
+
+def draw_start(network: Network, draws: Draws) -> dict[Edge, Array]:
+    """The variables (x⁰) on every edge."""
+    start = {}
+    for edge in network.edges:
+        source, count = network.start.get(edge, 0.0), draws.counts[edge[1]]
+        shape = (count, *network.row_shape(edge))
+        if source is None:
+            source = draws.normals(edge[1], network.width(edge)).T.reshape(shape)
+        elif callable(source):
+            source = source(draws.key(), count)
+        value = jnp.asarray(source, draws.dtype)
+        start[edge] = jnp.broadcast_to(value, shape) if value.ndim == 0 else value
+        checks.shape(f"The start of edge {edge}", start[edge], shape)
+    return start

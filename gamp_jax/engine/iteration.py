@@ -1,0 +1,177 @@
+"""One step of the iteration, the same for every transport.
+
+    m_e = f_e(variables at the source of e)
+    b_e = gain_e · mean(∂f_e/∂x_ē)
+    x_e = A_e m_e − b_e · (the message that produced x_ē)
+
+Because the Onsager term uses the message behind the variable that the rule read, every order of
+updates is valid, and so is damping a variable together with that message.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from gamp_jax import checks
+from gamp_jax.engine.instance import Instance
+from gamp_jax.engine.network import Message, Network
+from gamp_jax.engine.onsager import message_and_slope
+from gamp_jax.engine.rules import reads
+from gamp_jax.engine.transports.base import AbstractTransport
+from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
+from gamp_jax.numerics import contract, divide
+
+
+class Field(eqx.Module):
+    """What has arrived on an edge; `At` explains the first four."""
+
+    x: Array
+    onsager: Array
+    variance: Array
+    change: Float[Array, ""]
+    message: Array
+    """The message that produced `x`."""
+
+
+class State(eqx.Module):
+    fields: dict[Edge, Field]
+    pending: dict[Edge, Message]
+    """The messages that the next step sends first."""
+    step: Int[Array, ""]
+    key: Array
+    change: Float[Array, ""]
+    """The largest relative change, in root mean square, of a message that must settle."""
+
+    def message(self, edge: Edge) -> Array:
+        """The latest message on `edge`."""
+        return self.pending[edge].value if edge in self.pending else self.fields[edge].message
+
+
+class Iteration(eqx.Module):
+    """A network, an instance and a transport: all that stays the same during a run."""
+
+    network: Network
+    instance: Instance
+    transport: AbstractTransport
+    damping: Float[Array, ""] | None = None
+    """The share of the old value that an update keeps."""
+
+    def init(self, start: dict[Edge, Array], key: Array) -> State:
+        network, fields = self.network, {}
+        for edge, x in start.items():
+            shape = network.row_shape(edge)
+            fields[edge] = Field(
+                x=x,
+                onsager=jnp.zeros(network.row_shape(reverse(edge)) + shape, x.dtype),
+                variance=self.instance.rows[edge[1]].gram(x, x),
+                change=self.instance.rows[edge[1]].power(x),
+                message=jnp.zeros((self.instance.rows[edge[0]].count, *shape), x.dtype),
+            )
+        dtype = start[network.edges[0]].dtype
+        state = State(fields, {}, jnp.zeros((), jnp.int32), key, jnp.full((), jnp.inf, dtype))
+        pending = {}
+        for edge in network.phases[0]:
+            if first := network.first_messages.get(edge):
+                like = fields[edge]
+                value = jnp.broadcast_to(jnp.asarray(first.value, dtype), like.message.shape)
+                pending[edge] = Message(value, jnp.full_like(like.onsager, first.slope))
+            else:
+                pending[edge] = self._evaluate(state, edge)
+        return replace(state, pending=pending)
+
+    def step(self, state: State, memory: Any) -> tuple[State, Any]:
+        """Update every edge once, and evaluate the messages that the next step sends first."""
+        phases, messages, changes = self.network.phases, state.pending, []
+        for index in range(1, len(phases) + 1):
+            fields = dict(state.fields)
+            for edge, message in messages.items():
+                fields[edge], memory = self._send(state, memory, edge, message)
+            state = replace(state, fields=fields, step=state.step + index // len(phases))
+            messages = {edge: self._evaluate(state, edge) for edge in phases[index % len(phases)]}
+            for edge, message in messages.items():
+                if edge in (self.network.estimates or self.network.edges):
+                    rows, old = self.instance.rows[edge[0]], fields[edge].message
+                    scale = rows.power(jnp.maximum(jnp.abs(message.value), jnp.abs(old)))
+                    changes.append(divide(rows.power(message.value - old), scale))
+        change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.stack(changes))))
+        return replace(state, pending=messages, change=change), memory
+
+    def view(self, state: State) -> dict[Vertex, At]:
+        """Every vertex as a record sees it, with its messages and its truth."""
+        return {
+            vertex: replace(
+                self._at(state, vertex),
+                message={w: state.message((v, w)) for v, w in self.network.edges if v == vertex},
+                truth=self.instance.truth.get(vertex),
+            )
+            for vertex in self.network.vertices
+        }
+
+    def is_autonomous(self, state: State) -> bool:
+        """Whether no rule reads the step or a key. Otherwise a pause need not be the end."""
+
+        def messages(step: Array, key: Array) -> list[Array]:
+            return [
+                rule.function(replace(self._at(state, source), step=step, key=key))
+                for (source, _), rule in self.network.rules.items()
+            ]
+
+        return not reads(messages, state.step, state.key)
+
+    def _at(self, state: State, vertex: Vertex) -> At:
+        arrived = {source: f for (source, target), f in state.fields.items() if target == vertex}
+        return At(
+            x={source: field.x for source, field in arrived.items()},
+            onsager={source: field.onsager for source, field in arrived.items()},
+            variance={source: field.variance for source, field in arrived.items()},
+            change={source: field.change for source, field in arrived.items()},
+            step=state.step,
+            data=self.instance.data.get(vertex),
+            rows=self.instance.rows[vertex],
+        )
+
+    def _evaluate(self, state: State, edge: Edge) -> Message:
+        source, target = edge
+        rule, edges = self.network.rules[edge], self.network.edges
+        key = jax.random.fold_in(state.key, state.step * len(edges) + edges.index(edge))
+        rule_key, probe_key = jax.random.split(key)
+        at = replace(self._at(state, source), key=rule_key)
+        like = state.fields[edge].message
+
+        def function(x: Array, marker: Array | None) -> Array:
+            try:
+                message = rule.function(replace(at, x=at.x | {target: x}, marker=marker))
+            except Exception as error:
+                error.add_note(f"In the rule of edge {edge}, whose neighbours are {list(at.x)}.")
+                raise
+            name = f"The message of edge {edge}"
+            message = checks.real_array(name, message)
+            checks.shape(name, message, like.shape)
+            return jnp.asarray(message, like.dtype)
+
+        x, variance = at.x[target], at.variance[target]
+        return Message(*message_and_slope(function, rule, x, variance, at.rows, probe_key))
+
+    def _send(self, state: State, memory: Any, edge: Edge, message: Message) -> tuple[Field, Any]:
+        old, gain, value = state.fields[edge], self.transport.gains[edge], message.value
+        onsager = gain * message.slope
+        x, memory = self.transport.send(memory, edge, value, onsager_term(state, edge, onsager))
+        if self.damping is not None:
+            kept = jnp.where(state.step == 0, 0, self.damping)
+            x, onsager, value = jax.tree.map(
+                lambda new, old: new + kept * (old - new),
+                (x, onsager, value),
+                (old.x, old.onsager, old.message),
+            )
+        source, target = (self.instance.rows[vertex] for vertex in edge)
+        variance = gain * source.gram(value, value)
+        return Field(x, onsager, variance, target.power(x - old.x), value), memory
+
+
+def onsager_term(state: State, edge: Edge, coefficient: Array) -> Array:
+    echoed = state.fields[reverse(edge)].message
+    return contract(echoed, coefficient, echoed.ndim - 1)

@@ -1,0 +1,108 @@
+"""The one `lax.scan`: it steps, records, and stops when the run converges or diverges."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.status import Status
+from gamp_jax.numerics import any_in_batch, select
+
+BLOW_UP = 1e4
+"""An estimate has diverged once it is this many times as large as the first non-zero one."""
+
+
+class Progress(eqx.Module):
+    state: State
+    recorded: Any
+    status: Status
+    running: Bool[Array, ""]
+    first_powers: Float[Array, " estimates"]
+    """The first non-zero mean square of each estimate."""
+    not_finite: Bool[Array, " edges"]
+    """Where a NaN or an infinity appeared."""
+
+    @property
+    def steps(self) -> Int[Array, ""]:
+        return self.state.step
+
+    @property
+    def diverged(self) -> Bool[Array, ""]:
+        return self.status == Status.diverged
+
+
+def default_tolerance(dtype: Any) -> float:
+    """A little above the rounding error of a step in float32, and ten digits in float64."""
+    return max(16 * float(jnp.finfo(dtype).eps), 1e-10)
+
+
+def iterate(
+    iteration: Iteration,
+    state: State,
+    memory: Any,
+    *,
+    steps: int,
+    tolerance: Array | float,
+    stop_early: bool = True,
+    record: Callable[[State], Any] = lambda state: None,
+    adjust: Callable[[State], State] = lambda state: state,
+    running: Array | bool = True,
+) -> tuple[Progress, Any, Any]:
+    """Take up to `steps` steps. Return the progress, the memory, and the record of each step.
+
+    Records hold their last value after convergence, and are NaN from divergence on. `adjust`
+    acts on the state after each step. A run that is not `running` takes no step.
+    """
+
+    def advance(old: Progress, memory: Any) -> tuple[Progress, Any]:
+        state, memory = iteration.step(old.state, memory)
+        state = adjust(state)
+        first_powers, not_finite, diverged = _health(iteration, state, old.first_powers)
+        converged = state.change < tolerance
+        status = Status.where(converged, Status.converged, Status.out_of_steps)
+        status = Status.where(diverged, Status.diverged, status)
+        running = ~(diverged | (converged & stop_early))
+        recorded = jax.tree.map(lambda value: spoil(diverged, value), record(state))
+        new = Progress(state, recorded, status, running, first_powers, not_finite)
+        # In a batch, the runs that have stopped keep their state. Their memory no longer matters.
+        return select(old.running, new, old), memory
+
+    def body(carry: tuple[Progress, Any], _: None) -> tuple[tuple[Progress, Any], Any]:
+        carry = lax.cond(any_in_batch(carry[0].running), advance, lambda *same: same, *carry)
+        return carry, carry[0].recorded
+
+    network = iteration.network
+    progress = Progress(
+        state,
+        recorded=jax.tree.map(jnp.zeros_like, jax.eval_shape(record, state)),
+        status=jax.tree.map(jnp.asarray, Status.out_of_steps),
+        running=jnp.asarray(running),
+        first_powers=jnp.zeros(len(network.estimates), state.change.dtype),
+        not_finite=jnp.zeros(len(network.edges), bool),
+    )
+    (progress, memory), records = lax.scan(body, (progress, memory), length=steps)
+    return progress, memory, records
+
+
+def spoil(diverged: Bool[Array, ""], value: Array) -> Array:
+    """NaN in place of a diverged run's numbers, so that no average can hide them."""
+    return jnp.where(diverged, jnp.nan, value) if eqx.is_inexact_array(value) else value
+
+
+def _health(iteration: Iteration, state: State, first: Array) -> tuple[Array, Array, Array]:
+    network, powers, totals = iteration.network, {}, []
+    for edge in network.edges:
+        field = state.fields[edge]
+        powers[edge] = jnp.sum(field.variance) if edge not in state.pending else None
+        if edge in state.pending or edge in network.estimates:
+            powers[edge] = iteration.instance.rows[edge[0]].power(state.message(edge))
+        totals.append(powers[edge] + jnp.sum(field.onsager))
+    not_finite = ~jnp.isfinite(jnp.stack(totals))
+    sizes = lax.stop_gradient(jnp.array([powers[edge] for edge in network.estimates], first.dtype))
+    first = jnp.where(first > 0, first, sizes)
+    return first, not_finite, jnp.any(not_finite) | jnp.any(sizes > BLOW_UP**2 * first)

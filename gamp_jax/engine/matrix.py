@@ -1,0 +1,181 @@
+"""A stored matrix and its two products, with no copy of what the user already holds."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gamp_jax import checks
+from gamp_jax.numerics import contract, divide, working_dtype
+
+_ALIGNMENT = 64
+"""XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
+_WORTH_BORROWING = 2**24
+"""Smaller matrices, in bytes, are copied."""
+
+
+class AbstractMatrix(eqx.Module):
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def times(self, x: Array) -> Array:
+        """A x, for a vector or a matrix x."""
+
+    @abc.abstractmethod
+    def transpose_times(self, x: Array) -> Array:
+        """Aᵀ x, for a vector or a matrix x."""
+
+    @abc.abstractmethod
+    def sum_of_squares(self) -> Float[Array, ""]: ...
+
+    @abc.abstractmethod
+    def to_array(self) -> Float[Array, "n d"]: ...
+
+
+class Dense(AbstractMatrix):
+    values: Float[Array, "n d"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[-2], self.values.shape[-1]
+
+    def times(self, x: Array) -> Array:
+        return contract(self.values, x)
+
+    def transpose_times(self, x: Array) -> Array:
+        # Written as (xᵀ A)ᵀ: with Aᵀ on the left, XLA on CPU transposes the matrix at every step.
+        return contract(x.T, self.values).T
+
+    def sum_of_squares(self) -> Float[Array, ""]:
+        return jnp.einsum("ij,ij->i", self.values, self.values, precision="highest").sum()
+
+    def to_array(self) -> Float[Array, "n d"]:
+        return self.values
+
+
+class Transposed(AbstractMatrix):
+    matrix: AbstractMatrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape[1], self.matrix.shape[0]
+
+    def times(self, x: Array) -> Array:
+        return self.matrix.transpose_times(x)
+
+    def transpose_times(self, x: Array) -> Array:
+        return self.matrix.times(x)
+
+    def sum_of_squares(self) -> Float[Array, ""]:
+        return self.matrix.sum_of_squares()
+
+    def to_array(self) -> Float[Array, "n d"]:
+        return self.matrix.to_array().T
+
+
+class Borrowed(AbstractMatrix):
+    """A NumPy matrix read in place, from its first aligned entry, `offset` entries in.
+
+    Row i of `body` is then A[i, offset:] followed by A[i + 1, :offset]. Products skip that
+    wrapped end, and take the first columns and the last row from small copies.
+    """
+
+    body: Dense
+    first_columns: Dense
+    """Zero from column `offset` on, so that its shape does not depend on the address."""
+    last_row: Dense
+    """Laid out like a row of `body`, with zeros for the wrapped end."""
+    offset: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.first_columns.shape[0], self.body.shape[1]
+
+    def _from_offset(self, x: Array) -> Array:
+        kept = jnp.arange(len(x), dtype=self.offset.dtype) >= self.offset
+        return jnp.where(kept.reshape((-1,) + (1,) * (x.ndim - 1)), x, 0)
+
+    def times(self, x: Array) -> Array:
+        rolled = jnp.roll(self._from_offset(x), -self.offset, axis=0)
+        rest = jnp.concatenate([self.body.times(rolled), self.last_row.times(rolled)])
+        return rest + self.first_columns.times(x[: self.first_columns.shape[1]])
+
+    def transpose_times(self, x: Array) -> Array:
+        rolled = self.body.transpose_times(x[:-1]) + self.last_row.transpose_times(x[-1:])
+        return self._unroll(rolled, self.first_columns.transpose_times(x))
+
+    def _unroll(self, rolled: Array, first: Array) -> Array:
+        return self._from_offset(jnp.roll(rolled, self.offset, axis=0)).at[: len(first)].add(first)
+
+    def sum_of_squares(self) -> Float[Array, ""]:
+        corner = jnp.sum(self.first_columns.values[0] ** 2)
+        return corner + self.body.sum_of_squares() + self.last_row.sum_of_squares()
+
+    def to_array(self) -> Float[Array, "n d"]:
+        rolled = jnp.concatenate([self.body.values, self.last_row.values])
+        return self._unroll(rolled.T, self.first_columns.values.T).T
+
+
+def as_matrix(values: Any) -> AbstractMatrix:
+    """Put a real two-dimensional array on the device, sharing its memory where that is possible."""
+    if isinstance(values, jax.Array):
+        return Dense(values)
+    values = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
+    if jax.default_backend() != "cpu" or values.nbytes < _WORTH_BORROWING:
+        return Dense(jnp.array(values))
+    if values.flags.f_contiguous and not values.flags.c_contiguous:
+        return Transposed(as_matrix(values.T))
+    values = np.ascontiguousarray(values)
+    (rows, columns), strip = values.shape, _ALIGNMENT // values.itemsize
+    offset = -values.ctypes.data % _ALIGNMENT // values.itemsize
+    if rows < 2 or columns < strip:
+        return Dense(jnp.array(values))
+    body = values.reshape(-1)[offset : offset + (rows - 1) * columns].reshape(-1, columns)
+    first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
+    last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
+    parts = (Dense(jax.device_put(part)) for part in (body, first_columns, last_row))
+    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32))  # pyright: ignore[reportCallIssue]
+
+
+def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
+    """Check a user's matrix, and return it with the mean square of its entries. One pass."""
+    values = checks.real_array(name, values)
+    checks.shape(name, values, (None, None))
+    if values.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {values.shape}.")
+    matrix = as_matrix(values)
+    mean_square = _mean_square(matrix)
+    if not checks.is_traced(mean_square) and not np.isfinite(mean_square):
+        checks.finite(name, values)
+        raise ValueError(f"The squares of {name} overflow {mean_square.dtype}. Rescale it.")
+    return matrix, mean_square
+
+
+@jax.jit
+def _mean_square(matrix: AbstractMatrix) -> Float[Array, ""]:
+    return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
+
+
+def check_symmetric(name: str, matrix: AbstractMatrix) -> None:
+    """Compare the matrix with its transpose on a random vector, which needs no copy."""
+    if checks.is_traced(matrix) or checks.is_traced(gap := _asymmetry(matrix)):
+        return
+    if float(gap) > 1e-4:
+        raise ValueError(
+            f"{name} must be symmetric, but it differs from its transpose by about "
+            f"{float(gap):.2g} of its norm."
+        )
+
+
+@jax.jit
+def _asymmetry(matrix: AbstractMatrix) -> Float[Array, ""]:
+    probe = jax.random.normal(jax.random.key(0), matrix.shape[:1], working_dtype(matrix))
+    product = matrix.times(probe)
+    gap = jnp.linalg.norm(product - matrix.transpose_times(probe))
+    return divide(gap, jnp.linalg.norm(product))

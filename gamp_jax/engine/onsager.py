@@ -1,0 +1,99 @@
+"""The mean derivative of a rule, from `jax.jvp`, corrected where the rule jumps."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from gamp_jax.engine.rules import Rule, proven_regularity
+from gamp_jax.engine.vertex import Rows
+from gamp_jax.numerics import any_in_batch, divide, root
+
+_MIDPOINTS = 32
+_JUMP_SHARE = 0.02
+"""A rule jumps if its derivative misses more than this share of its mean absolute slope."""
+
+MarkedFunction = Callable[[Array, Array | None], Array]
+"""`(x, marker) -> message`, where the marker goes into `At.marker`."""
+
+
+def message_and_slope(
+    function: MarkedFunction, rule: Rule, x: Array, variance: Array, rows: Rows, key: Array
+) -> tuple[Array, Array]:
+    """Return the message and the mean over rows of its Jacobian in `x`.
+
+    Entry [j, k] of the slope is the mean of ∂message[k]/∂x[j]; for vectors it is a scalar.
+    Probe j is one random sign a row, in column j. That is exact for a row-wise rule, declared or
+    not, and Hutchinson's estimate for a rule that mixes rows, so `key` must be fresh each step.
+    """
+    signs = jax.random.rademacher(key, x.shape[:1], x.dtype)
+    regularity = rule.regularity or proven_regularity(lambda x: function(x, None), x)
+
+    def along(column: Array, deviation: Array) -> tuple[Array, Array]:
+        probe = _Probe(function, x, rows, signs, column)
+        message, slope = probe.derivative(0.0, signed=not rule.rowwise)
+        if regularity == "smooth":
+            return message, slope
+        # With no noise on `x` there is nothing to correct, and no scale for a difference.
+        noisy = deviation > 0
+        width = lax.stop_gradient(deviation) * rows.count**-0.2
+        difference, magnitude = probe.secant(width)
+        difference = jnp.where(noisy, difference, slope)
+        if regularity == "jumps":
+            return message, difference
+        if regularity is None:
+            differs = jnp.any(jnp.abs(difference - slope) > _JUMP_SHARE / 2 * magnitude)
+            jumps = lax.cond(
+                any_in_batch(differs), probe.jumps, lambda _: jnp.array(False), deviation
+            )
+            slope = jnp.where(differs & jumps, difference, slope)
+        return message, _with_gradient_of(slope, difference)
+
+    if x.ndim == 1:
+        return along(jnp.ones((), x.dtype), root(variance))
+    columns = jnp.eye(x.shape[1], dtype=x.dtype)
+    return jax.vmap(along, out_axes=(None, 0))(columns, root(jnp.diagonal(variance)))
+
+
+class _Probe:
+    """Slopes of `function` along the line through `x` in the direction `signs` ⊗ `column`."""
+
+    def __init__(
+        self, function: MarkedFunction, x: Array, rows: Rows, signs: Array, column: Array
+    ) -> None:
+        self.function, self.x, self.rows = function, x, rows
+        self.signs, self.column = signs, column
+        self.direction = signs * column if x.ndim == 1 else jnp.outer(signs, column)
+
+    def derivative(self, offset: Array | float, signed: bool = True) -> tuple[Array, Array]:
+        """The message and its mean slope, `offset` along the line."""
+        x = self.x + offset * self.direction if isinstance(offset, jax.Array) else self.x
+        direction = self.direction if signed else lax.broadcast(self.column, x.shape[:1])
+        marker = jnp.ones((), x.dtype)
+        message, tangent = jax.jvp(self.function, (x, marker), (direction, marker))
+        return message, self.rows.gram(self.signs, tangent) if signed else self.rows.mean(tangent)
+
+    def secant(self, width: Array) -> tuple[Array, Array]:
+        """The mean slope between ∓`width`, and the mean of its magnitude."""
+        shift = width * self.direction
+        rise = self.function(self.x + shift, None) - self.function(self.x - shift, None)
+        slopes = divide(rise, 2 * width)
+        return self.rows.gram(self.signs, slopes), self.rows.mean(jnp.abs(slopes))
+
+    def jumps(self, deviation: Float[Array, ""]) -> Bool[Array, ""]:
+        """Whether the secant across one noise deviation differs from the mean derivative there."""
+        secant, magnitude = self.secant(deviation / 2)
+        offsets = (jnp.arange(_MIDPOINTS, dtype=deviation.dtype) + 0.5) / _MIDPOINTS - 0.5
+        slopes = lax.map(lambda offset: self.derivative(offset)[1], deviation * offsets)
+        return jnp.any(jnp.abs(secant - slopes.mean(axis=0)) > _JUMP_SHARE * magnitude)
+
+
+@jax.custom_jvp
+def _with_gradient_of(slope: Array, difference: Array) -> Array:
+    """At a kink the slope is a step function, whose own derivative misses the step."""
+    return slope
+
+
+_with_gradient_of.defjvps(None, lambda tangent, *_: tangent)

@@ -1,0 +1,11 @@
+"""How a run ended."""
+
+import equinox as eqx
+
+
+class Status(eqx.Enumeration):
+    """Compare with `==`; in a batch the result has one entry a trial."""
+
+    converged = "converged"
+    out_of_steps = "out of steps"
+    diverged = "diverged"

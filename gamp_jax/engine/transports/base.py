@@ -1,0 +1,21 @@
+"""What the iteration asks of a transport."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array
+
+from gamp_jax.engine.vertex import Edge
+
+
+class AbstractTransport(eqx.Module):
+    """Constant during a run. What a transport learns on the way goes in its `memory`."""
+
+    gains: eqx.AbstractVar[dict[Edge, Array]]
+    """The variance of an entry times the source's dimension: it turns the mean square of a
+    message into the variance κ, and its mean slope into the Onsager coefficient b."""
+
+    @abc.abstractmethod
+    def send(self, memory: Any, edge: Edge, message: Array, echo: Array) -> tuple[Array, Any]:
+        """Return A `message` − `echo`, where `echo` is the Onsager term, and the new memory."""

@@ -1,0 +1,104 @@
+"""What a rule sees at its vertex, and how it averages over the vertex's rows."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, ArrayLike, Float
+
+from gamp_jax.numerics import contract
+
+Vertex = Hashable
+Edge = tuple[Vertex, Vertex]
+
+
+def reverse(edge: Edge) -> Edge:
+    return edge[1], edge[0]
+
+
+class Rows(eqx.Module):
+    """A vertex's rows: coordinates at finite size, or weighted samples in the limit."""
+
+    count: int = eqx.field(static=True)
+    weights: Float[Array, " rows"] | None = None
+    """Of mean 1. None means equal weights."""
+
+    def weigh(self, values: Array) -> Array:
+        if self.weights is None:
+            return values
+        return values * self.weights.reshape((-1,) + (1,) * (values.ndim - 1))
+
+    def mean(self, values: Array) -> Array:
+        return jnp.mean(self.weigh(values), axis=0)
+
+    def gram(self, left: Array, right: Array) -> Array:
+        """The mean over rows of the outer product; a scalar for two vectors."""
+        return contract(left, self.weigh(right), (0, 0)) / self.count
+
+    def power(self, values: Array) -> Float[Array, ""]:
+        """The mean over rows of the squared norm."""
+        return jnp.sum(self.mean(values**2))
+
+    def project(self, basis: Float[Array, "slots rows"], vector: Array) -> Array:
+        """The mean over rows of `vector` times each row of `basis`."""
+        return contract(basis, self.weigh(vector)) / self.count
+
+
+class At(eqx.Module):
+    """Everything that has arrived at one vertex. Each dictionary is keyed by the neighbour.
+
+    With q columns, `onsager` and `variance` are q×q matrices; otherwise they are scalars.
+    """
+
+    x: dict[Vertex, Array]
+    """The variable that arrived: [rows], or [rows, q]."""
+    onsager: dict[Vertex, Array]
+    """The Onsager coefficient (b) that was subtracted to make it."""
+    variance: dict[Vertex, Array]
+    """Its noise variance (κ)."""
+    change: dict[Vertex, Array]
+    """The mean square of its last update."""
+    step: Array
+    """The step (t), from 0."""
+    data: Any
+    """The vertex's side data."""
+    rows: Rows
+    key: Array | None = None
+    """A random key, fresh for each rule and step. Rules only."""
+    message: dict[Vertex, Array] | None = None
+    """The latest message (m) from this vertex to each neighbour. Records only."""
+    truth: Array | None = None
+    """The teacher's value here, where it is known. Records only."""
+    marker: Array | None = None
+    """Has a tangent only within the Onsager derivative, which tells `mean` to hold still."""
+
+    def mean(self, values: ArrayLike) -> Array:
+        """Average `values`, of shape [rows, ...], over rows.
+
+        It respects sample weights. The Onsager derivative holds it fixed; other gradients pass.
+        """
+        values = jnp.asarray(values, jax.tree.leaves(self.x)[0].dtype)
+        if values.shape[:1] != (self.rows.count,):
+            raise ValueError(
+                f"at.mean needs the vertex's {self.rows.count} rows on its first axis, "
+                f"not shape {values.shape}."
+            )
+        mean = self.rows.mean(values)
+        return mean if self.marker is None else _hold(mean, self.marker)
+
+
+@jax.custom_jvp
+def _hold(value: Array, marker: Array) -> Array:
+    return value
+
+
+def _hold_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    value, _ = primals
+    tangent, marker = tangents
+    return value, tangent if isinstance(marker, SymbolicZero) else jnp.zeros_like(value)
+
+
+_hold.defjvp(_hold_jvp, symbolic_zeros=True)

@@ -1,0 +1,1 @@
+"""Priors, channels, penalties and losses: pure functions of fields."""

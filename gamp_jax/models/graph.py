@@ -1,0 +1,189 @@
+"""A user's own graph of random matrices and nonlinearities."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.instance import Instance, draw_data
+from gamp_jax.engine.matrix import check_symmetric, measure
+from gamp_jax.engine.network import Ensemble, Network
+from gamp_jax.engine.rules import Rule, as_rule
+from gamp_jax.engine.transports.explicit import Link
+from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
+from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.numerics import working_dtype
+
+Phases = tuple[tuple[Edge, ...], ...]
+
+
+class Graph(AbstractModel):
+    """The AMP iteration on a symmetric directed graph (Gerbelot and Berthier).
+
+    Edge (v, w) carries the variable x = A m − Onsager term, of w's dimension, where m is the
+    output of its rule at v. A has entries N(0, 1/N), N being the sum over edges of the dimensions
+    of their variables. The reverse edge has the transpose, so a loop's matrix is symmetric.
+
+    Args:
+        sizes: the dimension of each vertex, divided by the `size` of a run.
+        rules: for each edge, a function `at -> message` (see `At`) or a `Rule`.
+        start: the variables at step 0: a number, an array, a function `(key, rows) -> array`,
+            None for standard normals, or a dictionary of these with an entry for each edge.
+        data: side data by vertex: arrays with one row for each of its rows, or a function
+            `(key, rows) -> arrays`. Rules read it as `at.data`.
+        columns: the number of columns (q) of every variable, or a dictionary by edge. By
+            default variables are vectors.
+        schedule: `"synchronous"` updates all edges at once. `"sweep"` visits the vertices in
+            the order of `sizes` and then back, each using the newest variables. A list of lists
+            of edges updates those groups in turn.
+    """
+
+    ratios: dict[Vertex, ArrayLike]
+    rules: dict[Edge, Rule]
+    start: dict[Edge, Any]
+    data: dict[Vertex, Any]
+    columns: tuple[tuple[Edge, int], ...] = eqx.field(static=True)
+    phases: Phases = eqx.field(static=True)
+
+    def __init__(
+        self,
+        sizes: Mapping[Any, ArrayLike],
+        rules: Mapping[Any, Rule | Callable[[At], Array]],
+        start: Any = None,
+        *,
+        data: Mapping[Any, Any] | None = None,
+        columns: int | Mapping[Any, int] | None = None,
+        schedule: str | Sequence[Sequence[Edge]] = "synchronous",
+    ) -> None:
+        _check_edges(sizes, rules)
+        self.ratios = dict(sizes)
+        self.rules = {edge: as_rule(rule) for edge, rule in rules.items()}
+        starts = _by_edge("start", start, rules)
+        if missing := [edge for edge in rules if edge not in starts]:
+            raise ValueError(f"start has no entry for edge {missing[0]}.")
+        self.start = {
+            edge: x if x is None or callable(x) else checks.finite(f"The start of edge {edge}", x)
+            for edge, x in starts.items()
+        }
+        self.data = dict(data or {})
+        if strangers := [vertex for vertex in self.data if vertex not in sizes]:
+            raise ValueError(f"data names the vertex {strangers[0]!r}, which is not in sizes.")
+        self.columns = tuple(
+            (edge, checks.count(f"The number of columns of edge {edge}", count))
+            for edge, count in _by_edge("columns", columns, rules).items()
+            if count is not None
+        )
+        self.phases = _phases(schedule, list(sizes), list(rules))
+
+    def observe(self, matrices: Mapping[Edge, ArrayLike], key: Array | None = None) -> Problem:
+        """Pair the graph with stored matrices, one for each pair of opposite edges.
+
+        The matrix of (v, w) has w's dimension as rows and v's as columns. Its entries should
+        have variance 1/N; one that clearly has another is used as given, with its own variance
+        in the Onsager term. `key` draws side data that was given as a function.
+        """
+        _by_edge("matrices", matrices, self.rules)
+        for edge in self.rules:
+            if sum(other in matrices for other in {edge, reverse(edge)}) != 1:
+                raise ValueError(f"Give exactly one matrix for edge {edge} and its reverse.")
+        measured, counts = {}, {}
+        for (source, target), values in matrices.items():
+            name = f"The matrix of edge {source, target}"
+            matrix, _ = measured[source, target] = measure(name, values)
+            rows = counts.setdefault(target, matrix.shape[0])
+            shape = (rows, counts.setdefault(source, matrix.shape[1]))
+            checks.shape(name, jax.ShapeDtypeStruct(matrix.shape, float), shape)
+            if source == target:
+                check_symmetric(name, matrix)
+        nominal, links = 1 / sum(counts[target] for _, target in self.rules), {}
+        for edge, (matrix, variance) in measured.items():
+            spread = 10 / (matrix.shape[0] * matrix.shape[1]) ** 0.5
+            is_nominal = jnp.abs(jnp.log(variance / nominal)) < spread
+            links[edge] = Link(matrix, jnp.where(is_nominal, nominal, variance))
+        if key is None and any(callable(source) for source in self.data.values()):
+            raise TypeError("This graph draws its side data, so observe needs key=.")
+        key = jax.random.key(0) if key is None else checks.key(key)
+        network = self.network()
+        data = draw_data(network, Draws(key, network, counts, working_dtype(links)))
+        return Problem(self, links, Instance({v: Rows(n) for v, n in counts.items()}, data, {}))
+
+    def sizes(self) -> dict[Vertex, ArrayLike]:
+        return self.ratios
+
+    def implied_size(self) -> float | None:
+        given = [(edge[1], x) for edge, x in self.start.items()] + list(self.data.items())
+        for vertex, source in given:
+            for leaf in [] if callable(source) else jax.tree.leaves(source):
+                if np.ndim(leaf) > 0:
+                    return len(leaf) / float(np.asarray(self.ratios[vertex]))
+        return None
+
+    def network(self) -> Network:
+        ensemble = Ensemble(1 / sum(self.ratios[target] for _, target in self.rules))
+        edges = [edge for phase in self.phases for edge in phase]
+        return Network(
+            rules=self.rules,
+            ensembles={e: ensemble for e in edges if edges.index(e) <= edges.index(reverse(e))},
+            phases=self.phases,
+            start=self.start,
+            data=self.data,
+            columns=self.columns,
+        )
+
+    def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:
+        return {}
+
+    def readout(self, view: dict[Vertex, At]) -> tuple[dict[Edge, Array], None]:
+        return {(v, w): view[w].x[v] for v, w in self.rules}, None
+
+
+def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, Any]) -> None:
+    if not rules:
+        raise ValueError("A graph needs at least one edge in rules.")
+    if len({type(vertex) for vertex in sizes}) > 1:
+        raise TypeError(f"The vertices' names must all have one type, but they are {list(sizes)}.")
+    for edge, rule in rules.items():
+        if not (isinstance(edge, tuple) and len(edge) == 2):
+            raise TypeError(f"An edge is a pair (source, target), not {edge!r}.")
+        if strangers := [vertex for vertex in edge if vertex not in sizes]:
+            raise ValueError(f"Edge {edge} names the vertex {strangers[0]!r}, which has no size.")
+        if reverse(edge) not in rules:
+            raise ValueError(f"Edge {edge} has no reverse: add a rule for {reverse(edge)}.")
+        if not (callable(rule) or isinstance(rule, Rule)):
+            raise TypeError(f"The rule of edge {edge} must be a function, not {rule!r}.")
+    for vertex, ratio in sizes.items():
+        checks.positive(f"The size of vertex {vertex!r}", ratio)
+        if not any(vertex in edge for edge in rules):
+            raise ValueError(f"Vertex {vertex!r} is on no edge.")
+
+
+def _by_edge(name: str, value: Any, edges: Mapping[Any, Any]) -> dict[Edge, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(edges, value)
+    if strangers := [edge for edge in value if edge not in edges]:
+        raise ValueError(f"{name} names {strangers[0]!r}, which is not an edge of the graph.")
+    return dict(value)
+
+
+def _phases(schedule: Any, vertices: list[Vertex], edges: list[Edge]) -> Phases:
+    if schedule == "synchronous":
+        return (tuple(edges),)
+    if schedule == "sweep":
+        forward = [e for e in edges if vertices.index(e[0]) <= vertices.index(e[1])]
+        schedule = [[e for e in forward if e[0] == v] for v in vertices]
+        schedule += [[e for e in edges if e[0] == v and e not in forward] for v in vertices[::-1]]
+    elif isinstance(schedule, str):
+        raise ValueError(
+            f"schedule must be 'synchronous', 'sweep' or a list of lists of edges: {schedule!r}."
+        )
+    listed = [edge for phase in schedule for edge in phase]
+    for edge in [*listed, *edges]:
+        if listed.count(edge) != 1 or edge not in edges:
+            raise ValueError(f"A schedule must name each edge of the graph once; see {edge!r}.")
+    return tuple(tuple(phase) for phase in schedule if phase)

@@ -1,0 +1,57 @@
+"""Array helpers that every layer shares."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool
+
+Tree = TypeVar("Tree")
+
+
+def contract(left: Array, right: Array, axes: Any = 1) -> Array:
+    """`tensordot` at full precision: a GPU's default rounds float32 to 10 bits."""
+    return jnp.tensordot(left, right, axes, precision="highest")
+
+
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """The quotient, or 0 where the denominator is 0, with finite gradients. NaN passes through."""
+    vanishes = jnp.equal(denominator, 0)
+    return jnp.where(vanishes, 0, numerator / jnp.where(vanishes, 1, denominator))
+
+
+def root(value: ArrayLike) -> Array:
+    """The square root, or 0 at and below 0, with finite gradients. NaN passes through."""
+    vanishes = jnp.less_equal(value, 0)
+    return jnp.where(vanishes, 0, jnp.sqrt(jnp.where(vanishes, 1, value)))
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Make every floating array in `tree` a JAX array of `dtype`."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def working_dtype(tree: Any) -> Any:
+    """The widest floating dtype in `tree` that JAX has enabled; its default if there is none."""
+    dtypes = [x.dtype for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
+    widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=float)
+    return jax.dtypes.canonicalize_dtype(widest)
+
+
+def select(condition: Bool[Array, ""], new: Tree, old: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: a if a is b else jax.lax.select(condition, a, b), new, old)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`condition`, reduced by `any` over every enclosing `vmap`.
+
+    `lax.cond` on a batched predicate runs both branches; on this one it can still skip work.
+    """
+    return condition
+
+
+@any_in_batch.def_vmap
+def _(axis_size: int, in_batched: Any, condition: Array) -> tuple[Array, bool]:
+    return any_in_batch(jnp.any(condition)), False

@@ -1,0 +1,63 @@
+"""What a run will cost, and how many fit on the device at once."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.vertex import Vertex
+
+_HEADROOM = 3
+"""Peak memory as a multiple of what a run holds: drawing normals needs scratch space."""
+
+
+def stored_entries(network: Network, counts: dict[Vertex, int]) -> int:
+    return sum(counts[source] * counts[target] for source, target in network.ensembles)
+
+
+def basis_entries(network: Network, counts: dict[Vertex, int], sends: int) -> int:
+    """The numbers in the bases of a lazy or limit run with room for `sends` messages an edge."""
+    return sum(
+        (sends + 1) * network.width(e) * (counts[e[0]] + counts[e[1]]) for e in network.edges
+    )
+
+
+def lazy_is_cheaper(network: Network, counts: dict[Vertex, int], sends: int) -> bool:
+    """Compare memory reads. Drawing a normal costs about as much as 30 of them."""
+    lazy = 4 * sends * basis_entries(network, counts, sends)
+    return lazy < (2 * sends + 30) * stored_entries(network, counts)
+
+
+def require(entries: int, dtype: Any, job: str) -> None:
+    """Refuse a job that holds `entries` numbers if it cannot fit."""
+    needed, available = _peak_bytes(entries, dtype), _device_bytes()
+    if needed > available:
+        raise MemoryError(
+            f"{job} needs about {needed / 1e9:,.1f} GB, and the device has "
+            f"{available / 1e9:,.1f} GB. Use a smaller size or fewer steps."
+        )
+
+
+def batch_size(runs: int, entries: int, dtype: Any) -> int:
+    """How many of `runs` independent runs to `vmap` at once. It divides `runs`.
+
+    A CPU is fastest on one at a time, which stays in cache and can stop by itself.
+    """
+    if jax.default_backend() == "cpu":
+        return 1
+    most = max(1, int(_device_bytes() // _peak_bytes(entries, dtype)))
+    return max(size for size in range(1, min(runs, most) + 1) if runs % size == 0)
+
+
+def _peak_bytes(entries: int, dtype: Any) -> int:
+    return _HEADROOM * entries * np.dtype(dtype).itemsize
+
+
+def _device_bytes() -> float:
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["bytes_limit"]
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 2**40

@@ -1,0 +1,64 @@
+"""What `solve`, `simulate` and `state_evolution` return."""
+
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Int
+
+from gamp_jax.engine.status import Status
+from gamp_jax.engine.vertex import Edge
+
+
+class DivergenceError(ArithmeticError):
+    """`solve` diverged."""
+
+
+class ConvergenceWarning(UserWarning):
+    """`solve` used up its default number of steps."""
+
+
+class Measurements(eqx.Module):
+    """Values hold still after convergence, and are NaN from divergence on."""
+
+    metrics: dict[str, Array]
+    """The model's metrics, [steps] each. Entry 0 is the first estimate that has seen the data."""
+    covariance: dict[Edge, Array] | None
+    """For each edge the mean over rows of xˢ xʳ, with s and r from 1: [steps, steps], or
+    [steps, steps, q, q]. None unless the run had `covariance=True`, the default for a `Graph`."""
+    record: Any
+    """What `record=` returned, stacked over steps."""
+    summary: Any
+    """What `summary=` returned."""
+
+    def parts(self) -> tuple[Any, Any, Any, Any]:
+        return self.metrics, self.covariance, self.record, self.summary
+
+
+class AbstractResult(Measurements):
+    status: Status
+    steps: Int[Array, "..."]
+    """The number of steps taken."""
+
+    @property
+    def converged(self) -> Bool[Array, "..."]:
+        return self.status == Status.converged
+
+    @property
+    def diverged(self) -> Bool[Array, "..."]:
+        return self.status == Status.diverged
+
+
+class Solution(AbstractResult):
+    estimate: Any
+    """The estimate of the signal; for a `Graph`, the last variable of each edge."""
+    variance: Array | None
+    """The posterior variance of each coordinate, if the student has a prior."""
+
+
+class Simulation(AbstractResult):
+    """Every array has a leading axis of trials."""
+
+
+class Prediction(AbstractResult):
+    standard_error: Measurements
+    """The sampling error of each predicted number, in the same layout."""

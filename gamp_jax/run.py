@@ -1,0 +1,258 @@
+"""`solve`, `simulate` and `state_evolution`: choose a transport and call the engine."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks, resources
+from gamp_jax.engine.draws import Draws, SobolDraws
+from gamp_jax.engine.iteration import Iteration
+from gamp_jax.engine.loop import BLOW_UP, spoil
+from gamp_jax.engine.status import Status
+from gamp_jax.engine.transports.explicit import draw_stored
+from gamp_jax.engine.transports.lazy import Lazy
+from gamp_jax.engine.transports.limit import Limit, MarginalLimit
+from gamp_jax.engine.vertex import Vertex
+from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.numerics import cast, working_dtype
+from gamp_jax.results import (
+    ConvergenceWarning,
+    DivergenceError,
+    Prediction,
+    Simulation,
+    Solution,
+)
+from gamp_jax.stepping import checked, stored_draws, stored_iteration
+from gamp_jax.trajectory import Observable, Options, follow
+
+_SOLVE_STEPS = 500
+_REPLICAS = 8
+_MOST_REPLICAS = 512
+_REMEDY = (
+    "AMP needs matrices whose entries are close to independent, centred and of one variance. "
+    "Centre and scale the columns, check the model against the data, or try damping=0.5."
+)
+
+
+def solve(
+    problem: Problem,
+    *,
+    steps: int | None = None,
+    damping: ArrayLike = 0.0,
+    tolerance: ArrayLike | None = None,
+    record: Observable | None = None,
+    summary: Observable | None = None,
+    covariance: bool | None = None,
+    key: Array | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Run AMP on stored matrices.
+
+    Args:
+        problem: from `model.observe(...)` or `model.sample(...)`.
+        steps: the most steps to take. By default 500, with a warning if they run out.
+        damping: the share of its old value that each variable keeps, from 0 to below 1.
+        tolerance: stop once the estimate's relative change is below this; 0 never stops. The
+            default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
+            or a key stops early only if a tolerance is given.
+        record: a function of the dictionary vertex → `At`, evaluated after each step.
+        summary: a function of the whole trajectory: the same dictionary, with a leading axis of
+            steps on `x`, `message`, `onsager` and `variance`.
+        covariance: whether to measure two-time covariances. By default, only for a `Graph`.
+        key: for random starts, trace probes and `at.key`. By default a fixed one.
+        throw: whether divergence raises a `DivergenceError`. Under a transform it never does.
+    """
+    problem, key = checked(problem, key)
+    limit = _SOLVE_STEPS if steps is None else steps
+    options = Options(problem.model, limit, damping, tolerance, record, summary, covariance)
+    solution, not_finite = _solve(problem, key, options)
+    if throw and not checks.is_traced(solution):
+        if solution.diverged:
+            edges = problem.model.outline().edges
+            culprits = [str(edges[index]) for index in np.flatnonzero(not_finite)]
+            cause = f"the estimate grew to over {BLOW_UP:,.0f} times its first size"
+            if culprits:
+                cause = f"NaN or infinity appeared on edge {' and '.join(culprits)}"
+            raise DivergenceError(
+                f"The run diverged at step {solution.steps}: {cause}. {_REMEDY} "
+                "With throw=False you get the status and the steps before it."
+            )
+        if steps is None and not solution.converged:
+            message = f"The run did not converge in {limit} steps. {_REMEDY}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return solution
+
+
+def simulate(
+    model: AbstractModel,
+    key: Array,
+    *,
+    size: int | None = None,
+    trials: int = 1,
+    steps: int,
+    damping: ArrayLike = 0.0,
+    tolerance: ArrayLike | None = None,
+    record: Observable | None = None,
+    summary: Observable | None = None,
+    covariance: bool | None = None,
+    transport: Literal["auto", "lazy", "stored"] = "auto",
+) -> Simulation:
+    """Draw `trials` independent problems of dimension `size`, and run AMP on each.
+
+    `transport` says whether matrices are drawn in full or only along the directions that the run
+    asks for. Both give the same law, and `"auto"` takes the cheaper. `solve` explains the other
+    options. Divergence never raises: see `.status`.
+    """
+    options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    if transport not in ("auto", "lazy", "stored"):
+        raise ValueError(f"transport must be 'auto', 'lazy' or 'stored', not {transport!r}.")
+    counts, scale = model.dimensions(size)
+    network, dtype, trials = model.outline(), working_dtype(model), checks.count("trials", trials)
+    sends = steps + (network.spectral.steps if network.spectral else 0)
+    lazy = transport == "lazy" or (
+        transport == "auto" and resources.lazy_is_cheaper(network, counts, sends)
+    )
+    bases = resources.basis_entries(network, counts, sends)
+    entries = bases if lazy else resources.stored_entries(network, counts)
+    entries += bases if options.keeps_path else 0
+    resources.require(entries, dtype, f"A simulation of size {size} and {steps} steps")
+    batch = resources.batch_size(trials, entries, dtype)
+    sends = sends if lazy else None
+    return _simulate(model, checks.key(key), options, counts, scale, sends, trials, batch)
+
+
+def state_evolution(
+    model: AbstractModel,
+    *,
+    steps: int,
+    damping: ArrayLike = 0.0,
+    tolerance: ArrayLike | None = None,
+    record: Observable | None = None,
+    summary: Observable | None = None,
+    covariance: bool | None = None,
+    samples: int | None = None,
+    size: int | None = None,
+    key: Array | None = None,
+) -> Prediction:
+    """Predict a run at infinite size, by sending Gaussian samples through the model's rules.
+
+    The samples are split among independent replicas, whose spread gives `.standard_error`.
+    `solve` explains the options not listed here, except that all steps are taken unless a
+    `tolerance` is given.
+
+    Args:
+        samples: for each vertex, over all replicas. By default 2¹⁸, or 2²⁰ when the run needs the
+            joint law of all steps: with damping, covariances or a summary.
+        size: for rules that need whole vectors of a given length, such as an image's. Each
+            replica then has the rows of a problem of this size. Arrays in a `Graph` imply it.
+        key: shifts the quasi-random samples. By default a fixed one.
+    """
+    options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    joint = options.keeps_path or options.damping is not None
+    samples = (2**20 if joint else 2**18) if samples is None else samples
+    samples = checks.count("samples", samples, least=32 * _REPLICAS)
+    sizes, replicas = model.sizes(), _REPLICAS
+    if size is None and model.implied_size() is None:
+        counts = dict.fromkeys(sizes, samples // replicas)
+    else:
+        counts, _ = model.dimensions(size)
+        replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
+    dtype = working_dtype(model)
+    entries = 2 * resources.basis_entries(model.outline(), counts, steps if joint else 1)
+    resources.require(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
+    batch = resources.batch_size(replicas, entries, dtype)
+    key = jax.random.key(0) if key is None else checks.key(key)
+    # As arrays, new sizes do not recompile.
+    model = jax.tree.map(lambda x: np.asarray(x, dtype) if _is_size(x, sizes) else x, model)
+    return _predict(model, key, options, counts, joint, replicas, batch)
+
+
+def _is_size(leaf: Any, sizes: dict[Vertex, ArrayLike]) -> bool:
+    return isinstance(leaf, float) and any(leaf is size for size in sizes.values())
+
+
+@eqx.filter_jit
+def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Array]:
+    options = cast(options, problem.dtype)
+    model, iteration = stored_iteration(problem, options.damping)
+    draws = stored_draws(problem, iteration, key)
+    progress, measured = follow(model, iteration, None, draws, options)
+    readout = model.readout(iteration.view(progress.state))
+    estimate, variance = jax.tree.map(lambda x: spoil(progress.diverged, x), readout)
+    solution = Solution(*measured.parts(), progress.status, progress.steps, estimate, variance)
+    return solution, progress.not_finite
+
+
+@eqx.filter_jit
+def _simulate(
+    model: AbstractModel,
+    key: Array,
+    options: Options,
+    counts: dict[Vertex, int],
+    size: float,
+    lazy_sends: int | None,
+    trials: int,
+    batch: int,
+) -> Simulation:
+    dtype = working_dtype(model)
+    model, options = cast((model, options), dtype)
+    network = model.network()
+
+    def trial(key: Array) -> Simulation:
+        draws = Draws(key, network, counts, dtype)
+        if lazy_sends is None:
+            (transport, instance), memory = draw_stored(network, draws, size), None
+        else:
+            sizes: dict[Vertex, ArrayLike] = {v: count / size for v, count in counts.items()}
+            transport, memory = Lazy.draw(network, draws, sizes, lazy_sends)
+            instance = transport.instance
+        iteration = Iteration(network, instance, transport, options.damping)
+        progress, measured = follow(model, iteration, memory, draws, options)
+        return Simulation(*measured.parts(), progress.status, progress.steps)
+
+    return _repeat(trial, key, trials, batch)
+
+
+@eqx.filter_jit
+def _predict(
+    model: AbstractModel,
+    key: Array,
+    options: Options,
+    counts: dict[Vertex, int],
+    joint: bool,
+    replicas: int,
+    batch: int,
+) -> Prediction:
+    dtype = working_dtype(model)
+    model, options = cast((model, options), dtype)
+    network = model.network()
+    kind, sends = (Limit, options.steps) if joint else (MarginalLimit, 1)
+
+    def replica(key: Array) -> Any:
+        draws = SobolDraws(key, network, counts, dtype)
+        transport, memory = kind.draw(network, draws, model.sizes(), sends)
+        iteration = Iteration(network, transport.instance, transport, options.damping)
+        progress, measured = follow(model, iteration, memory, draws, options, stop_early=False)
+        return measured, progress.status, progress.steps
+
+    measured, statuses, steps = _repeat(replica, key, replicas, batch)
+    status = Status.where(
+        jnp.all(statuses == Status.converged), Status.converged, Status.out_of_steps
+    )
+    status = Status.where(jnp.any(statuses == Status.diverged), Status.diverged, status)
+    mean = jax.tree.map(lambda x: x.mean(axis=0), measured)
+    error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / replicas**0.5, measured)
+    return Prediction(*mean.parts(), status, steps.max(), lax.stop_gradient(error))
+
+
+def _repeat(run: Callable[[Array], Any], key: Array, count: int, batch: int) -> Any:
+    """Stack `count` runs, `batch` at a time. Run i depends only on `key` and i."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count, dtype=jnp.uint32))
+    return lax.map(run, keys, batch_size=None if batch == 1 else batch)

@@ -1,0 +1,126 @@
+"""One run of a model on a transport, from its start to its measurements."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.loop import Progress, default_tolerance, iterate
+from gamp_jax.engine.start import begin
+from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.graph import Graph
+from gamp_jax.results import Measurements
+
+Observable = Callable[[dict[Any, At]], Any]
+_MOST_STEPS = 1_000_000
+
+
+class Options(eqx.Module):
+    """The options that the three functions share; `solve` explains them."""
+
+    steps: int = eqx.field(static=True)
+    damping: Array | None
+    tolerance: Array | None
+    record: Observable | None
+    summary: Observable | None
+    covariance: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        model: AbstractModel,
+        steps: int,
+        damping: ArrayLike,
+        tolerance: ArrayLike | None,
+        record: Observable | None,
+        summary: Observable | None,
+        covariance: bool | None,
+    ) -> None:
+        checks.instance("model", model, AbstractModel, "a model or a Graph")
+        self.steps = checks.count("steps", steps)
+        checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
+        self.damping = as_damping(damping)
+        self.tolerance = None if tolerance is None else checks.non_negative("tolerance", tolerance)
+        for name, function in (("record", record), ("summary", summary)):
+            checks.instance(name, function, Callable | None, "a function")
+        self.record, self.summary = record, summary
+        self.covariance = isinstance(model, Graph) if covariance is None else bool(covariance)
+
+    @property
+    def keeps_path(self) -> bool:
+        return self.covariance or self.summary is not None
+
+
+def as_damping(damping: ArrayLike) -> Array | None:
+    """None for no damping, which leaves it out of the compiled program."""
+    value = checks.number("damping", damping, lambda x: (x >= 0) & (x < 1), "from 0 to below 1")
+    return value if checks.is_traced(value) or value > 0 else None
+
+
+def follow(
+    model: AbstractModel,
+    iteration: Iteration,
+    memory: Any,
+    draws: Draws,
+    options: Options,
+    stop_early: bool = True,
+) -> tuple[Progress, Measurements]:
+    """Start, iterate and measure."""
+    state, memory = begin(iteration, memory, draws)
+    tolerance = options.tolerance
+    if tolerance is None:
+        tolerance = default_tolerance(draws.dtype)
+        if stop_early and isinstance(model, Graph):
+            stop_early = iteration.is_autonomous(state)
+    else:
+        stop_early = True
+
+    def record(state: State) -> Any:
+        view = iteration.view(state)
+        path = {v: _per_step(at) for v, at in view.items()} if options.keeps_path else None
+        return model.metrics(view), _as_floats(options.record, view, draws.dtype), path
+
+    progress, _, (metrics, recorded, stacked) = iterate(
+        iteration,
+        state,
+        memory,
+        steps=options.steps,
+        tolerance=tolerance,
+        stop_early=stop_early,
+        record=record,
+    )
+    covariance = summary = None
+    if options.keeps_path:
+        path = {v: replace(at, **stacked[v]) for v, at in iteration.view(state).items()}
+        summary = _as_floats(options.summary, path, draws.dtype)
+        if options.covariance:
+            covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
+    return progress, Measurements(metrics, covariance, recorded, summary)
+
+
+def _per_step(at: At) -> dict[str, Any]:
+    names = ("x", "onsager", "variance", "change", "step", "message")
+    return {name: getattr(at, name) for name in names}
+
+
+def _as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -> Any:
+    """Whole numbers and booleans become floats, which can be averaged and can be NaN."""
+
+    def as_float(value: ArrayLike) -> Array:
+        return jnp.asarray(value, None if jnp.iscomplexobj(value) else dtype)
+
+    return None if function is None else jax.tree.map(as_float, function(view))
+
+
+def _covariance(path: dict[Vertex, At], edge: Edge) -> Array:
+    at = path[edge[1]]
+    x = jnp.swapaxes(at.x[edge[0]], 0, 1)
+    gram = at.rows.gram(x, x)
+    return gram if x.ndim == 2 else gram.transpose(0, 2, 1, 3)
