@@ -55,3 +55,14 @@ def any_in_batch(condition: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _(axis_size: int, in_batched: Any, condition: Array) -> tuple[Array, bool]:
     return any_in_batch(jnp.any(condition)), False
+
+
+@jax.custom_batching.custom_vmap
+def only_in_batch(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`condition` under a `vmap`, and otherwise a constant False that compiles to nothing."""
+    return jnp.array(False)
+
+
+@only_in_batch.def_vmap
+def _(axis_size: int, in_batched: Any, condition: Array) -> tuple[Array, bool]:
+    return condition, in_batched[0]

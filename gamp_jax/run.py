@@ -18,7 +18,7 @@ from gamp_jax.engine.loop import BLOW_UP, spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy
-from gamp_jax.engine.transports.limit import Limit, MarginalLimit
+from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.numerics import cast, working_dtype
@@ -115,7 +115,7 @@ def simulate(
         raise ValueError(f"transport must be 'auto', 'lazy' or 'stored', not {transport!r}.")
     counts, scale = model.dimensions(size)
     network, dtype, trials = model.outline(), working_dtype(model), checks.count("trials", trials)
-    sends = steps + (network.spectral.steps if network.spectral else 0)
+    sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
     lazy = transport == "lazy" or (
         transport == "auto" and resources.lazy_is_cheaper(network, counts, sends)
     )
@@ -164,14 +164,18 @@ def state_evolution(
     else:
         counts, _ = model.dimensions(size)
         replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
-    dtype = working_dtype(model)
-    entries = 2 * resources.basis_entries(model.outline(), counts, steps if joint else 1)
+    network, dtype, sends = model.outline(), working_dtype(model), steps if joint else 1
+    entries = 2 * resources.basis_entries(network, counts, sends)
     resources.require(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
     batch = resources.batch_size(replicas, entries, dtype)
-    key = jax.random.key(0) if key is None else checks.key(key)
+    shape = (replicas, SobolDraws.bits_needed(network, sends))
+    if key is None:  # From the host, since compiling a generator takes longer than the run.
+        bits = np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
+    else:
+        bits = jax.random.bits(checks.key(key), shape, jnp.uint32)
     # As arrays, new sizes do not recompile.
     model = jax.tree.map(lambda x: np.asarray(x, dtype) if _is_size(x, sizes) else x, model)
-    return _predict(model, key, options, counts, joint, replicas, batch)
+    return _predict(model, bits, options, counts, joint, batch)
 
 
 def _is_size(leaf: Any, sizes: dict[Vertex, ArrayLike]) -> bool:
@@ -217,42 +221,41 @@ def _simulate(
         progress, measured = follow(model, iteration, memory, draws, options)
         return Simulation(*measured.parts(), progress.status, progress.steps)
 
-    return _repeat(trial, key, trials, batch)
+    # Trial i depends only on the key and on i.
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(trials, dtype=jnp.uint32))
+    return _in_batches(trial, keys, batch)
 
 
 @eqx.filter_jit
 def _predict(
     model: AbstractModel,
-    key: Array,
+    bits: Array | np.ndarray,
     options: Options,
     counts: dict[Vertex, int],
     joint: bool,
-    replicas: int,
     batch: int,
 ) -> Prediction:
     dtype = working_dtype(model)
     model, options = cast((model, options), dtype)
     network = model.network()
-    kind, sends = (Limit, options.steps) if joint else (MarginalLimit, 1)
+    kind, sends = (JointLimit, options.steps) if joint else (MarginalLimit, 1)
 
-    def replica(key: Array) -> Any:
-        draws = SobolDraws(key, network, counts, dtype)
+    def replica(bits: Array) -> Any:
+        draws = SobolDraws(bits, network, counts, dtype)
         transport, memory = kind.draw(network, draws, model.sizes(), sends)
         iteration = Iteration(network, transport.instance, transport, options.damping)
         progress, measured = follow(model, iteration, memory, draws, options, stop_early=False)
         return measured, progress.status, progress.steps
 
-    measured, statuses, steps = _repeat(replica, key, replicas, batch)
+    measured, statuses, steps = _in_batches(replica, bits, batch)
     status = Status.where(
         jnp.all(statuses == Status.converged), Status.converged, Status.out_of_steps
     )
     status = Status.where(jnp.any(statuses == Status.diverged), Status.diverged, status)
     mean = jax.tree.map(lambda x: x.mean(axis=0), measured)
-    error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / replicas**0.5, measured)
+    error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / len(bits) ** 0.5, measured)
     return Prediction(*mean.parts(), status, steps.max(), lax.stop_gradient(error))
 
 
-def _repeat(run: Callable[[Array], Any], key: Array, count: int, batch: int) -> Any:
-    """Stack `count` runs, `batch` at a time. Run i depends only on `key` and i."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count, dtype=jnp.uint32))
-    return lax.map(run, keys, batch_size=None if batch == 1 else batch)
+def _in_batches(run: Callable[[Array], Any], inputs: Any, batch: int) -> Any:
+    return lax.map(run, inputs, batch_size=None if batch == 1 else batch)

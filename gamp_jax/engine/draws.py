@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
@@ -45,18 +45,28 @@ class SobolDraws(Draws):
 
     weighted = True
 
-    def __init__(self, key: Array, network: Network, counts: dict[Vertex, int], dtype: Any) -> None:
-        super().__init__(key, network, counts, dtype)
+    def __init__(
+        self, bits: UInt32[Array, " bits"], network: Network, counts: dict[Vertex, int], dtype: Any
+    ) -> None:
+        """`bits` are random, and as many as `bits_needed` says."""
+        super().__init__(jax.random.wrap_key_data(bits[:2], impl="threefry2x32"), network, counts, dtype)
+        self._shifts = bits[2:]
         self._rowwise = {vertex: network.is_rowwise(vertex) for vertex in counts}
         self._taken: Counter[Vertex] = Counter()
 
+    @staticmethod
+    def bits_needed(network: Network, sends: int) -> int:
+        """A key, and a shift for each coordinate of the teacher, the starts and the messages."""
+        slots = (sends + 2) * sum(network.width(edge) for edge in network.edges)
+        return 2 + sum(plant.normals for plant in network.teacher) + slots
+
     def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:
-        rows = self.counts[vertex]
+        rows, used = self.counts[vertex], self._taken.total()
         first, self._taken[vertex] = self._taken[vertex], self._taken[vertex] + count
         if count == 0:
             return jnp.zeros((0, rows), self.dtype)
         coarse, fine = (table[first:] for table in _sobol_tables(first + count, rows))
-        shifted = jax.random.bits(self.key(), (count, 1), jnp.uint32) ^ fine
+        shifted = self._shifts[used : used + count, None] ^ fine
         points = (coarse[:, :, None] ^ shifted[:, None, :]).reshape(count, -1)[:, :rows]
         if not self._rowwise[vertex]:
             # Neighbours in a Sobol sequence repel each other, which a rule that mixes would see.

@@ -22,10 +22,16 @@ class Instance(eqx.Module):
 
 
 def draw_instance(
-    network: Network, draws: Draws, multiply: Callable[[Edge, Array, Rows], Array]
+    network: Network,
+    draws: Draws,
+    multiply: Callable[[Edge, Array, Rows], Array],
+    rows: dict[Vertex, Rows] | None = None,
 ) -> Instance:
-    """Run the teacher, whose products `multiply(edge, truth, rows of the source)` supplies."""
-    rows = {vertex: Rows(count) for vertex, count in draws.counts.items()}
+    """Run the teacher, whose products `multiply(edge, truth, rows of the source)` supplies.
+
+    `rows` holds the weights that vertices have already.
+    """
+    rows = {vertex: Rows(count) for vertex, count in draws.counts.items()} | (rows or {})
     data, truth = draw_data(network, draws), {}
     for plant in network.teacher:
         vertex, parent = plant.vertex, plant.parent
@@ -36,7 +42,7 @@ def draw_instance(
         value, weights = plant.draw(draws.normals(vertex, plant.normals), incoming, weighted)
         (data if plant.observed else truth)[vertex] = value
         if weights is not None:
-            rows[vertex] = Rows(rows[vertex].count, weights / jnp.mean(weights))
+            rows[vertex] = rows[vertex].reweighted(weights)
     return Instance(rows, data, truth)
 
 

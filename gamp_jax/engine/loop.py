@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.status import Status
-from gamp_jax.numerics import any_in_batch, select
+from gamp_jax.numerics import any_in_batch, only_in_batch, select
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""
@@ -34,6 +34,9 @@ class Progress(eqx.Module):
     @property
     def diverged(self) -> Bool[Array, ""]:
         return self.status == Status.diverged
+
+
+Carry = tuple[Progress, Any]
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -59,22 +62,32 @@ def iterate(
     acts on the state after each step. A run that is not `running` takes no step.
     """
 
-    def advance(old: Progress, memory: Any) -> tuple[Progress, Any]:
+    stride = iteration.transport.stride
+
+    def advance(carry: Carry, _: None) -> tuple[Carry, Any]:
+        old, memory = carry
         state, memory = iteration.step(old.state, memory)
         state = adjust(state)
         first_powers, not_finite, diverged = _health(iteration, state, old.first_powers)
         converged = state.change < tolerance
         status = Status.where(converged, Status.converged, Status.out_of_steps)
         status = Status.where(diverged, Status.diverged, status)
-        running = ~(diverged | (converged & stop_early))
+        running = ~(diverged | (converged & stop_early)) & (state.step < steps)
         recorded = jax.tree.map(lambda value: spoil(diverged, value), record(state))
         new = Progress(state, recorded, status, running, first_powers, not_finite)
-        # In a batch, the runs that have stopped keep their state. Their memory no longer matters.
-        return select(old.running, new, old), memory
+        # Runs that have stopped keep their state. Their memory no longer matters.
+        stopped = ~old.running if stride > 1 else only_in_batch(~old.running)
+        new = select(stopped, old, new)
+        return (new, memory), new.recorded
 
-    def body(carry: tuple[Progress, Any], _: None) -> tuple[tuple[Progress, Any], Any]:
-        carry = lax.cond(any_in_batch(carry[0].running), advance, lambda *same: same, *carry)
-        return carry, carry[0].recorded
+    def take_stride(carry: Carry) -> tuple[Carry, Any]:
+        return lax.scan(advance, carry, length=stride)
+
+    def rest(carry: Carry) -> tuple[Carry, Any]:
+        return carry, jax.tree.map(lambda x: lax.broadcast(x, (stride,)), carry[0].recorded)
+
+    def body(carry: Carry, _: None) -> tuple[Carry, Any]:
+        return lax.cond(any_in_batch(carry[0].running), take_stride, rest, carry)
 
     network = iteration.network
     progress = Progress(
@@ -85,8 +98,8 @@ def iterate(
         first_powers=jnp.zeros(len(network.estimates), state.change.dtype),
         not_finite=jnp.zeros(len(network.edges), bool),
     )
-    (progress, memory), records = lax.scan(body, (progress, memory), length=steps)
-    return progress, memory, records
+    (progress, memory), records = lax.scan(body, (progress, memory), length=-(-steps // stride))
+    return progress, memory, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:steps], records)
 
 
 def spoil(diverged: Bool[Array, ""], value: Array) -> Array:

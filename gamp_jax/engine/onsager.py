@@ -73,6 +73,9 @@ class _Probe:
         direction = self.direction if signed else lax.broadcast(self.column, x.shape[:1])
         marker = jnp.ones((), x.dtype)
         message, tangent = jax.jvp(self.function, (x, marker), (direction, marker))
+        # This changes no value. It keeps XLA on CPU from pulling the whole derivative into the
+        # sum below, where it would run one operation at a time.
+        tangent = jnp.where(jnp.isnan(tangent), jnp.nan, tangent)
         return message, self.rows.gram(self.signs, tangent) if signed else self.rows.mean(tangent)
 
     def secant(self, width: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from gamp_jax.engine.iteration import Field, Iteration, State
 from gamp_jax.engine.loop import iterate
 from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.transports.limit import Limit, MarginalLimit
+from gamp_jax.engine.transports.limit import AbstractLimit
 from gamp_jax.engine.vertex import At, reverse
 from gamp_jax.numerics import divide, root
 
@@ -28,8 +28,8 @@ def begin(iteration: Iteration, memory: Any, draws: Draws) -> tuple[State, Any]:
     spectral = iteration.network.spectral
     if spectral is None:
         return state, memory
-    if isinstance(iteration.transport, Limit | MarginalLimit):
-        return _settled_in_the_limit(iteration, state, memory, spectral), memory
+    if isinstance(iteration.transport, AbstractLimit):
+        return _settled_in_the_limit(iteration.transport, state, spectral), memory
     noise = draws.normals(spectral.edge[0], 1)[0]
     return _warm_up(iteration, _with_message(state, spectral, noise), memory, spectral)
 
@@ -65,15 +65,13 @@ def _warm_up(
     return replace(settled, step=state.step, change=state.change), memory
 
 
-def _settled_in_the_limit(
-    iteration: Iteration, state: State, memory: Any, spectral: Spectral
-) -> State:
+def _settled_in_the_limit(limit: AbstractLimit, state: State, spectral: Spectral) -> State:
     """The warm-up's fixed point: a message whose overlap with the truth equals its power."""
     vertex = spectral.edge[0]
-    truth = iteration.instance.truth[vertex]
-    share = divide(spectral.power, iteration.instance.rows[vertex].power(truth))
+    truth = limit.instance.truth[vertex]
+    share = divide(spectral.power, limit.instance.rows[vertex].power(truth))
     # At a fixed point, the message's noise is that of the variable which comes back.
-    noise = memory[reverse(spectral.edge)].next_noise()
+    noise = limit.noise[reverse(spectral.edge)][0]
     message = share * truth + root(spectral.power * (1 - share)) * noise
     return _with_message(state, spectral, message)
 

@@ -31,6 +31,10 @@ class Rows(eqx.Module):
             return values
         return values * self.weights.reshape((-1,) + (1,) * (values.ndim - 1))
 
+    def reweighted(self, factors: Float[Array, " rows"]) -> "Rows":
+        weights = self.weigh(factors)
+        return Rows(self.count, weights / jnp.mean(weights))
+
     def mean(self, values: Array) -> Array:
         return jnp.mean(self.weigh(values), axis=0)
 

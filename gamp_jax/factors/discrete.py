@@ -1,5 +1,6 @@
-"""Drawing a discrete variable from a standard normal."""
+"""Discrete variables: drawing one from a standard normal, and weighing its outcomes."""
 
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -33,3 +34,20 @@ def choose(
 def pick(index: Array, options: Sequence[ArrayLike], like: Array) -> Array:
     """`options[index]` for each row, with the shape and dtype of `like`."""
     return lax.select_n(index, *(jnp.full_like(like, option) for option in options))
+
+
+def normalise(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array]:
+    """Shares in proportion to `weights[k]` · exp(`logs[k]`). A weight may be 0.
+
+    Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+    """
+    logs = [
+        log + jnp.where(jnp.greater(w, 0), jnp.log(jnp.where(jnp.greater(w, 0), w, 1)), -jnp.inf)
+        for w, log in zip(weights, logs, strict=True)
+    ]
+    if len(logs) == 1:
+        return [jnp.ones_like(logs[0])]
+    largest = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
+    masses = [jnp.exp(log - largest) for log in logs]
+    scale = lax.reciprocal(sum(masses[1:], masses[0]))
+    return [mass * scale for mass in masses]

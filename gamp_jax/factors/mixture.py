@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from gamp_jax.factors.base import AbstractPrior
-from gamp_jax.factors.discrete import choose, pick
+from gamp_jax.factors.discrete import choose, normalise, pick
 from gamp_jax.numerics import root
 
 
@@ -34,25 +34,20 @@ class AbstractMixturePrior(AbstractPrior):
         components = self.components()
         widest = functools.reduce(jnp.maximum, [c.variance for c in components])
         widest = lax.stop_gradient(widest)
+        reference = 1 / (1 + precision * widest)
         logs, tilted = [], []
-        for weight, mean, variance in components:
-            shrink = 1 / (1 + precision * variance)
+        for _, mean, variance in components:
+            is_atom = isinstance(variance, float) and variance == 0
+            shrink = 1.0 if is_atom else 1 / (1 + precision * variance)
             offset = field - precision * mean
             # The log-evidence relative to that of N(0, widest). In this form no large terms cancel
             # at high precision, and none is singular at precision 0.
-            quadratic = ((variance - widest) * shrink * offset) * (
-                offset / (1 + precision * widest)
-            )
-            linear = mean * (offset + field) / (1 + precision * widest)
-            log = (quadratic + linear - jnp.log1p(precision * variance)) / 2
-            logs.append(jnp.where(jnp.greater(weight, 0), log, -jnp.inf))
-            tilted.append((weight, mean + variance * shrink * offset, variance * shrink))
-        largest = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-        masses = [c[0] * jnp.exp(log - largest) for c, log in zip(tilted, logs, strict=True)]
-        total = sum(masses)
-        return _mixture_moments(
-            [Component(mass / total, *c[1:]) for mass, c in zip(masses, tilted, strict=True)]
-        )
+            quadratic = ((variance - widest) * shrink * offset) * (reference * offset)
+            log = (quadratic + mean * reference * (offset + field)) / 2
+            logs.append(log if is_atom else log + jnp.log(shrink) / 2)
+            tilted.append((mean + variance * shrink * offset, variance * shrink))
+        shares = normalise([c.weight for c in components], logs)
+        return _mixture_moments([Component(s, *c) for s, c in zip(shares, tilted, strict=True)])
 
     def draw(self, normals: Float[Array, "2 rows"], weighted: bool) -> tuple[Array, Array | None]:
         probabilities, means, variances = zip(*self.components(), strict=True)

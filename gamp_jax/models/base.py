@@ -38,8 +38,8 @@ class AbstractModel(eqx.Module):
         """The estimate, and its posterior variance if it has one."""
 
     def outline(self) -> Network:
-        """The network with shapes in place of its arrays: enough to plan a run."""
-        return eqx.filter_eval_shape(type(self).network, self)
+        """The network without its arrays: enough to plan a run."""
+        return _outline(self)
 
     def implied_size(self) -> float | None:
         """The size that arrays within the model fix, if any do."""
@@ -115,3 +115,8 @@ def _draw(model: AbstractModel, key: Array, counts: dict[Vertex, int], size: flo
     network = cast(model, dtype).network()
     transport, instance = draw_stored(network, Draws(key, network, counts, dtype), size)
     return {edge: model.as_observed(link) for edge, link in transport.links.items()}, instance
+
+
+@eqx.filter_jit
+def _outline(model: AbstractModel) -> Network:
+    return eqx.filter(cast(model, working_dtype(model)).network(), eqx.is_array, inverse=True)

@@ -1,7 +1,7 @@
 """What the iteration asks of a transport."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import Array
@@ -15,6 +15,10 @@ class AbstractTransport(eqx.Module):
     gains: eqx.AbstractVar[dict[Edge, Array]]
     """The variance of an entry times the source's dimension: it turns the mean square of a
     message into the variance κ, and its mean slope into the Onsager coefficient b."""
+
+    stride: ClassVar[int] = 1
+    """The steps taken between checks for the end of a run. Above 1 they form an inner loop,
+    without which XLA would copy a large memory twice at every step."""
 
     @abc.abstractmethod
     def send(self, memory: Any, edge: Edge, message: Array, echo: Array) -> tuple[Array, Any]:

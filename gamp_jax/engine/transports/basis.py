@@ -10,23 +10,16 @@ from gamp_jax.numerics import contract
 
 
 class Basis(eqx.Module):
-    """Directions at an edge's source, and what the matrix makes of each at the target.
-
-    Directions have mean square 1, or are 0. Responses are in units of √gain, so those of unused
-    slots, which are drawn in advance, are standard normals.
-    """
-
-    directions: Float[Array, "slots source"]
-    responses: Float[Array, "slots target"]
+    directions: Float[Array, "slots rows"]
+    """Each has mean square 1, or is 0."""
     filled: Int[Array, ""]
 
     @classmethod
-    def empty(cls, noise: Float[Array, "slots target"], rows: Rows) -> "Basis":
-        directions = jnp.zeros((len(noise), rows.count), noise.dtype)
-        return cls(directions, noise, jnp.zeros((), jnp.int32))
+    def empty(cls, slots: int, rows: Rows, dtype: jnp.dtype) -> "Basis":
+        return cls(jnp.zeros((slots, rows.count), dtype), jnp.zeros((), jnp.int32))
 
-    def decompose(self, vector: Array, rows: Rows) -> tuple[Array, Array]:
-        """Return the coordinates of `vector`, its new direction's included, and that direction."""
+    def absorb(self, vector: Array, rows: Rows) -> tuple["Basis", Array, Array]:
+        """Fill the next slot. Return the basis, the coordinates of `vector` and the new direction."""
         first = rows.project(self.directions, vector)
         remainder = vector - contract(first, self.directions)
         second = rows.project(self.directions, remainder)
@@ -38,23 +31,14 @@ class Basis(eqx.Module):
         precision = jnp.finfo(vector.dtype)
         least = jnp.sum(second**2 + (precision.eps * first) ** 2) + precision.tiny / precision.eps
         dropped = power <= least
-        norm = jnp.sqrt(jnp.where(dropped, 1, power))
-        direction = jnp.where(dropped, 0, remainder / norm)
-        is_new = (jnp.arange(len(first), dtype=jnp.int32) == self.filled) & ~dropped
-        return jnp.where(is_new, norm, first + second), direction
-
-    def next_noise(self) -> Array:
-        return lax.dynamic_index_in_dim(self.responses, self.filled, keepdims=False)
-
-    def append(self, direction: Array, response: Array | None = None) -> "Basis":
-        """Fill the next slot. Its response stays the noise drawn for it unless one is given."""
+        scale = jnp.where(dropped, 0, lax.rsqrt(jnp.where(dropped, 1, power)))
+        direction = scale * remainder
         directions = lax.dynamic_update_index_in_dim(self.directions, direction, self.filled, 0)
-        responses = self.responses
-        if response is not None:
-            responses = lax.dynamic_update_index_in_dim(responses, response, self.filled, 0)
-        return Basis(directions, responses, self.filled + 1)
+        coordinates = jnp.where(self.next_slot(), scale * power, first + second)
+        return Basis(directions, self.filled + 1), coordinates, direction
 
-    def extend(self, noise: Float[Array, "more target"]) -> "Basis":
-        """Add an empty slot for each row of `noise`."""
-        directions = jnp.pad(self.directions, ((0, len(noise)), (0, 0)))
-        return Basis(directions, jnp.concatenate([self.responses, noise]), self.filled)
+    def next_slot(self) -> Array:
+        return jnp.arange(len(self.directions), dtype=jnp.int32) == self.filled
+
+    def widen(self, slots: int) -> "Basis":
+        return Basis(jnp.pad(self.directions, ((0, slots), (0, 0))), self.filled)

@@ -1,12 +1,12 @@
 """What the two transports with no stored matrix share: a basis an edge, a teacher and spikes."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import Instance, draw_instance
@@ -16,23 +16,27 @@ from gamp_jax.engine.transports.basis import Basis
 from gamp_jax.engine.vertex import Edge, Rows, Vertex
 from gamp_jax.numerics import contract
 
-Memory = dict[Edge, Basis]
+Carry = TypeVar("Carry")
 
 
 class AbstractGaussian(AbstractTransport):
     gains: dict[Edge, Array]
+    noise: dict[Edge, Float[Array, "slots target"]]
+    """Standard normals for each slot of the edge's basis: the matrix's response to that
+    direction, in units of √gain, but for what the reverse edge has revealed."""
     spikes: dict[Edge, Array]
     instance: Instance
     """The matrix's own knowledge of the teacher, for its spikes. Rules do not see it."""
     taught: tuple[tuple[Edge, int], ...] = eqx.field(static=True)
     """The edges that carried the teacher, each with the number of slots that it filled."""
+    stride: ClassVar[int] = 2
 
     @classmethod
     def draw(
         cls, network: Network, draws: Draws, sizes: dict[Vertex, ArrayLike], sends: int
-    ) -> tuple[Self, Memory]:
+    ) -> tuple[Self, Any]:
         """Run the teacher, then make room for `sends` messages on every edge."""
-        gains, spikes, memory = {}, {}, {}
+        gains, spikes, noise, bases = {}, {}, {}, {}
         for edge in network.edges:
             ensemble, size = network.ensemble(edge), jnp.asarray(sizes[edge[0]], draws.dtype)
             gains[edge] = ensemble.variance * size
@@ -40,19 +44,35 @@ class AbstractGaussian(AbstractTransport):
                 spikes[edge] = ensemble.spike * size
 
         def teach(edge: Edge, truth: Array, rows: Rows) -> Array:
-            basis = Basis.empty(draws.normals(edge[1], truth.size // rows.count), rows)
-            response, memory[edge] = sample_responses(basis, truth, rows)
+            noise[edge] = draws.normals(edge[1], truth.size // rows.count)
+            basis = Basis.empty(len(noise[edge]), rows, draws.dtype)
+            response, bases[edge] = sample_responses(basis, noise[edge], truth, rows)
             return jnp.sqrt(gains[edge]) * response
 
-        instance = draw_instance(network, draws, teach)
-        taught = tuple((edge, len(basis.responses)) for edge, basis in memory.items())
+        early, rows = cls.draw_early(network, draws)
+        instance = draw_instance(network, draws, teach, rows)
+        taught = tuple((edge, len(values)) for edge, values in noise.items())
         for edge in network.edges:
-            noise = draws.normals(edge[1], sends * network.width(edge))
-            rows = instance.rows[edge[0]]
-            memory[edge] = (
-                memory[edge].extend(noise) if edge in memory else Basis.empty(noise, rows)
-            )
-        return cls(gains, spikes, instance, taught), memory
+            more = early[edge] if early else draws.normals(edge[1], sends * network.width(edge))
+            if edge in bases:
+                noise[edge] = jnp.concatenate([noise[edge], more])
+                bases[edge] = bases[edge].widen(len(more))
+            else:
+                noise[edge] = more
+                bases[edge] = Basis.empty(len(more), instance.rows[edge[0]], draws.dtype)
+        transport = cls(gains, noise, spikes, instance, taught)
+        return transport, transport.remember(bases)
+
+    @classmethod
+    def draw_early(
+        cls, network: Network, draws: Draws
+    ) -> tuple[dict[Edge, Array], dict[Vertex, Rows]]:
+        """The messages' noise, if it carries weights that the teacher's pass must know."""
+        return {}, {}
+
+    def remember(self, bases: dict[Edge, Basis]) -> Any:
+        """The memory after the teacher's pass."""
+        return bases
 
     def field(self, edge: Edge, message: Array, response: Array) -> Array:
         """Scale the noise matrix's `response` to `message`, and add the spike's."""
@@ -65,21 +85,21 @@ class AbstractGaussian(AbstractTransport):
 
 
 def by_column(
-    query: Callable[[Basis, Array], tuple[Basis, Array]], basis: Basis, message: Array
-) -> tuple[Array, Basis]:
+    query: Callable[[Carry, Array], tuple[Carry, Array]], carry: Carry, message: Array
+) -> tuple[Array, Carry]:
     """Put the columns of `message` through `query` in turn."""
     if message.ndim == 1:
-        basis, response = query(basis, message)
-        return response, basis
-    basis, responses = lax.scan(query, basis, message.T)
-    return responses.T, basis
+        carry, response = query(carry, message)
+        return response, carry
+    carry, responses = lax.scan(query, carry, message.T)
+    return responses.T, carry
 
 
-def sample_responses(basis: Basis, message: Array, rows: Rows) -> tuple[Array, Basis]:
+def sample_responses(basis: Basis, noise: Array, message: Array, rows: Rows) -> tuple[Array, Basis]:
     """Answer each new direction with independent noise, as a matrix used one way only does."""
 
     def query(basis: Basis, vector: Array) -> tuple[Basis, Array]:
-        coordinates, direction = basis.decompose(vector, rows)
-        return basis.append(direction), contract(coordinates, basis.responses)
+        basis, coordinates, _ = basis.absorb(vector, rows)
+        return basis, contract(coordinates, noise)
 
     return by_column(query, basis, message)
