@@ -45,7 +45,7 @@ def solve(
     problem: Problem,
     *,
     steps: int | None = None,
-    damping: ArrayLike = 0.0,
+    damping: ArrayLike | None = None,
     tolerance: ArrayLike | None = None,
     record: Observable | None = None,
     summary: Observable | None = None,
@@ -58,7 +58,8 @@ def solve(
     Args:
         problem: from `model.observe(...)` or `model.sample(...)`.
         steps: the most steps to take. By default 500, with a warning if they run out.
-        damping: the share of its old value that each variable keeps, from 0 to below 1.
+        damping: the share of its old value that each variable keeps, from 0 to below 1. By
+            default there is none, until a model's estimate starts to flip between two states.
         tolerance: stop once the estimate's relative change is below this; 0 never stops. The
             default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
             or a key stops early only if a tolerance is given.
@@ -97,7 +98,7 @@ def simulate(
     size: int | None = None,
     trials: int = 1,
     steps: int,
-    damping: ArrayLike = 0.0,
+    damping: ArrayLike | None = None,
     tolerance: ArrayLike | None = None,
     record: Observable | None = None,
     summary: Observable | None = None,
@@ -132,7 +133,7 @@ def state_evolution(
     model: AbstractModel,
     *,
     steps: int,
-    damping: ArrayLike = 0.0,
+    damping: ArrayLike | None = None,
     tolerance: ArrayLike | None = None,
     record: Observable | None = None,
     summary: Observable | None = None,
@@ -154,8 +155,9 @@ def state_evolution(
             replica then has the rows of a problem of this size. Arrays in a `Graph` imply it.
         key: shifts the quasi-random samples. By default a fixed one.
     """
+    damping = 0.0 if damping is None else damping
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
-    joint = options.keeps_path or options.damping is not None
+    joint = options.keeps_path or options.damping.share is not None
     samples = (2**20 if joint else 2**18) if samples is None else samples
     samples = checks.count("samples", samples, least=32 * _REPLICAS)
     sizes, replicas = model.sizes(), _REPLICAS

@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.start import begin
@@ -14,7 +15,6 @@ from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.numerics import cast
-from gamp_jax.trajectory import as_damping
 
 
 class Info(eqx.Module):
@@ -34,9 +34,9 @@ def init(problem: Problem, key: Array | None = None) -> State:
     return _init(*checked(problem, key))
 
 
-def step(problem: Problem, state: State, *, damping: ArrayLike = 0.0) -> tuple[State, Info]:
+def step(problem: Problem, state: State, *, damping: ArrayLike | None = None) -> tuple[State, Info]:
     """Update every edge once. It never stops or raises: judge the run by `Info.change`."""
-    return _step(problem, state, as_damping(damping))
+    return _step(problem, state, Damping.of(damping))
 
 
 def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array]:
@@ -44,7 +44,7 @@ def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array]:
     return problem, jax.random.key(0) if key is None else checks.key(key)
 
 
-def stored_iteration(problem: Problem, damping: Array | None) -> tuple[AbstractModel, Iteration]:
+def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel, Iteration]:
     """The problem's model and iteration, in the precision of its matrices."""
     problem, damping = cast((problem, damping), problem.dtype)
     network = problem.model.network()
@@ -58,12 +58,12 @@ def stored_draws(problem: Problem, iteration: Iteration, key: Array) -> Draws:
 
 @eqx.filter_jit
 def _init(problem: Problem, key: Array) -> State:
-    _, iteration = stored_iteration(problem, None)
+    _, iteration = stored_iteration(problem, Damping())
     return begin(iteration, None, stored_draws(problem, iteration, key))[0]
 
 
 @eqx.filter_jit
-def _step(problem: Problem, state: State, damping: Array | None) -> tuple[State, Info]:
+def _step(problem: Problem, state: State, damping: Damping) -> tuple[State, Info]:
     model, iteration = stored_iteration(problem, damping)
     state, _ = iteration.step(state, None)
     view = iteration.view(state)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, default_tolerance, iterate
@@ -27,7 +28,7 @@ class Options(eqx.Module):
     """The options that the three functions share; `solve` explains them."""
 
     steps: int = eqx.field(static=True)
-    damping: Array | None
+    damping: Damping
     tolerance: Array | None
     record: Observable | None
     summary: Observable | None
@@ -37,7 +38,7 @@ class Options(eqx.Module):
         self,
         model: AbstractModel,
         steps: int,
-        damping: ArrayLike,
+        damping: ArrayLike | None,
         tolerance: ArrayLike | None,
         record: Observable | None,
         summary: Observable | None,
@@ -46,7 +47,7 @@ class Options(eqx.Module):
         checks.instance("model", model, AbstractModel, "a model or a Graph")
         self.steps = checks.count("steps", steps)
         checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
-        self.damping = as_damping(damping)
+        self.damping = Damping.of(damping)
         self.tolerance = None if tolerance is None else checks.non_negative("tolerance", tolerance)
         for name, function in (("record", record), ("summary", summary)):
             checks.instance(name, function, Callable | None, "a function")
@@ -56,12 +57,6 @@ class Options(eqx.Module):
     @property
     def keeps_path(self) -> bool:
         return self.covariance or self.summary is not None
-
-
-def as_damping(damping: ArrayLike) -> Array | None:
-    """None for no damping, which leaves it out of the compiled program."""
-    value = checks.number("damping", damping, lambda x: (x >= 0) & (x < 1), "from 0 to below 1")
-    return value if checks.is_traced(value) or value > 0 else None
 
 
 def follow(

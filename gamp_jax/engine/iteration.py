@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gamp_jax import checks
+from gamp_jax.engine.damping import Damping, Watch
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.onsager import message_and_slope
@@ -45,6 +46,7 @@ class State(eqx.Module):
     key: Array
     change: Float[Array, ""]
     """The largest relative change, in root mean square, of a message that must settle."""
+    watch: Watch | None = None
 
     def message(self, edge: Edge) -> Array:
         """The latest message on `edge`."""
@@ -57,8 +59,7 @@ class Iteration(eqx.Module):
     network: Network
     instance: Instance
     transport: AbstractTransport
-    damping: Float[Array, ""] | None = None
-    """The share of the old value that an update keeps."""
+    damping: Damping = eqx.field(default_factory=Damping)
 
     def init(self, start: dict[Edge, Array], key: Array) -> State:
         network, fields = self.network, {}
@@ -81,7 +82,8 @@ class Iteration(eqx.Module):
                 pending[edge] = Message(value, jnp.full_like(like.onsager, first.slope))
             else:
                 pending[edge] = self._evaluate(state, edge)
-        return replace(state, pending=pending)
+        watch = Watch.start(fields[network.estimates[0]].message) if network.estimates else None
+        return replace(state, pending=pending, watch=watch)
 
     def step(self, state: State, memory: Any) -> tuple[State, Any]:
         """Update every edge once, and evaluate the messages that the next step sends first."""
@@ -95,8 +97,10 @@ class Iteration(eqx.Module):
             for edge, message in messages.items():
                 if edge in (self.network.estimates or self.network.edges):
                     rows, old = self.instance.rows[edge[0]], fields[edge].message
-                    scale = rows.power(jnp.maximum(jnp.abs(message.value), jnp.abs(old)))
-                    changes.append(divide(rows.power(message.value - old), scale))
+                    moved = rows.power(message.value - old)
+                    changes.append(divide(moved, moved + rows.power(message.value)))
+                    if self.damping.adaptive and state.watch and edge == self.network.estimates[0]:
+                        state = replace(state, watch=state.watch.see(message.value - old, rows))
         change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.stack(changes))))
         return replace(state, pending=messages, change=change), memory
 
@@ -160,8 +164,7 @@ class Iteration(eqx.Module):
         old, gain, value = state.fields[edge], self.transport.gains[edge], message.value
         onsager = gain * message.slope
         x, memory = self.transport.send(memory, edge, value, onsager_term(state, edge, onsager))
-        if self.damping is not None:
-            kept = jnp.where(state.step == 0, 0, self.damping)
+        if (kept := self.damping.kept(state.step, state.watch)) is not None:
             x, onsager, value = jax.tree.map(
                 lambda new, old: new + kept * (old - new),
                 (x, onsager, value),

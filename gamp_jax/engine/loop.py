@@ -111,11 +111,14 @@ def _health(iteration: Iteration, state: State, first: Array) -> tuple[Array, Ar
     network, powers, totals = iteration.network, {}, []
     for edge in network.edges:
         field = state.fields[edge]
-        powers[edge] = jnp.sum(field.variance) if edge not in state.pending else None
         if edge in state.pending or edge in network.estimates:
             powers[edge] = iteration.instance.rows[edge[0]].power(state.message(edge))
+        else:
+            powers[edge] = jnp.sum(field.variance)
         totals.append(powers[edge] + jnp.sum(field.onsager))
     not_finite = ~jnp.isfinite(jnp.stack(totals))
     sizes = lax.stop_gradient(jnp.array([powers[edge] for edge in network.estimates], first.dtype))
-    first = jnp.where(first > 0, first, sizes)
+    # A first message's slope is the prior's variance, to which an estimate may grow from nothing.
+    room = [jnp.sum(network.first_messages[edge].slope) for edge in network.estimates]
+    first = jnp.where(first > 0, first, sizes + lax.stop_gradient(jnp.array(room, first.dtype)))
     return first, not_finite, jnp.any(not_finite) | jnp.any(sizes > BLOW_UP**2 * first)

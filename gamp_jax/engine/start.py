@@ -42,7 +42,7 @@ def _warm_up(
         edge: Rule(eqx.Partial(_linearised, rule), rule.rowwise, "smooth")
         for edge, rule in iteration.network.rules.items()
     }
-    linear = replace(iteration, network=replace(iteration.network, rules=rules), damping=None)
+    linear = Iteration(replace(iteration.network, rules=rules), iteration.instance, iteration.transport)
     rows = iteration.instance.rows[spectral.edge[0]]
 
     def normalise(state: State) -> State:

@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, ArrayLike, Float
 
 from gamp_jax.numerics import contract
@@ -102,7 +102,9 @@ def _hold(value: Array, marker: Array) -> Array:
 def _hold_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     value, _ = primals
     tangent, marker = tangents
-    return value, tangent if isinstance(marker, SymbolicZero) else jnp.zeros_like(value)
+    if isinstance(marker, SymbolicZero):
+        return value, tangent
+    return value, zero_from_primal(value, symbolic_zeros=True)
 
 
 _hold.defjvp(_hold_jvp, symbolic_zeros=True)

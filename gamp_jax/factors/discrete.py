@@ -1,11 +1,11 @@
 """Discrete variables: drawing one from a standard normal, and weighing its outcomes."""
 
-import functools
 from collections.abc import Sequence
 from itertools import accumulate
 
 import jax.numpy as jnp
 from jax import lax
+from jax.nn import sigmoid
 from jaxtyping import Array, ArrayLike
 
 
@@ -40,14 +40,20 @@ def normalise(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array
     """Shares in proportion to `weights[k]` · exp(`logs[k]`). A weight may be 0.
 
     Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+    They are merged in pairs by sigmoids. A softmax would subtract the largest log from itself,
+    and where XLA rounds the two copies differently, logs of 1e12 give 0/0.
     """
-    logs = [
-        log + jnp.where(jnp.greater(w, 0), jnp.log(jnp.where(jnp.greater(w, 0), w, 1)), -jnp.inf)
-        for w, log in zip(weights, logs, strict=True)
-    ]
-    if len(logs) == 1:
-        return [jnp.ones_like(logs[0])]
-    largest = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-    masses = [jnp.exp(log - largest) for log in logs]
-    scale = lax.reciprocal(sum(masses[1:], masses[0]))
-    return [mass * scale for mass in masses]
+    never = jnp.finfo(logs[0].dtype).min / 4
+
+    def merge(logs: list[Array]) -> tuple[Array, list[Array]]:
+        if len(logs) == 1:
+            return logs[0], [jnp.ones_like(logs[0])]
+        (left, firsts), (right, seconds) = merge(logs[: len(logs) // 2]), merge(logs[len(logs) // 2 :])
+        shares = [share * sigmoid(left - right) for share in firsts]
+        return jnp.logaddexp(left, right), shares + [s * sigmoid(right - left) for s in seconds]
+
+    def total_log(weight: ArrayLike, log: Array) -> Array:
+        possible = jnp.greater(weight, 0)
+        return jnp.where(possible, log + jnp.log(jnp.where(possible, weight, 1)), never)
+
+    return merge([total_log(*pair) for pair in zip(weights, logs, strict=True)])[1]

@@ -193,8 +193,7 @@ def _residual_variance(at: At, noise: Array) -> Array:
     """
     stated = at.onsager[SIGNAL]
     residual = at.mean((at.data - at.x[SIGNAL]) ** 2)
-    moving = jnp.minimum(divide(_MOVING * at.change[SIGNAL], residual), 1)
+    moving = jnp.minimum(divide(10 * at.change[SIGNAL], residual), 1)
     return (1 - moving) * stated + moving * jnp.maximum(residual - noise, 0)
 
 
-_MOVING = 100

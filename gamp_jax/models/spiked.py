@@ -80,9 +80,10 @@ class Spiked(AbstractModel):
             rules={LOOP: Rule(self._denoise, True, self.prior.regularity)},
             ensembles={LOOP: Ensemble(spike=root(self.snr))},
             phases=((LOOP,),),
-            first_messages={LOOP: Message(mean, jnp.zeros(()))},
+            first_messages={LOOP: Message(mean, variance)},
             teacher=(Plant(eqx.Partial(draw_prior, self.prior), self.prior.normals, SPIKE),),
             spectral=Spectral(power, LOOP, self.warm_up),
+            estimates=(LOOP,),
         )
 
     def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:

@@ -1,0 +1,79 @@
+"""`gamp-jax demo`: sparse recovery beside its prediction, and a photograph."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from gamp_jax import channels, losses, models, priors
+from gamp_jax.cli.photograph import load_photograph, patch_denoiser, psnr
+from gamp_jax.engine.rules import Rule
+from gamp_jax.run import simulate, solve, state_evolution
+
+_STEPS = 20
+_SAMPLING = 0.3
+
+
+class Errors(NamedTuple):
+    measured: np.ndarray
+    predicted: np.ndarray
+
+
+def run(output: Path, size: int, side: int) -> None:
+    errors = _recover_sparse(size)
+    pictures = _recover_photograph(side)
+    _draw(errors, size, pictures).savefig(output, dpi=130)
+    print(f"\nSaved the figure as {output}")
+
+
+def _recover_sparse(size: int) -> Errors:
+    print(f"Sparse recovery: {size:,} unknowns, 10% non-zero, from {size // 2:,} measurements")
+    began = time.perf_counter()
+    model = models.GLM(priors.GaussBernoulli(0.1), channels.Gaussian(1e-4), alpha=0.5)
+    runs = simulate(model, jax.random.key(0), size=size, steps=_STEPS)
+    theory = state_evolution(model, steps=_STEPS)
+    errors = Errors(np.asarray(runs.metrics["mse"][0]), np.asarray(theory.metrics["mse"]))
+    print(f"\n{'step':>4}  {'measured MSE':>12}  {'predicted MSE':>13}  {'gap':>6}")
+    for step, (measured, predicted) in enumerate(zip(*errors, strict=True), start=1):
+        print(f"{step:4}  {measured:12.4e}  {predicted:13.4e}  {measured / predicted - 1:+6.1%}")
+    print(f"({time.perf_counter() - began:.1f} s, compilation included)")
+    return errors
+
+
+def _recover_photograph(side: int) -> dict[str, np.ndarray]:
+    image = load_photograph(side)
+    rows = round(_SAMPLING * image.size)
+    print(f"\nPhotograph: {side}×{side} pixels from {rows:,} Gaussian measurements")
+    began = time.perf_counter()
+    matrix = np.random.default_rng(0).standard_normal((rows, image.size), dtype=np.float32)
+    y = matrix @ image.ravel()
+    model = models.GLM(denoiser=Rule(patch_denoiser, regularity="smooth"), loss=losses.Square())
+    result = solve(model.observe(matrix, y), steps=_STEPS)
+    recovered = np.asarray(result.estimate).reshape(side, side)
+    projected = (y @ matrix / rows).reshape(side, side)
+    print(f"PSNR: back-projection {psnr(projected, image):.1f} dB, AMP {psnr(recovered, image):.1f} dB")
+    print(f"({time.perf_counter() - began:.1f} s, compilation included)")
+    return {
+        "Original": image,
+        f"Back-projection, {psnr(projected, image):.1f} dB": projected,
+        f"AMP at {_SAMPLING:.0%} sampling, {psnr(recovered, image):.1f} dB": recovered,
+    }
+
+
+def _draw(errors: Errors, size: int, pictures: dict[str, np.ndarray]) -> Figure:
+    figure = Figure(figsize=(13, 3.5), layout="constrained")
+    curve, *frames = figure.subplots(1, 4, width_ratios=[1.4, 1, 1, 1])
+    steps = np.arange(1, _STEPS + 1)
+    curve.semilogy(steps, errors.predicted, color="black", label="state evolution")
+    curve.semilogy(steps, errors.measured, "o", color="tab:orange", label="one simulated run")
+    curve.set(xlabel="step", ylabel="mean squared error", xticks=[1, 5, 10, 15, 20])
+    curve.set_title(f"Sparse recovery, {size:,} unknowns")
+    curve.legend(frameon=False)
+    for frame, (title, picture) in zip(frames, pictures.items(), strict=True):
+        frame.imshow(picture, cmap="gray", vmin=0, vmax=1)
+        frame.set_title(title)
+        frame.set_axis_off()
+    return figure

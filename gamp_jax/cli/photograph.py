@@ -1,0 +1,37 @@
+"""The demo's photograph, and a denoiser for it."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from matplotlib import cbook, image
+from scipy import fft, ndimage
+
+_PATCH = 8
+
+
+def load_photograph(side: int) -> np.ndarray:
+    """The portrait of Grace Hopper that matplotlib ships, square and grey, from 0 to 1."""
+    colour = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    grey = colour[: colour.shape[1]].mean(axis=2) / 255
+    zoom = side / len(grey)
+    return ndimage.zoom(ndimage.gaussian_filter(grey, 0.4 / zoom), zoom, order=1).astype(np.float32)
+
+
+def patch_denoiser(noisy: Array, variance: Array) -> Array:
+    """Shrink the DCT of every 8×8 patch of a square image, and average the patches."""
+    side = math.isqrt(len(noisy))
+    transform = jnp.asarray(fft.dct(np.eye(_PATCH), axis=0, norm="ortho"), noisy.dtype)
+    padded = jnp.pad(noisy.reshape(side, side), _PATCH - 1, mode="symmetric")
+    window = np.add.outer(np.arange(side + _PATCH - 1), np.arange(_PATCH)).astype(np.int32)
+    index = window[:, None, :, None], window[None, :, None, :]
+    spectra = jnp.einsum("ai,bj,xyij->xyab", transform, transform, padded[index])
+    spectra *= spectra**4 / (spectra**4 + (7 * variance) ** 2)
+    patches = jnp.einsum("ai,bj,xyab->xyij", transform, transform, spectra)
+    total = jnp.zeros_like(padded).at[index].add(patches)
+    return total[_PATCH - 1 : 1 - _PATCH, _PATCH - 1 : 1 - _PATCH].ravel() / _PATCH**2
+
+
+def psnr(picture: np.ndarray, original: np.ndarray) -> float:
+    return float(-10 * np.log10(np.mean((picture - original) ** 2)))

@@ -1,0 +1,61 @@
+"""Damping: a fixed share, or one that switches itself on when a run starts to flip between two states.
+
+At finite size a matrix can have a singular value just past the edge of its large-size spectrum,
+and the iteration then oscillates with period two. A little damping cures that. A run that
+follows a steadily converging state evolution never triggers it.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from gamp_jax import checks
+from gamp_jax.engine.vertex import Rows
+
+_REVERSAL = 0.7
+"""An update flips if its cosine with the last one is below minus this ..."""
+_PERSISTENCE = 0.85
+"""... and it is at least this share of the last one's size."""
+_INCREMENT, _MOST = 0.1, 0.7
+
+
+class Damping(eqx.Module):
+    share: Float[Array, ""] | None = None
+    """The share of its old value that a variable keeps."""
+    adaptive: bool = eqx.field(static=True, default=False)
+    """Whether a `Watch` on the estimate sets the share instead."""
+
+    @classmethod
+    def of(cls, damping: ArrayLike | None) -> "Damping":
+        """From a user's `damping=`. At 0 it is left out of the compiled program."""
+        if damping is None:
+            return cls(adaptive=True)
+        share = checks.number("damping", damping, lambda x: (x >= 0) & (x < 1), "from 0 to below 1")
+        return cls(share if checks.is_traced(share) or share > 0 else None)
+
+    def kept(self, step: Array, watch: "Watch | None") -> Array | None:
+        if self.adaptive and watch is not None:
+            return watch.damping
+        return None if self.share is None else jnp.where(step == 0, 0, self.share)
+
+
+class Watch(eqx.Module):
+    damping: Float[Array, ""]
+    update: Array
+    """The estimate's last update."""
+    power: Float[Array, ""]
+
+    @classmethod
+    def start(cls, estimate: Array) -> "Watch":
+        zero = jnp.zeros((), estimate.dtype)
+        return cls(zero, jnp.zeros_like(estimate), zero)
+
+    def see(self, update: Array, rows: Rows) -> "Watch":
+        update = lax.stop_gradient(update)
+        power = lax.stop_gradient(rows.power(update))
+        agreement = jnp.sum(rows.mean(update * self.update))
+        flips = agreement < -_REVERSAL * jnp.sqrt(power) * jnp.sqrt(self.power)
+        flips &= power > _PERSISTENCE**2 * self.power
+        damping = jnp.where(flips, jnp.minimum(self.damping + _INCREMENT, _MOST), self.damping)
+        return Watch(damping, update, power)
