@@ -6,7 +6,12 @@ import jax
 
 from benchmarks import engine
 
-SUITES = {"simulate": engine.simulate, "memory": engine.memory, "solve": engine.solve, "compile": engine.compilation}
+SUITES = {
+    "simulate": engine.simulate,
+    "memory": engine.memory,
+    "solve": engine.solve,
+    "compile": engine.compilation,
+}
 
 
 def main(names):

@@ -29,7 +29,9 @@ def _scan(forward, backward, memory, y, truth, rho, noise, alpha, mean=jnp.mean)
         total = jnp.maximum(total, 1e-12 * jnp.mean(y**2))
         score, precision = (y - omega) / total, alpha / total
         field, memory = backward(memory, score, -precision * estimate, step)
-        new, slope = jax.jvp(lambda b: _denoise(b, precision, rho), (field,), (jnp.ones_like(field),))
+        new, slope = jax.jvp(
+            lambda b: _denoise(b, precision, rho), (field,), (jnp.ones_like(field),)
+        )
         power = mean(new**2)
         change = jnp.sqrt(mean((new - estimate) ** 2) / power)
         status = jnp.where(jnp.isfinite(change), (change < 2e-6).astype(int), 2)

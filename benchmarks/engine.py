@@ -71,7 +71,14 @@ def solve(size=16384):
     theirs, *times = medians([lambda: numpy_loop.solve(matrix, y), *jobs.values()], 7)
     for name, time in zip(jobs, times, strict=True):
         job = f"`observe` and `solve`, {len(y)}×{size}, {name}"
-        yield job, f"{time:.2f} s", f"{theirs:.2f} s", f"{theirs / time:.2f}×", "≥ 1×", theirs >= time
+        yield (
+            job,
+            f"{time:.2f} s",
+            f"{theirs:.2f} s",
+            f"{theirs / time:.2f}×",
+            "≥ 1×",
+            theirs >= time,
+        )
 
 
 def _compile_seconds(name, is_ours):
@@ -98,7 +105,9 @@ def _compile_seconds(name, is_ours):
     job = ours if is_ours else bare
     first, _ = timed(lambda: job(RHO))
     events = []
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: events.append(event))
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: events.append(event)
+    )
     second, _ = timed(lambda: job(1.01 * RHO))
     return first - second, sum("compile" in event for event in events)
 

@@ -166,7 +166,10 @@ def state_evolution(
     else:
         counts, _ = model.dimensions(size)
         replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
-    network, dtype, sends = model.outline(), working_dtype(model), steps if joint else 1
+    dtype, sends = working_dtype(model), steps if joint else 1
+    # As arrays, new sizes do not recompile.
+    model = jax.tree.map(lambda x: np.asarray(x, dtype) if _is_size(x, sizes) else x, model)
+    network = model.outline()
     entries = 2 * resources.basis_entries(network, counts, sends)
     resources.require(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
     batch = resources.batch_size(replicas, entries, dtype)
@@ -175,8 +178,6 @@ def state_evolution(
         bits = np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
     else:
         bits = jax.random.bits(checks.key(key), shape, jnp.uint32)
-    # As arrays, new sizes do not recompile.
-    model = jax.tree.map(lambda x: np.asarray(x, dtype) if _is_size(x, sizes) else x, model)
     return _predict(model, bits, options, counts, joint, batch)
 
 

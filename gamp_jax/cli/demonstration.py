@@ -54,7 +54,9 @@ def _recover_photograph(side: int) -> dict[str, np.ndarray]:
     result = solve(model.observe(matrix, y), steps=_STEPS)
     recovered = np.asarray(result.estimate).reshape(side, side)
     projected = (y @ matrix / rows).reshape(side, side)
-    print(f"PSNR: back-projection {psnr(projected, image):.1f} dB, AMP {psnr(recovered, image):.1f} dB")
+    print(
+        f"PSNR: back-projection {psnr(projected, image):.1f} dB, AMP {psnr(recovered, image):.1f} dB"
+    )
     print(f"({time.perf_counter() - began:.1f} s, compilation included)")
     return {
         "Original": image,

@@ -49,7 +49,9 @@ class SobolDraws(Draws):
         self, bits: UInt32[Array, " bits"], network: Network, counts: dict[Vertex, int], dtype: Any
     ) -> None:
         """`bits` are random, and as many as `bits_needed` says."""
-        super().__init__(jax.random.wrap_key_data(bits[:2], impl="threefry2x32"), network, counts, dtype)
+        super().__init__(
+            jax.random.wrap_key_data(bits[:2], impl="threefry2x32"), network, counts, dtype
+        )
         self._shifts = bits[2:]
         self._rowwise = {vertex: network.is_rowwise(vertex) for vertex in counts}
         self._taken: Counter[Vertex] = Counter()

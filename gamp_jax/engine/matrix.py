@@ -50,7 +50,7 @@ class Dense(AbstractMatrix):
 
     def transpose_times(self, x: Array) -> Array:
         # Written as (xᵀ A)ᵀ: with Aᵀ on the left, XLA on CPU transposes the matrix at every step.
-        return contract(x.T, self.values).T
+        return contract(jnp.atleast_2d(x.T), self.values).T.reshape(-1, *x.shape[1:])
 
     def sum_of_squares(self) -> Float[Array, ""]:
         return jnp.einsum("ij,ij->i", self.values, self.values, precision="highest").sum()
@@ -150,7 +150,7 @@ def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
     if values.size == 0:
         raise ValueError(f"{name} is empty: its shape is {values.shape}.")
     matrix = as_matrix(values)
-    mean_square = _mean_square(matrix)
+    mean_square = mean_square_of(matrix)
     if not checks.is_traced(mean_square) and not np.isfinite(mean_square):
         checks.finite(name, values)
         raise ValueError(f"The squares of {name} overflow {mean_square.dtype}. Rescale it.")
@@ -158,7 +158,7 @@ def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
 
 
 @jax.jit
-def _mean_square(matrix: AbstractMatrix) -> Float[Array, ""]:
+def mean_square_of(matrix: AbstractMatrix) -> Float[Array, ""]:
     return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
 
 

@@ -42,7 +42,9 @@ def _warm_up(
         edge: Rule(eqx.Partial(_linearised, rule), rule.rowwise, "smooth")
         for edge, rule in iteration.network.rules.items()
     }
-    linear = Iteration(replace(iteration.network, rules=rules), iteration.instance, iteration.transport)
+    linear = Iteration(
+        replace(iteration.network, rules=rules), iteration.instance, iteration.transport
+    )
     rows = iteration.instance.rows[spectral.edge[0]]
 
     def normalise(state: State) -> State:

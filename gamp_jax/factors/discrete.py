@@ -48,7 +48,10 @@ def normalise(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array
     def merge(logs: list[Array]) -> tuple[Array, list[Array]]:
         if len(logs) == 1:
             return logs[0], [jnp.ones_like(logs[0])]
-        (left, firsts), (right, seconds) = merge(logs[: len(logs) // 2]), merge(logs[len(logs) // 2 :])
+        (left, firsts), (right, seconds) = (
+            merge(logs[: len(logs) // 2]),
+            merge(logs[len(logs) // 2 :]),
+        )
         shares = [share * sigmoid(left - right) for share in firsts]
         return jnp.logaddexp(left, right), shares + [s * sigmoid(right - left) for s in seconds]
 

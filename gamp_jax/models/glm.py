@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.matrix import measure
+from gamp_jax.engine.matrix import mean_square_of, measure
 from gamp_jax.engine.network import Ensemble, Message, Network, Plant
 from gamp_jax.engine.rules import Rule, as_rule
 from gamp_jax.engine.transports.explicit import Link
@@ -99,6 +99,9 @@ class GLM(AbstractModel):
             checks.shape(f"For a {rows}×{columns} matrix, truth", truths[SIGNAL], (columns,))
         instance = Instance({SIGNAL: Rows(columns), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
         return Problem(self, {FORWARD: Link(stored, variance)}, instance)
+
+    def as_observed(self, link: Link) -> Link:
+        return Link(link.matrix, mean_square_of(link.matrix))
 
     def sizes(self) -> dict[Vertex, ArrayLike]:
         if self.prior is None or self.channel is None or self.alpha is None:
@@ -195,5 +198,3 @@ def _residual_variance(at: At, noise: Array) -> Array:
     residual = at.mean((at.data - at.x[SIGNAL]) ** 2)
     moving = jnp.minimum(divide(10 * at.change[SIGNAL], residual), 1)
     return (1 - moving) * stated + moving * jnp.maximum(residual - noise, 0)
-
-

@@ -49,10 +49,12 @@ def draw_stored(network: Network, draws: Draws, size: float) -> tuple[Explicit, 
     for (source, target), ensemble in network.ensembles.items():
         variance = jnp.asarray(ensemble.variance / size, draws.dtype)
         shape = (draws.counts[target], draws.counts[source])
-        values = jnp.sqrt(variance) * jax.random.normal(draws.key(), shape, draws.dtype)
+        values = jax.random.normal(draws.key(), shape, draws.dtype)
         if source == target:
-            values = (values + values.T) / 2**0.5
-        links[source, target] = Link(Dense(values), variance)
+            values = (
+                jnp.triu(values, 1) + jnp.triu(values, 1).T + jnp.diag(2**0.5 * jnp.diag(values))
+            )
+        links[source, target] = Link(Dense(jnp.sqrt(variance) * values), variance)
     noise = Explicit(links)
     instance = draw_instance(network, draws, lambda edge, truth, _: noise.multiply(edge, truth))
     for edge, ensemble in network.ensembles.items():
