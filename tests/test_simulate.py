@@ -56,8 +56,14 @@ def test_a_models_two_time_moments_follow_state_evolution(key):
     ],
 )
 def test_no_blow_up_at_size_128(key, model, power):
-    runs = gj.simulate(model, key, size=128, trials=300, steps=100)
-    assert (runs.metrics["mse"][:, -1] < 2 * power).all()
+    def drawn_power(view):
+        return view["signal"].mean(view["signal"].truth ** 2)
+
+    runs = gj.simulate(model, key, size=128, trials=300, steps=100, record=drawn_power)
+    # A failed run can be as far off as an independent signal. With 13 non-zeros, one signal in
+    # thirty has twice the prior's power, and about one run in 2,000 ends above twice the prior's.
+    assert (runs.metrics["mse"][:, -1] < 2 * np.maximum(power, runs.record[:, 0])).all()
+    assert np.sum(runs.metrics["mse"][:, -1] > 2 * power) <= 1
 
 
 def test_an_exact_perceptron_is_not_forgotten(key):

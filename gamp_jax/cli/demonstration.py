@@ -54,14 +54,13 @@ def _recover_photograph(side: int) -> dict[str, np.ndarray]:
     result = solve(model.observe(matrix, y), steps=_STEPS)
     recovered = np.asarray(result.estimate).reshape(side, side)
     projected = (y @ matrix / rows).reshape(side, side)
-    print(
-        f"PSNR: back-projection {psnr(projected, image):.1f} dB, AMP {psnr(recovered, image):.1f} dB"
-    )
+    before, after = (f"{psnr(picture, image):.1f} dB" for picture in (projected, recovered))
+    print(f"PSNR: back-projection {before}, AMP {after}")
     print(f"({time.perf_counter() - began:.1f} s, compilation included)")
     return {
         "Original": image,
-        f"Back-projection, {psnr(projected, image):.1f} dB": projected,
-        f"AMP at {_SAMPLING:.0%} sampling, {psnr(recovered, image):.1f} dB": recovered,
+        f"Back-projection, {before}": projected,
+        f"AMP at {_SAMPLING:.0%} sampling, {after}": recovered,
     }
 
 

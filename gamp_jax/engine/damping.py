@@ -1,4 +1,4 @@
-"""Damping: a fixed share, or one that switches itself on when a run starts to flip between two states.
+"""Damping: a fixed share, or one that switches itself on when a run flips between two states.
 
 At finite size a matrix can have a singular value just past the edge of its large-size spectrum,
 and the iteration then oscillates with period two. A little damping cures that. A run that

@@ -19,7 +19,7 @@ class Basis(eqx.Module):
         return cls(jnp.zeros((slots, rows.count), dtype), jnp.zeros((), jnp.int32))
 
     def absorb(self, vector: Array, rows: Rows) -> tuple["Basis", Array, Array]:
-        """Fill the next slot. Return the basis, the coordinates of `vector` and the new direction."""
+        """Fill the next slot. Return the basis, the vector's coordinates and the new direction."""
         first = rows.project(self.directions, vector)
         remainder = vector - contract(first, self.directions)
         second = rows.project(self.directions, remainder)
