@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from gamp_jax import channels as channels
+    from gamp_jax import ensembles as ensembles
     from gamp_jax import losses as losses
     from gamp_jax import models as models
     from gamp_jax import penalties as penalties
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from gamp_jax.models.graph import Graph as Graph
     from gamp_jax.results import ConvergenceWarning as ConvergenceWarning
     from gamp_jax.results import DivergenceError as DivergenceError
+    from gamp_jax.results import FixedPoint as FixedPoint
     from gamp_jax.results import Prediction as Prediction
     from gamp_jax.results import Simulation as Simulation
     from gamp_jax.results import Solution as Solution
@@ -26,18 +28,24 @@ if TYPE_CHECKING:
     from gamp_jax.run import state_evolution as state_evolution
     from gamp_jax.stepping import init as init
     from gamp_jax.stepping import step as step
+    from gamp_jax.theory.fixed_points import fixed_point as fixed_point
+    from gamp_jax.theory.fixed_points import free_energy as free_energy
+    from gamp_jax.theory.fixed_points import mutual_information as mutual_information
+    from gamp_jax.theory.thresholds import threshold as threshold
 
 # Names load on first use, so that `gamp-jax --help` does not wait for JAX.
-_SUBMODULES = ("channels", "losses", "models", "penalties", "priors")
+_SUBMODULES = ("channels", "ensembles", "losses", "models", "penalties", "priors")
 _EXPORTS = {
     "engine.rules": ("Rule",),
     "engine.status": ("Status",),
     "engine.vertex": ("At",),
     "models.base": ("Problem",),
     "models.graph": ("Graph",),
-    "results": ("ConvergenceWarning", "DivergenceError", "Prediction", "Simulation", "Solution"),
+    "results": ("ConvergenceWarning", "DivergenceError", "FixedPoint", "Prediction", "Simulation", "Solution"),
     "run": ("simulate", "solve", "state_evolution"),
     "stepping": ("init", "step"),
+    "theory.fixed_points": ("fixed_point", "free_energy", "mutual_information"),
+    "theory.thresholds": ("threshold",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

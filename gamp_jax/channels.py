@@ -1,6 +1,27 @@
-"""Laws of an observation given the signal's projection."""
+"""Laws of an observation, or of a hidden layer, given the signal's projection."""
 
-from gamp_jax.factors.base import AbstractChannel
-from gamp_jax.factors.channels import Gaussian, Sign
+from gamp_jax.factors.base import AbstractChannel, AbstractLayer
+from gamp_jax.factors.channels import Gaussian, Laplace, Linear, Missing, Outliers
+from gamp_jax.factors.derived import FromLogLikelihood, Poisson
+from gamp_jax.factors.label_channels import Logit, Probit, Quantiser, Sign, Softmax
+from gamp_jax.factors.piecewise import Abs, PiecewiseLinear, ReLU
 
-__all__ = ["AbstractChannel", "Gaussian", "Sign"]
+__all__ = [
+    "Abs",
+    "AbstractChannel",
+    "AbstractLayer",
+    "FromLogLikelihood",
+    "Gaussian",
+    "Laplace",
+    "Linear",
+    "Logit",
+    "Missing",
+    "Outliers",
+    "PiecewiseLinear",
+    "Poisson",
+    "Probit",
+    "Quantiser",
+    "ReLU",
+    "Sign",
+    "Softmax",
+]

@@ -8,12 +8,13 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 
 def is_traced(value: Any) -> bool:
     """Whether a JAX transform hides the value of any leaf."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -70,6 +71,49 @@ def positive(name: str, value: Any) -> Array:
     return number(name, value, lambda x: x > 0, "positive")
 
 
+def fraction(name: str, value: Any) -> Array:
+    return number(name, value, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
+
+
+def rate(name: str, value: Any) -> Array:
+    return number(name, value, lambda x: (x >= 0) & (x < 1), "from 0 to below 1")
+
+
+def vector(name: str, value: Any, length: int | None = None, most: int | None = None) -> Array:
+    """Return `value` as a finite vector. If its `length` is known, a number is repeated."""
+    value = finite(name, value)
+    if value.ndim == 0 and length is not None:
+        value = value.repeat(length)
+    shape(name, value, (length,))
+    if most is not None and len(value) > most:
+        raise ValueError(f"{name} may have at most {most} entries, but has {len(value)}.")
+    return value
+
+
+def increasing(name: str, value: Any, most: int) -> Array:
+    value = vector(name, value, most=most)
+    require(name, value, lambda x: np.diff(x, prepend=-np.inf) > 0, "strictly increasing")
+    return value
+
+
+def probabilities(name: str, value: Any, length: int | None = None) -> Array:
+    """Return a vector that sums to 1; None gives equal entries."""
+    value = vector(name, 1 / length if value is None and length else value, length)
+    require(name, value, lambda x: x >= 0, "zero or positive")
+    require(f"The sum of {name}", value.sum(), lambda x: abs(x - 1) < 1e-3, "1")
+    return value / value.sum()
+
+
+def scale(name: str, size: float, dtype: Any) -> None:
+    """Refuse a typical size whose square would leave too few digits in `dtype`."""
+    most = 1e14 if np.dtype(dtype).itemsize < 8 else 1e100
+    if not 1 / most <= size <= most:
+        raise ValueError(
+            f"{name} has a typical size outside {1 / most:.0e} to {most:.0e}, where squares "
+            f"underflow or overflow {np.dtype(dtype)}. Rescale it."
+        )
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -96,7 +140,7 @@ def instance(name: str, value: Any, kinds: Any, wanted: str) -> None:
 def key(value: Any) -> Array:
     """Return `value` as one typed random key."""
     if isinstance(value, jax.Array | np.ndarray) and value.dtype == np.uint32:
-        value = jax.random.wrap_key_data(value)
+        value = jax.random.wrap_key_data(jnp.asarray(value))
     if not (isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)):
         raise TypeError(f"key must be a random key such as jax.random.key(0), not {value!r:.80}.")
     shape("key", value, ())

@@ -1,6 +1,19 @@
 """Losses on the observations."""
 
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.factors.losses import Logistic, Square
+from gamp_jax.factors.cross_entropy import CrossEntropy
+from gamp_jax.factors.derived import FromLoss as FromFunction
+from gamp_jax.factors.losses import Hinge, Huber, Logistic, Quantile, Square
+from gamp_jax.factors.losses import PoissonLoss as Poisson
 
-__all__ = ["AbstractLoss", "Logistic", "Square"]
+__all__ = [
+    "AbstractLoss",
+    "CrossEntropy",
+    "FromFunction",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Poisson",
+    "Quantile",
+    "Square",
+]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 Tree = TypeVar("Tree")
@@ -66,3 +67,34 @@ def only_in_batch(condition: Bool[Array, ""]) -> Bool[Array, ""]:
 @only_in_batch.def_vmap
 def _(axis_size: int, in_batched: Any, condition: Array) -> tuple[Array, bool]:
     return condition, in_batched[0]
+
+
+def times_rows(vectors: Array, matrices: Array) -> Array:
+    """Each row of `vectors` times one q×q matrix, or times its own: [q, q] or [rows, q, q]."""
+    if matrices.ndim == 2:
+        return contract(vectors, matrices)
+    return jnp.sum(vectors[:, :, None] * matrices, axis=1)
+
+
+def solve_rows(matrices: Array, vectors: Array) -> Array:
+    """Divide each row by a positive definite matrix, shared or its own, as in `times_rows`."""
+    if matrices.ndim == 2:
+        return contract(vectors, jnp.linalg.inv(matrices))
+    # Gauss-Jordan over all rows at once, which is far quicker than a LAPACK call for each.
+    system = jnp.concatenate([jnp.moveaxis(matrices, 0, 2), vectors.T[:, None]], axis=1)
+    for pivot in range(len(system)):
+        row = system[pivot] / system[pivot, pivot][None]
+        is_pivot = (np.arange(len(system)) == pivot)[:, None, None]
+        system = jnp.where(is_pivot, row[None], system - system[:, pivot, None] * row[None])
+    return system[:, -1].T
+
+
+def add_to_diagonal(matrices: Array, value: ArrayLike) -> Array:
+    identity = jnp.eye(matrices.shape[-1], dtype=matrices.dtype)
+    return matrices + value * identity.reshape((1,) * (matrices.ndim - 2) + identity.shape)
+
+
+def last_axis(value: ArrayLike, like: Array) -> Array:
+    """`value`, a scalar or one for each row, ready to broadcast against `like`: [rows, nodes]."""
+    value = jnp.asarray(value, like.dtype)
+    return value[..., None] if value.ndim else value

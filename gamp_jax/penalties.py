@@ -1,6 +1,16 @@
 """Penalties on the weights."""
 
 from gamp_jax.factors.base import AbstractPenalty
-from gamp_jax.factors.penalties import L1, L2
+from gamp_jax.factors.derived import FromPenalty as FromFunction
+from gamp_jax.factors.penalties import L1, L2, Box, ElasticNet, GroupL1, NonNegative
 
-__all__ = ["L1", "L2", "AbstractPenalty"]
+__all__ = [
+    "L1",
+    "L2",
+    "AbstractPenalty",
+    "Box",
+    "ElasticNet",
+    "FromFunction",
+    "GroupL1",
+    "NonNegative",
+]

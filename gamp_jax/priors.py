@@ -1,6 +1,36 @@
-"""Laws of a signal's coordinates."""
+"""Laws of a signal's coordinates, or of its rows."""
 
 from gamp_jax.factors.base import AbstractPrior
-from gamp_jax.factors.priors import GaussBernoulli, Gaussian, Rademacher
+from gamp_jax.factors.derived import FromLogDensity
+from gamp_jax.factors.mixture import AbstractMixturePrior, Component
+from gamp_jax.factors.priors import (
+    Discrete,
+    Exponential,
+    GaussBernoulli,
+    Gaussian,
+    GaussianMixture,
+    Laplace,
+    Rademacher,
+    SparseRademacher,
+    Uniform,
+)
+from gamp_jax.factors.row_priors import Independent, OneHot, RowSparse
 
-__all__ = ["AbstractPrior", "GaussBernoulli", "Gaussian", "Rademacher"]
+__all__ = [
+    "AbstractMixturePrior",
+    "AbstractPrior",
+    "Component",
+    "Discrete",
+    "Exponential",
+    "FromLogDensity",
+    "GaussBernoulli",
+    "Gaussian",
+    "GaussianMixture",
+    "Independent",
+    "Laplace",
+    "OneHot",
+    "Rademacher",
+    "RowSparse",
+    "SparseRademacher",
+    "Uniform",
+]

@@ -14,13 +14,18 @@ _HEADROOM = 3
 
 
 def stored_entries(network: Network, counts: dict[Vertex, int]) -> int:
-    return sum(counts[source] * counts[target] for source, target in network.ensembles)
+    return sum(counts[source] * counts[target] for source, target in network.matrices)
 
 
 def basis_entries(network: Network, counts: dict[Vertex, int], sends: int) -> int:
     """The numbers in the bases of a lazy or limit run with room for `sends` messages an edge."""
-    return sum(
-        (sends + 1) * network.width(e) * (counts[e[0]] + counts[e[1]]) for e in network.edges
+    return (sends + 1) * sum(
+        network.width(edge)
+        * (
+            network.matrix(edge).ensemble.terms * counts[edge[0]]
+            + network.noise_copies(edge) * counts[edge[1]]
+        )
+        for edge in network.edges
     )
 
 
@@ -30,7 +35,7 @@ def lazy_is_cheaper(network: Network, counts: dict[Vertex, int], sends: int) -> 
     return lazy < (2 * sends + 30) * stored_entries(network, counts)
 
 
-def require(entries: int, dtype: Any, job: str) -> None:
+def reserve(entries: int, dtype: Any, job: str) -> None:
     """Refuse a job that holds `entries` numbers if it cannot fit."""
     needed, available = _peak_bytes(entries, dtype), _device_bytes()
     if needed > available:

@@ -1,5 +1,6 @@
-"""What `solve`, `simulate` and `state_evolution` return."""
+"""What `solve`, `simulate`, `state_evolution` and `fixed_point` return."""
 
+from dataclasses import fields
 from typing import Any
 
 import equinox as eqx
@@ -22,6 +23,9 @@ class Measurements(eqx.Module):
 
     metrics: dict[str, Array]
     """The model's metrics, [steps] each. Entry 0 is the first estimate that has seen the data."""
+    layers: tuple[dict[str, Array], ...]
+    """The same for each unknown of a model that has several, from the input on. `solve` adds
+    each one's `"estimate"` and `"variance"`."""
     covariance: dict[Edge, Array] | None
     """For each edge the mean over rows of xˢ xʳ, with s and r from 1: [steps, steps], or
     [steps, steps, q, q]. None unless the run had `covariance=True`, the default for a `Graph`."""
@@ -30,14 +34,12 @@ class Measurements(eqx.Module):
     summary: Any
     """What `summary=` returned."""
 
-    def parts(self) -> tuple[Any, Any, Any, Any]:
-        return self.metrics, self.covariance, self.record, self.summary
+    def parts(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Measurements)}
 
 
-class AbstractResult(Measurements):
-    status: Status
-    steps: Int[Array, "..."]
-    """The number of steps taken."""
+class AbstractOutcome(eqx.Module):
+    status: eqx.AbstractVar[Status]
 
     @property
     def converged(self) -> Bool[Array, "..."]:
@@ -48,11 +50,28 @@ class AbstractResult(Measurements):
         return self.status == Status.diverged
 
 
+class AbstractResult(Measurements, AbstractOutcome):
+    status: Status
+    steps: Int[Array, "..."]
+    """The number of steps taken."""
+
+
+class FixedPoint(AbstractOutcome):
+    metrics: dict[str, Array]
+    layers: tuple[dict[str, Array], ...]
+    covariance: dict[Edge, Array] | None
+    """For a `Graph`, the mean over rows of the square of each edge's variable."""
+    status: Status
+    steps: Int[Array, "..."]
+
+
 class Solution(AbstractResult):
     estimate: Any
     """The estimate of the signal; for a `Graph`, the last variable of each edge."""
     variance: Array | None
     """The posterior variance of each coordinate, if the student has a prior."""
+    intercept: Array | None
+    """For a mixture that has one."""
 
 
 class Simulation(AbstractResult):

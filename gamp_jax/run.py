@@ -11,16 +11,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks, resources
-from gamp_jax.engine.draws import Draws, SobolDraws
+from gamp_jax import checks, resources, sampling
+from gamp_jax.engine.damping import Damping
+from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
 from gamp_jax.engine.loop import BLOW_UP, spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy
-from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast, working_dtype
 from gamp_jax.results import (
     ConvergenceWarning,
@@ -29,8 +30,7 @@ from gamp_jax.results import (
     Simulation,
     Solution,
 )
-from gamp_jax.stepping import checked, stored_draws, stored_iteration
-from gamp_jax.trajectory import Observable, Options, follow
+from gamp_jax.trajectory import Observable, Options, checked, follow, stored_draws, stored_iteration
 
 _SOLVE_STEPS = 500
 _REPLICAS = 8
@@ -76,19 +76,25 @@ def solve(
     solution, not_finite = _solve(problem, key, options)
     if throw and not checks.is_traced(solution):
         if solution.diverged:
-            edges = problem.model.outline().edges
-            culprits = [str(edges[index]) for index in np.flatnonzero(not_finite)]
-            cause = f"the estimate grew to over {BLOW_UP:,.0f} times its first size"
-            if culprits:
-                cause = f"NaN or infinity appeared on edge {' and '.join(culprits)}"
-            raise DivergenceError(
-                f"The run diverged at step {solution.steps}: {cause}. {_REMEDY} "
-                "With throw=False you get the status and the steps before it."
-            )
+            raise DivergenceError(_explain(problem, int(solution.steps), np.asarray(not_finite)))
         if steps is None and not solution.converged:
-            message = f"The run did not converge in {limit} steps. {_REMEDY}"
+            message = (
+                f"The run did not converge in {limit} steps. A rule that jumps or mixes rows never "
+                f"settles exactly, and then steps= silences this. Otherwise: {_REMEDY}"
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return solution
+
+
+def _explain(problem: Problem, step: int, not_finite: np.ndarray) -> str:
+    edges = problem.model.outline().edges
+    cause = f"the estimate grew to over {BLOW_UP:,.0f} times its first size. {_REMEDY}"
+    if culprits := [str(edges[index]) for index in np.flatnonzero(not_finite)]:
+        cause = (
+            f"NaN or infinity appeared on edge {' and '.join(culprits)}. Check that the rule "
+            "there, and its derivative, are finite for every input."
+        )
+    return f"The run diverged at step {step}: {cause} With throw=False you get the steps before it."
 
 
 def simulate(
@@ -117,13 +123,16 @@ def simulate(
     counts, scale = model.dimensions(size)
     network, dtype, trials = model.outline(), working_dtype(model), checks.count("trials", trials)
     sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
+    is_gaussian = all(matrix.ensemble.entries == "gaussian" for matrix in network.matrices.values())
+    if transport == "lazy" and not is_gaussian:
+        raise ValueError("Only a matrix of Gaussian entries can be lazy: use transport='stored'.")
     lazy = transport == "lazy" or (
-        transport == "auto" and resources.lazy_is_cheaper(network, counts, sends)
+        transport == "auto" and is_gaussian and resources.lazy_is_cheaper(network, counts, sends)
     )
     bases = resources.basis_entries(network, counts, sends)
     entries = bases if lazy else resources.stored_entries(network, counts)
     entries += bases if options.keeps_path else 0
-    resources.require(entries, dtype, f"A simulation of size {size} and {steps} steps")
+    resources.reserve(entries, dtype, f"A simulation of size {scale:g} and {steps} steps")
     batch = resources.batch_size(trials, entries, dtype)
     sends = sends if lazy else None
     return _simulate(model, checks.key(key), options, counts, scale, sends, trials, batch)
@@ -155,34 +164,24 @@ def state_evolution(
             replica then has the rows of a problem of this size. Arrays in a `Graph` imply it.
         key: shifts the quasi-random samples. By default a fixed one.
     """
-    damping = 0.0 if damping is None else damping
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    options = eqx.tree_at(lambda o: o.damping, options, Damping(options.damping.share))
     joint = options.keeps_path or options.damping.share is not None
-    samples = (2**20 if joint else 2**18) if samples is None else samples
-    samples = checks.count("samples", samples, least=32 * _REPLICAS)
-    sizes, replicas = model.sizes(), _REPLICAS
-    if size is None and model.implied_size() is None:
-        counts = dict.fromkeys(sizes, samples // replicas)
-    else:
+    usual = round((2**20 if joint else 2**18) * model.sample_share())
+    samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
+    traced, replicas = sampling.with_traced_ratios(model), _REPLICAS
+    if size is not None or (isinstance(model, Graph) and traced.lengths()):
         counts, _ = model.dimensions(size)
         replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
-    dtype, sends = working_dtype(model), steps if joint else 1
-    # As arrays, new sizes do not recompile.
-    model = jax.tree.map(lambda x: np.asarray(x, dtype) if _is_size(x, sizes) else x, model)
-    network = model.outline()
-    entries = 2 * resources.basis_entries(network, counts, sends)
-    resources.require(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
-    batch = resources.batch_size(replicas, entries, dtype)
-    shape = (replicas, SobolDraws.bits_needed(network, sends))
-    if key is None:  # From the host, since compiling a generator takes longer than the run.
-        bits = np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
     else:
-        bits = jax.random.bits(checks.key(key), shape, jnp.uint32)
-    return _predict(model, bits, options, counts, joint, batch)
-
-
-def _is_size(leaf: Any, sizes: dict[Vertex, ArrayLike]) -> bool:
-    return isinstance(leaf, float) and any(leaf is size for size in sizes.values())
+        counts = sampling.sample_counts(traced, samples // replicas)
+    network, dtype = traced.outline(), working_dtype(model)
+    sends = sampling.sends_needed(network, steps, joint)
+    entries = 2 * resources.basis_entries(network, counts, sends)
+    resources.reserve(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
+    batch = resources.batch_size(replicas, entries, dtype)
+    bits = sampling.random_bits(network, sends, replicas, key)
+    return _predict(traced, bits, options, counts, sends, joint, batch)
 
 
 @eqx.filter_jit
@@ -192,8 +191,19 @@ def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Ar
     draws = stored_draws(problem, iteration, key)
     progress, measured = follow(model, iteration, None, draws, options)
     readout = model.readout(iteration.view(progress.state))
-    estimate, variance = jax.tree.map(lambda x: spoil(progress.diverged, x), readout)
-    solution = Solution(*measured.parts(), progress.status, progress.steps, estimate, variance)
+    readout = jax.tree.map(lambda x: spoil(progress.diverged, x), readout)
+    layers = tuple(
+        metrics | {"estimate": layer.estimate, "variance": layer.variance}
+        for metrics, layer in zip(measured.layers, readout.layers, strict=True)
+    )
+    solution = Solution(
+        **measured.parts() | {"layers": layers},
+        status=progress.status,
+        steps=progress.steps,
+        estimate=readout.estimate,
+        variance=readout.variance,
+        intercept=readout.intercept,
+    )
     return solution, progress.not_finite
 
 
@@ -222,7 +232,7 @@ def _simulate(
             instance = transport.instance
         iteration = Iteration(network, instance, transport, options.damping)
         progress, measured = follow(model, iteration, memory, draws, options)
-        return Simulation(*measured.parts(), progress.status, progress.steps)
+        return Simulation(**measured.parts(), status=progress.status, steps=progress.steps)
 
     # Trial i depends only on the key and on i.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(trials, dtype=jnp.uint32))
@@ -235,18 +245,17 @@ def _predict(
     bits: Array | np.ndarray,
     options: Options,
     counts: dict[Vertex, int],
+    sends: int,
     joint: bool,
     batch: int,
 ) -> Prediction:
     dtype = working_dtype(model)
     model, options = cast((model, options), dtype)
-    network = model.network()
-    kind, sends = (JointLimit, options.steps) if joint else (MarginalLimit, 1)
 
     def replica(bits: Array) -> Any:
-        draws = SobolDraws(bits, network, counts, dtype)
-        transport, memory = kind.draw(network, draws, model.sizes(), sends)
-        iteration = Iteration(network, transport.instance, transport, options.damping)
+        iteration, memory, draws = sampling.limit_iteration(
+            model, bits, counts, sends, joint, options.damping
+        )
         progress, measured = follow(model, iteration, memory, draws, options, stop_early=False)
         return measured, progress.status, progress.steps
 
@@ -257,7 +266,9 @@ def _predict(
     status = Status.where(jnp.any(statuses == Status.diverged), Status.diverged, status)
     mean = jax.tree.map(lambda x: x.mean(axis=0), measured)
     error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / len(bits) ** 0.5, measured)
-    return Prediction(*mean.parts(), status, steps.max(), lax.stop_gradient(error))
+    return Prediction(
+        **mean.parts(), status=status, steps=steps.max(), standard_error=lax.stop_gradient(error)
+    )
 
 
 def _in_batches(run: Callable[[Array], Any], inputs: Any, batch: int) -> Any:

@@ -1,6 +1,6 @@
 """One run of a model on a transport, from its start to its measurements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,12 @@ from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, default_tolerance, iterate
 from gamp_jax.engine.start import begin
+from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.models.base import AbstractModel
+from gamp_jax.functions import captured
+from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
+from gamp_jax.numerics import cast
 from gamp_jax.results import Measurements
 
 Observable = Callable[[dict[Any, At]], Any]
@@ -33,6 +36,7 @@ class Options(eqx.Module):
     record: Observable | None
     summary: Observable | None
     covariance: bool = eqx.field(static=True)
+    captured: tuple[Hashable, ...] = eqx.field(static=True)
 
     def __init__(
         self,
@@ -47,16 +51,39 @@ class Options(eqx.Module):
         checks.instance("model", model, AbstractModel, "a model or a Graph")
         self.steps = checks.count("steps", steps)
         checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
-        self.damping = Damping.of(damping)
+        self.damping = damping_for(model, damping)
         self.tolerance = None if tolerance is None else checks.non_negative("tolerance", tolerance)
         for name, function in (("record", record), ("summary", summary)):
             checks.instance(name, function, Callable | None, "a function")
         self.record, self.summary = record, summary
+        self.captured = captured((model, record, summary))
         self.covariance = isinstance(model, Graph) if covariance is None else bool(covariance)
 
     @property
     def keeps_path(self) -> bool:
         return self.covariance or self.summary is not None
+
+
+def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
+    return Damping.of(model.default_damping() if damping is None else damping)
+
+
+def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array]:
+    checks.instance("problem", problem, Problem, "from model.observe(...) or model.sample(...)")
+    return problem, jax.random.key(0) if key is None else checks.key(key)
+
+
+def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel, Iteration]:
+    """The problem's model and iteration, in the precision of its matrices."""
+    problem, damping = cast((problem, damping), problem.dtype)
+    network = problem.model.network()
+    transport = Explicit(problem.links, network.structures(problem.instance.data))
+    return problem.model, Iteration(network, problem.instance, transport, damping)
+
+
+def stored_draws(problem: Problem, iteration: Iteration, key: Array) -> Draws:
+    counts = {vertex: rows.count for vertex, rows in problem.instance.rows.items()}
+    return Draws(key, iteration.network, counts, problem.dtype)
 
 
 def follow(
@@ -97,7 +124,7 @@ def follow(
         summary = _as_floats(options.summary, path, draws.dtype)
         if options.covariance:
             covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
-    return progress, Measurements(metrics, covariance, recorded, summary)
+    return progress, Measurements(*metrics, covariance, recorded, summary)
 
 
 def _per_step(at: At) -> dict[str, Any]:

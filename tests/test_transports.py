@@ -153,7 +153,9 @@ def test_a_basis_stays_orthonormal_on_vectors_that_repeat():
     def absorb(basis, vector):
         return basis.absorb(vector, rows)[:2]
 
-    basis, coordinates = jax.lax.scan(absorb, Basis.empty(40, rows, float), jnp.array(vectors))
+    basis, coordinates = jax.lax.scan(
+        absorb, Basis(jnp.zeros((40, 50)), jnp.int32(0)), jnp.array(vectors)
+    )
     gram = np.asarray(basis.directions @ basis.directions.T / 50)
     assert np.round(np.trace(gram)) == 6
     np.testing.assert_allclose(gram, np.diag(np.round(np.diag(gram))), atol=1e-6)

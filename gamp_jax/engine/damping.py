@@ -31,7 +31,7 @@ class Damping(eqx.Module):
         """From a user's `damping=`. At 0 it is left out of the compiled program."""
         if damping is None:
             return cls(adaptive=True)
-        share = checks.number("damping", damping, lambda x: (x >= 0) & (x < 1), "from 0 to below 1")
+        share = checks.rate("damping", damping)
         return cls(share if checks.is_traced(share) or share > 0 else None)
 
     def kept(self, step: Array, watch: "Watch | None") -> Array | None:

@@ -58,9 +58,9 @@ class SobolDraws(Draws):
 
     @staticmethod
     def bits_needed(network: Network, sends: int) -> int:
-        """A key, and a shift for each coordinate of the teacher, the starts and the messages."""
-        slots = (sends + 2) * sum(network.width(edge) for edge in network.edges)
-        return 2 + sum(plant.normals for plant in network.teacher) + slots
+        """A key, and a shift for each coordinate of the teacher, the start and the messages."""
+        slots = (sends + 3) * sum(network.width(e) * network.noise_copies(e) for e in network.edges)
+        return 2 + sum(network.normals(plant) for plant in network.teacher) + slots
 
     def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:
         rows, used = self.counts[vertex], self._taken.total()

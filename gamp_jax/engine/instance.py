@@ -35,12 +35,16 @@ def draw_instance(
     data, truth = draw_data(network, draws), {}
     for plant in network.teacher:
         vertex, parent = plant.vertex, plant.parent
-        incoming = None
+        incoming = []
         if parent is not None:
-            incoming = multiply((parent, vertex), truth[parent], rows[parent])
-        weighted = draws.weighted and network.is_rowwise(vertex)
-        value, weights = plant.draw(draws.normals(vertex, plant.normals), incoming, weighted)
-        (data if plant.observed else truth)[vertex] = value
+            incoming = [multiply((parent, vertex), truth[parent], rows[parent])]
+        weighted = (
+            draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated
+        )
+        normals = draws.normals(vertex, network.normals(plant))
+        truth[vertex], weights = plant.law.draw(normals, *incoming, weighted)
+        if plant.observed:
+            data[vertex] = truth[vertex]
         if weights is not None:
             rows[vertex] = rows[vertex].reweighted(weights)
     return Instance(rows, data, truth)

@@ -22,6 +22,7 @@ from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.onsager import message_and_slope
 from gamp_jax.engine.rules import reads
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.transports.base import AbstractTransport
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
 from gamp_jax.numerics import contract, divide
@@ -64,11 +65,15 @@ class Iteration(eqx.Module):
     def init(self, start: dict[Edge, Array], key: Array) -> State:
         network, fields = self.network, {}
         for edge, x in start.items():
-            shape = network.row_shape(edge)
+            shape, terms = network.row_shape(edge), ()
+            variance = self.instance.rows[edge[1]].gram(x, x)
+            if structure := self.transport.structures.get(edge):
+                terms = (structure.source.terms,)
+                variance = jax.lax.broadcast(variance / structure.target.levels().sum(), terms)
             fields[edge] = Field(
                 x=x,
-                onsager=jnp.zeros(network.row_shape(reverse(edge)) + shape, x.dtype),
-                variance=self.instance.rows[edge[1]].gram(x, x),
+                onsager=jnp.zeros(terms + network.row_shape(reverse(edge)) + shape, x.dtype),
+                variance=variance,
                 change=self.instance.rows[edge[1]].power(x),
                 message=jnp.zeros((self.instance.rows[edge[0]].count, *shape), x.dtype),
             )
@@ -79,7 +84,10 @@ class Iteration(eqx.Module):
             if first := network.first_messages.get(edge):
                 like = fields[edge]
                 value = jnp.broadcast_to(jnp.asarray(first.value, dtype), like.message.shape)
-                pending[edge] = Message(value, jnp.full_like(like.onsager, first.slope))
+                slope = jnp.asarray(first.slope, dtype)
+                if structure := self.transport.structures.get(edge):
+                    slope = contract(structure.source.levels(), slope, 0)
+                pending[edge] = Message(value, slope)
             else:
                 pending[edge] = self._evaluate(state, edge)
         watch = Watch.start(fields[network.estimates[0]].message) if network.estimates else None
@@ -116,26 +124,36 @@ class Iteration(eqx.Module):
         }
 
     def is_autonomous(self, state: State) -> bool:
-        """Whether no rule reads the step or a key. Otherwise a pause need not be the end."""
+        """Whether no rule reads the step, a key or a change. If one does, a pause is no end."""
 
-        def messages(step: Array, key: Array) -> list[Array]:
+        def messages(step: Array, key: Array, changes: dict[Edge, Array]) -> list[Array]:
+            fields = {e: replace(field, change=changes[e]) for e, field in state.fields.items()}
+            probed = replace(state, step=step, fields=fields)
             return [
-                rule.function(replace(self._at(state, source), step=step, key=key))
+                rule.function(replace(self._at(probed, source), key=key))
                 for (source, _), rule in self.network.rules.items()
             ]
 
-        return not reads(messages, state.step, state.key)
+        return not reads(
+            messages, state.step, state.key, {e: f.change for e, f in state.fields.items()}
+        )
 
     def _at(self, state: State, vertex: Vertex) -> At:
         arrived = {source: f for (source, target), f in state.fields.items() if target == vertex}
+        rows = self.instance.rows[vertex]
+
+        def local(source: Vertex, coefficient: Array) -> Array:
+            structure = self.transport.structures.get((source, vertex))
+            return structure.target.localise(coefficient, rows.count) if structure else coefficient
+
         return At(
             x={source: field.x for source, field in arrived.items()},
-            onsager={source: field.onsager for source, field in arrived.items()},
-            variance={source: field.variance for source, field in arrived.items()},
+            onsager={source: local(source, field.onsager) for source, field in arrived.items()},
+            variance={source: local(source, field.variance) for source, field in arrived.items()},
             change={source: field.change for source, field in arrived.items()},
             step=state.step,
             data=self.instance.data.get(vertex),
-            rows=self.instance.rows[vertex],
+            rows=rows,
         )
 
     def _evaluate(self, state: State, edge: Edge) -> Message:
@@ -157,13 +175,19 @@ class Iteration(eqx.Module):
             checks.shape(name, message, like.shape)
             return jnp.asarray(message, like.dtype)
 
-        x, variance = at.x[target], at.variance[target]
-        return Message(*message_and_slope(function, rule, x, variance, at.rows, probe_key))
+        read, structure = state.fields[reverse(edge)], self.transport.structures.get(edge)
+        side, variance = structure and structure.source, read.variance
+        if side is not None:
+            variance = contract(self.transport.structures[reverse(edge)].target.levels(), variance)
+        value, slope = message_and_slope(function, rule, read.x, variance, at.rows, probe_key, side)
+        # At a zero start the slope may not exist, as for a norm. It multiplies no message yet.
+        return Message(value, jnp.where(jnp.isnan(slope) & jnp.all(variance == 0), 0, slope))
 
     def _send(self, state: State, memory: Any, edge: Edge, message: Message) -> tuple[Field, Any]:
         old, gain, value = state.fields[edge], self.transport.gains[edge], message.value
-        onsager = gain * message.slope
-        x, memory = self.transport.send(memory, edge, value, onsager_term(state, edge, onsager))
+        onsager, structure = gain * message.slope, self.transport.structures.get(edge)
+        echo = onsager_term(state.fields[reverse(edge)].message, onsager, structure)
+        x, memory = self.transport.send(memory, edge, value, echo)
         if (kept := self.damping.kept(state.step, state.watch)) is not None:
             x, onsager, value = jax.tree.map(
                 lambda new, old: new + kept * (old - new),
@@ -171,10 +195,14 @@ class Iteration(eqx.Module):
                 (old.x, old.onsager, old.message),
             )
         source, target = (self.instance.rows[vertex] for vertex in edge)
-        variance = gain * source.gram(value, value)
-        return Field(x, onsager, variance, target.power(x - old.x), value), memory
+        if structure is None:
+            power = source.gram(value, value)
+        else:
+            power = jax.vmap(source.gram, (None, 0))(value, structure.source.spread(value))
+        return Field(x, onsager, gain * power, target.power(x - old.x), value), memory
 
 
-def onsager_term(state: State, edge: Edge, coefficient: Array) -> Array:
-    echoed = state.fields[reverse(edge)].message
-    return contract(echoed, coefficient, echoed.ndim - 1)
+def onsager_term(echoed: Array, coefficient: Array, structure: Structure | None) -> Array:
+    if structure is None:
+        return contract(echoed, coefficient, echoed.ndim - 1)
+    return structure.target.combine(jax.vmap(lambda b: onsager_term(echoed, b, None))(coefficient))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.status import Status
-from gamp_jax.numerics import any_in_batch, only_in_batch, select
+from gamp_jax.numerics import any_in_batch, divide, only_in_batch, select
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""
@@ -22,8 +22,8 @@ class Progress(eqx.Module):
     recorded: Any
     status: Status
     running: Bool[Array, ""]
-    first_powers: Float[Array, " estimates"]
-    """The first non-zero mean square of each estimate."""
+    firsts: Float[Array, "2 estimates"]
+    """The first non-zero mean square of each estimate, and its slope at that step."""
     not_finite: Bool[Array, " edges"]
     """Where a NaN or an infinity appeared."""
 
@@ -68,13 +68,16 @@ def iterate(
         old, memory = carry
         state, memory = iteration.step(old.state, memory)
         state = adjust(state)
-        first_powers, not_finite, diverged = _health(iteration, state, old.first_powers)
+        firsts, not_finite, diverged = _health(iteration, state, old.firsts)
         converged = state.change < tolerance
         status = Status.where(converged, Status.converged, Status.out_of_steps)
         status = Status.where(diverged, Status.diverged, status)
-        running = ~(diverged | (converged & stop_early)) & (state.step < steps)
+        # A run that stands exactly still says nothing of whether its derivative has settled.
+        messages = [state.message(edge) for edge in state.fields]
+        is_unsure = (state.change == 0) & (_is_differentiated(messages) > 0)
+        running = ~(diverged | (converged & stop_early & ~is_unsure)) & (state.step < steps)
         recorded = jax.tree.map(lambda value: spoil(diverged, value), record(state))
-        new = Progress(state, recorded, status, running, first_powers, not_finite)
+        new = Progress(state, recorded, status, running, firsts, not_finite)
         # Runs that have stopped keep their state. Their memory no longer matters.
         stopped = ~old.running if stride > 1 else only_in_batch(~old.running)
         new = select(stopped, old, new)
@@ -95,7 +98,7 @@ def iterate(
         recorded=jax.tree.map(jnp.zeros_like, jax.eval_shape(record, state)),
         status=jax.tree.map(jnp.asarray, Status.out_of_steps),
         running=jnp.asarray(running),
-        first_powers=jnp.zeros(len(network.estimates), state.change.dtype),
+        firsts=jnp.zeros((2, len(network.estimates)), state.change.dtype),
         not_finite=jnp.zeros(len(network.edges), bool),
     )
     (progress, memory), records = lax.scan(body, (progress, memory), length=-(-steps // stride))
@@ -117,8 +120,34 @@ def _health(iteration: Iteration, state: State, first: Array) -> tuple[Array, Ar
             powers[edge] = jnp.sum(field.variance)
         totals.append(powers[edge] + jnp.sum(field.onsager))
     not_finite = ~jnp.isfinite(jnp.stack(totals))
-    sizes = lax.stop_gradient(jnp.array([powers[edge] for edge in network.estimates], first.dtype))
+    if not network.estimates:
+        return first, not_finite, jnp.any(not_finite)
     # A first message's slope is the prior's variance, to which an estimate may grow from nothing.
-    room = [jnp.sum(network.first_messages[edge].slope) for edge in network.estimates]
-    first = jnp.where(first > 0, first, sizes + lax.stop_gradient(jnp.array(room, first.dtype)))
-    return first, not_finite, jnp.any(not_finite) | jnp.any(sizes > BLOW_UP**2 * first)
+    sizes, slopes, room = lax.stop_gradient(
+        jnp.array(
+            [
+                (
+                    powers[edge],
+                    jnp.abs(state.pending[edge].slope).sum(),
+                    jnp.abs(network.first_messages[edge].slope).sum(),
+                )
+                for edge in network.estimates
+            ],
+            first.dtype,
+        ).T
+    )
+    first = jnp.where(first[:1] > 0, first, jnp.stack([sizes + room, slopes]))
+    # With a weak penalty a sound run swells for a while, but only in step with its slope.
+    allowed = BLOW_UP**2 * first[0] * jnp.maximum(divide(slopes, first[1]), 1)
+    return first, not_finite, jnp.any(not_finite) | jnp.any(sizes > allowed)
+
+
+@jax.custom_jvp
+def _is_differentiated(messages: list[Array]) -> Array:
+    """0, or 1 while a derivative passes through `messages`."""
+    return jnp.zeros((), messages[0].dtype)
+
+
+@_is_differentiated.defjvp
+def _(primals: tuple[list[Array]], tangents: Any) -> tuple[Array, Array]:
+    return jnp.ones((), primals[0][0].dtype), jnp.zeros((), primals[0][0].dtype)

@@ -145,15 +145,19 @@ def as_matrix(values: Any) -> AbstractMatrix:
 
 def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
     """Check a user's matrix, and return it with the mean square of its entries. One pass."""
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{name} is sparse, and only dense ones are supported: pass .toarray().")
     values = checks.real_array(name, values)
     checks.shape(name, values, (None, None))
     if values.size == 0:
         raise ValueError(f"{name} is empty: its shape is {values.shape}.")
     matrix = as_matrix(values)
     mean_square = mean_square_of(matrix)
-    if not checks.is_traced(mean_square) and not np.isfinite(mean_square):
-        checks.finite(name, values)
-        raise ValueError(f"The squares of {name} overflow {mean_square.dtype}. Rescale it.")
+    if not checks.is_traced(mean_square):
+        if not np.isfinite(mean_square):
+            checks.finite(name, values)
+        if mean_square != 0 or np.any(values):
+            checks.scale(name, float(mean_square) ** 0.5, mean_square.dtype)
     return matrix, mean_square
 
 

@@ -1,24 +1,26 @@
 """A graph as the engine runs it. Every model, and `Graph`, translates itself into one."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
 
 
-class Ensemble(eqx.Module):
+class RandomMatrix(eqx.Module):
     """The law of the matrix that an edge shares with its reverse.
 
-    Entries are N(0, `variance` / size). A `spike` adds (`spike` / size) U Vᵀ, where U and V hold
-    the teacher's values at the two ends.
+    Entries come from `ensemble`, scaled to variance `variance` / size. A `spike` adds
+    (`spike` / size) U Vᵀ, where U and V hold the teacher's values at the two ends.
     """
 
-    variance: ArrayLike = 1.0
-    spike: ArrayLike | None = None
+    variance: Any = 1.0
+    spike: Any = None
+    ensemble: Independent = eqx.field(default_factory=Independent)
 
 
 class Message(eqx.Module):
@@ -29,15 +31,15 @@ class Message(eqx.Module):
 
 
 class Plant(eqx.Module):
-    """One step of the teacher, which draws the truth or the observations at `vertex`.
+    """One step of the teacher, which draws the truth at `vertex`.
 
-    `draw(normals, incoming, weighted)` maps standard normals of shape [`normals`, rows] to the
-    value of each row and its weight. `incoming` is the matrix times the truth at `parent`.
-    Only if `weighted` may it return weights, and so cover discrete variables evenly.
+    `law.draw(normals, weighted)` maps standard normals, [`law.normals`, rows], to the value of
+    each row and its weight. With a `parent`, the matrix times the parent's truth comes between
+    those two arguments, and each column has its own normals. Only if `weighted` may it return
+    weights, and so cover discrete variables evenly.
     """
 
-    draw: Callable[[Array, Any, bool], tuple[Array, Array | None]]
-    normals: int = eqx.field(static=True)
+    law: Any
     vertex: Vertex = eqx.field(static=True)
     parent: Vertex | None = eqx.field(static=True, default=None)
     observed: bool = eqx.field(static=True, default=False)
@@ -45,10 +47,16 @@ class Plant(eqx.Module):
 
 
 class Spectral(eqx.Module):
-    """Leave a symmetric start along the unstable direction of the linearised iteration."""
+    """How to leave a start that symmetry makes a fixed point."""
 
-    power: Array
-    """The mean square of the first message on `edge`. At 0 the plain start stands."""
+    active: Array
+    """Whether to leave it along the unstable direction of the linearised iteration."""
+    nudged: Array
+    """Otherwise, whether to add a little noise to the first message."""
+    variance: Array
+    """Of the prior at the source of `edge`."""
+    odd_moments: dict[Edge, tuple[Array, Array]]
+    """The standardised mean and the skewness of the truth that each message estimates."""
     edge: Edge = eqx.field(static=True)
     steps: int = eqx.field(static=True)
     """The most steps that the direction may take to settle."""
@@ -58,7 +66,7 @@ class Network(eqx.Module):
     """Rules on the edges of a symmetric directed graph, and how a run begins and ends."""
 
     rules: dict[Edge, Rule]
-    ensembles: dict[Edge, Ensemble]
+    matrices: dict[Edge, RandomMatrix]
     """One for each pair of opposite edges. The key's matrix has the target's rows."""
     phases: tuple[tuple[Edge, ...], ...] = eqx.field(static=True)
     """A step updates these groups in turn, and the edges of a group at once."""
@@ -75,6 +83,8 @@ class Network(eqx.Module):
     """The edges whose variables are matrices, each with its number of columns (q)."""
     estimates: tuple[Edge, ...] = eqx.field(static=True, default=())
     """The edges whose messages must settle, and must not blow up. With none, all must settle."""
+    replicated: tuple[Vertex, ...] = eqx.field(static=True, default=())
+    """Vertices with given coordinates, each of which the limit samples in a run of rows."""
 
     @property
     def edges(self) -> tuple[Edge, ...]:
@@ -84,12 +94,27 @@ class Network(eqx.Module):
     def vertices(self) -> tuple[Vertex, ...]:
         return tuple(dict.fromkeys(source for source, _ in self.edges))
 
-    @property
-    def teacher_edges(self) -> tuple[Edge, ...]:
-        return tuple((p.parent, p.vertex) for p in self.teacher if p.parent is not None)
+    def matrix(self, edge: Edge) -> RandomMatrix:
+        return self.matrices[edge if edge in self.matrices else reverse(edge)]
 
-    def ensemble(self, edge: Edge) -> Ensemble:
-        return self.ensembles[edge if edge in self.ensembles else reverse(edge)]
+    def structure(self, edge: Edge, data: dict[Vertex, Any]) -> Structure | None:
+        if edge in self.matrices:
+            return self.matrices[edge].ensemble.structure(data.get(edge[1]))
+        structure = self.structure(reverse(edge), data)
+        return structure and structure.reversed()
+
+    def structures(self, data: dict[Vertex, Any]) -> dict[Edge, Structure]:
+        return {edge: s for edge in self.edges if (s := self.structure(edge, data)) is not None}
+
+    def noise_copies(self, edge: Edge) -> int:
+        """One for each term of the edge's matrix, unless terms reach disjoint rows."""
+        ensemble = self.matrix(edge).ensemble
+        return 1 if (edge in self.matrices) == ensemble.splits_target else ensemble.terms
+
+    def normals(self, plant: Plant) -> int:
+        """How many standard normals the teacher takes for each row."""
+        parent = plant.parent
+        return plant.law.normals * (1 if parent is None else self.width((parent, plant.vertex)))
 
     def row_shape(self, edge: Edge) -> tuple[int, ...]:
         """The shape of one row of the edge's variable and message: () or (q,)."""

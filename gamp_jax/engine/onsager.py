@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax.engine.rules import Rule, proven_regularity
+from gamp_jax.engine.structure import AbstractSide, Full
 from gamp_jax.engine.vertex import Rows
 from gamp_jax.numerics import any_in_batch, divide, root
 
@@ -20,33 +22,39 @@ MarkedFunction = Callable[[Array, Array | None], Array]
 
 
 def message_and_slope(
-    function: MarkedFunction, rule: Rule, x: Array, variance: Array, rows: Rows, key: Array
+    function: MarkedFunction,
+    rule: Rule,
+    x: Array,
+    variance: Array,
+    rows: Rows,
+    key: Array,
+    side: AbstractSide | None = None,
 ) -> tuple[Array, Array]:
     """Return the message and the mean over rows of its Jacobian in `x`.
 
     Entry [j, k] of the slope is the mean of ∂message[k]/∂x[j]; for vectors it is a scalar.
     Probe j is one random sign a row, in column j. That is exact for a row-wise rule, declared or
     not, and Hutchinson's estimate for a rule that mixes rows, so `key` must be fresh each step.
+    On a structured edge the Jacobian is weighted by each covariance of `side`, along a first axis.
     """
     signs = jax.random.rademacher(key, x.shape[:1], x.dtype)
     regularity = rule.regularity or proven_regularity(lambda x: function(x, None), x)
 
     def along(column: Array, deviation: Array) -> tuple[Array, Array]:
-        probe = _Probe(function, x, rows, signs, column)
-        message, slope = probe.derivative(0.0, signed=not rule.rowwise)
+        probe = _Probe(function, x, rows, signs, column, side)
+        width = lax.stop_gradient(deviation) * rows.count**-0.2
+        if regularity == "jumps":  # No derivative is taken, so the rule may be a black box.
+            return function(x, None), probe.secant(width)[0]
+        message, slope = probe.derivative(0.0, signed=not rule.rowwise or isinstance(side, Full))
         if regularity == "smooth":
             return message, slope
-        # With no noise on `x` there is nothing to correct, and no scale for a difference.
-        noisy = deviation > 0
-        width = lax.stop_gradient(deviation) * rows.count**-0.2
         difference, magnitude = probe.secant(width)
-        difference = jnp.where(noisy, difference, slope)
-        if regularity == "jumps":
-            return message, difference
+        # With no noise on `x` there is nothing to correct, and no scale for a difference.
+        difference = jnp.where(deviation > 0, difference, slope)
         if regularity is None:
             differs = jnp.any(jnp.abs(difference - slope) > _JUMP_SHARE / 2 * magnitude)
             jumps = lax.cond(
-                any_in_batch(differs), probe.jumps, lambda _: jnp.array(False), deviation
+                any_in_batch(differs), lambda: probe.jumps(deviation), lambda: jnp.array(False)
             )
             slope = jnp.where(differs & jumps, difference, slope)
         return message, _with_gradient_of(slope, difference)
@@ -54,18 +62,27 @@ def message_and_slope(
     if x.ndim == 1:
         return along(jnp.ones((), x.dtype), root(variance))
     columns = jnp.eye(x.shape[1], dtype=x.dtype)
-    return jax.vmap(along, out_axes=(None, 0))(columns, root(jnp.diagonal(variance)))
+    probe_all = jax.vmap(along, out_axes=(None, int(side is not None)))
+    message, slope = probe_all(columns, root(jnp.diagonal(variance)))
+    return message, (slope + slope.mT) / 2 if rule.symmetric else slope
 
 
-class _Probe:
+class _Probe(eqx.Module):
     """Slopes of `function` along the line through `x` in the direction `signs` ⊗ `column`."""
 
-    def __init__(
-        self, function: MarkedFunction, x: Array, rows: Rows, signs: Array, column: Array
-    ) -> None:
-        self.function, self.x, self.rows = function, x, rows
-        self.signs, self.column = signs, column
-        self.direction = signs * column if x.ndim == 1 else jnp.outer(signs, column)
+    function: MarkedFunction
+    x: Array
+    rows: Rows
+    signs: Array
+    column: Array
+    side: AbstractSide | None = None
+
+    @property
+    def direction(self) -> Array:
+        return jnp.outer(self.signs, self.column) if self.column.ndim else self.signs
+
+    def weighted(self, slopes: Array) -> Array:
+        return slopes if self.side is None else jnp.swapaxes(self.side.spread(slopes), 0, 1)
 
     def derivative(self, offset: Array | float, signed: bool = True) -> tuple[Array, Array]:
         """The message and its mean slope, `offset` along the line."""
@@ -75,14 +92,14 @@ class _Probe:
         message, tangent = jax.jvp(self.function, (x, marker), (direction, marker))
         # This changes no value. It keeps XLA on CPU from pulling the whole derivative into the
         # sum below, where it would run one operation at a time.
-        tangent = jnp.where(jnp.isnan(tangent), jnp.nan, tangent)
+        tangent = self.weighted(jnp.where(jnp.isnan(tangent), jnp.nan, tangent))
         return message, self.rows.gram(self.signs, tangent) if signed else self.rows.mean(tangent)
 
     def secant(self, width: Array) -> tuple[Array, Array]:
         """The mean slope between ∓`width`, and the mean of its magnitude."""
         shift = width * self.direction
         rise = self.function(self.x + shift, None) - self.function(self.x - shift, None)
-        slopes = divide(rise, 2 * width)
+        slopes = self.weighted(divide(rise, 2 * width))
         return self.rows.gram(self.signs, slopes), self.rows.mean(jnp.abs(slopes))
 
     def jumps(self, deviation: Float[Array, ""]) -> Bool[Array, ""]:

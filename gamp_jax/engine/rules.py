@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array
 
+from gamp_jax.functions import as_pytree
+
 Regularity = Literal["smooth", "continuous", "jumps"]
 
 # Any primitive with a discrete output may jump too. A quotient may: x / |x|.
@@ -27,11 +29,14 @@ class Rule(eqx.Module):
             state evolution may weight its samples.
         regularity: `"smooth"` if the derivative is continuous, `"continuous"` if the function
             is, and `"jumps"` if it is not. The default, None, finds out.
+        symmetric: the Jacobian is, as for a posterior mean or a proximal step. With columns, a
+            random estimate of its q×q trace is then made symmetric too.
     """
 
-    function: Callable[..., Array]
+    function: Callable[..., Array] = eqx.field(converter=as_pytree)
     rowwise: bool = eqx.field(static=True, default=False)
     regularity: Regularity | None = eqx.field(static=True, default=None)
+    symmetric: bool = eqx.field(static=True, default=False)
 
     def __check_init__(self) -> None:
         if not callable(self.function):
@@ -53,7 +58,7 @@ def proven_regularity(function: Callable[[Array], Array], x: Array) -> Regularit
     return None if "jump" in found else "continuous" if "kink" in found else "smooth"
 
 
-def reads(function: Callable[..., Any], *arguments: Array) -> bool:
+def reads(function: Callable[..., Any], *arguments: Any) -> bool:
     """Whether `function` makes any use of its `arguments`."""
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
     used = [variable for equation in jaxpr.eqns for variable in equation.invars]

@@ -15,87 +15,120 @@ from gamp_jax.engine.loop import iterate
 from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.transports.limit import AbstractLimit
-from gamp_jax.engine.vertex import At, reverse
-from gamp_jax.numerics import divide, root
+from gamp_jax.engine.vertex import At, Rows
+from gamp_jax.numerics import contract, divide, root
 
 _SETTLED = 1e-2
 """The relative change of direction that ends the warm-up. The overlap's is about its square."""
+_SETTLED_IN_THE_LIMIT = 1e-5
+_NUDGE = 1e-2
 
 
 def begin(iteration: Iteration, memory: Any, draws: Draws) -> tuple[State, Any]:
     """Return the state at step 0, and the transport's memory."""
-    state = iteration.init(draw_start(iteration.network, draws), draws.key())
-    spectral = iteration.network.spectral
-    if spectral is None:
+    network, transport = iteration.network, iteration.transport
+    state = iteration.init(draw_start(network, draws), draws.key())
+    if (spectral := network.spectral) is None:
         return state, memory
-    if isinstance(iteration.transport, AbstractLimit):
-        return _settled_in_the_limit(iteration.transport, state, spectral), memory
-    noise = draws.normals(spectral.edge[0], 1)[0]
-    return _warm_up(iteration, _with_message(state, spectral, noise), memory, spectral)
+    edge, plain = spectral.edge, state.pending[spectral.edge]
+    seed = draws.normals(edge[0], network.width(edge)).T.reshape(plain.value.shape)
+    if isinstance(transport, AbstractLimit):
+        # At finite size noise has a small overlap with the truth, which here must be put in.
+        seed += (transport.instance.truth[edge[0]] - plain.value) / root(spectral.variance)
+    nudged = plain.value + jnp.where(spectral.nudged, _NUDGE * root(spectral.variance), 0) * seed
+    first = Message(jnp.where(spectral.active, seed, nudged), plain.slope)
+    state = replace(state, pending=state.pending | {edge: first})
+    if not isinstance(transport, AbstractLimit):
+        return _warm_up(iteration, state, memory, spectral, spectral.steps, _SETTLED)
+    # Only the warm-up's fixed point matters, so it reuses one slot an edge, and is cheap.
+    marginal, short = transport.marginal(network, memory)
+    quick = replace(iteration, transport=marginal)
+    state, short = _warm_up(
+        quick, state, short, spectral, 4 * spectral.steps, _SETTLED_IN_THE_LIMIT
+    )
+    return state, {e: b.widen(memory[e].slots - b.slots) for e, b in short.items()}
 
 
 def _warm_up(
-    iteration: Iteration, state: State, memory: Any, spectral: Spectral
+    iteration: Iteration,
+    state: State,
+    memory: Any,
+    spectral: Spectral,
+    steps: int,
+    tolerance: float,
 ) -> tuple[State, Any]:
-    """Run the linearised rules from noise, with no truth, until the direction settles."""
+    """Run the linearised rules, renormalising, until the direction settles. Then set its scale."""
+    network, edge = iteration.network, spectral.edge
     rules = {
         edge: Rule(eqx.Partial(_linearised, rule), rule.rowwise, "smooth")
-        for edge, rule in iteration.network.rules.items()
+        for edge, rule in network.rules.items()
     }
     linear = Iteration(
-        replace(iteration.network, rules=rules), iteration.instance, iteration.transport
+        replace(network, rules=rules, estimates=()), iteration.instance, iteration.transport
     )
-    rows = iteration.instance.rows[spectral.edge[0]]
+    rows, width = iteration.instance.rows[edge[0]], network.width(edge)
 
     def normalise(state: State) -> State:
-        new, old = state.message(spectral.edge), state.fields[spectral.edge].message
-        scale = divide(1, root(rows.power(new)))
-        change = root(rows.power(scale * new - old))
-        return replace(_rescaled(state, scale), change=jax.lax.stop_gradient(change))
+        old, state = (
+            state.fields[edge].message,
+            _rescaled(state, _whitener(state.message(edge), rows)),
+        )
+        change = root(rows.power(state.message(edge) - old) / width)
+        return replace(state, change=jax.lax.stop_gradient(change))
 
-    active = spectral.power > 0
     progress, memory, _ = iterate(
         linear,
         state,
         memory,
-        steps=spectral.steps,
-        tolerance=_SETTLED,
+        steps=steps,
+        tolerance=tolerance,
         adjust=normalise,
-        running=active,
+        running=spectral.active,
     )
-    settled = _rescaled(progress.state, jnp.where(active, root(spectral.power), 1))
+    settled = progress.state
+    # On one loop, an overlap that grows γ-fold a step settles at a squared cosine of 1 − 1/γ, so
+    # this is the Bayes-optimal scale. On longer cycles it is a fair one. With no growth it is 0.
+    decay = root(rows.power(settled.fields[edge].message) / width) ** (1 / len(network.phases))
+    scale = _sign(iteration, settled, spectral) * root(spectral.variance * (1 - decay))
+    settled = _rescaled(settled, jnp.where(spectral.active, scale, 1))
     return replace(settled, step=state.step, change=state.change), memory
 
 
-def _settled_in_the_limit(limit: AbstractLimit, state: State, spectral: Spectral) -> State:
-    """The warm-up's fixed point: a message whose overlap with the truth equals its power."""
-    vertex = spectral.edge[0]
-    truth = limit.instance.truth[vertex]
-    share = divide(spectral.power, limit.instance.rows[vertex].power(truth))
-    # At a fixed point, the message's noise is that of the variable which comes back.
-    noise = limit.noise[reverse(spectral.edge)][0]
-    message = share * truth + root(spectral.power * (1 - share)) * noise
-    return _with_message(state, spectral, message)
+def _sign(iteration: Iteration, state: State, spectral: Spectral) -> Array:
+    """The sign under which the messages' odd moments best match those of the priors."""
+    evidence = jnp.zeros_like(spectral.variance)
+    for edge, (mean, skewness) in spectral.odd_moments.items():
+        rows, message = iteration.instance.rows[edge[0]], state.message(edge)
+        unit = message * divide(1, root(jnp.mean(rows.mean(message**2))))
+        evidence += jnp.sum(rows.mean(mean * unit + skewness * (unit**3 - 3 * unit) / 6))
+    return jnp.where(evidence < 0, -1, jnp.ones_like(evidence))
 
 
 def _linearised(rule: Rule, at: At) -> Array:
     """The rule's linear part at the point where the fields carry no information."""
-    zeros, no_variance = jax.tree.map(jnp.zeros_like, (at.x, at.variance))
-    around_zero = replace(at, variance=no_variance, marker=None)
+    zeros, no_variance, still = jax.tree.map(jnp.zeros_like, (at.x, at.variance, at.change))
+    around_zero = replace(at, variance=no_variance, change=still, marker=None)
     return jax.jvp(lambda x: rule.function(replace(around_zero, x=x)), (zeros,), (at.x,))[1]
 
 
-def _with_message(state: State, spectral: Spectral, value: Array) -> State:
-    plain = state.pending[spectral.edge]
-    message = Message(jnp.where(spectral.power > 0, value, plain.value), plain.slope)
-    return replace(state, pending=state.pending | {spectral.edge: message})
+def _whitener(message: Array, rows: Rows) -> Array:
+    """The number, or symmetric q×q matrix, that makes the columns of `message` orthonormal."""
+    gram = rows.gram(message, message)
+    if message.ndim == 1:
+        return divide(1, root(gram))
+    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(gram))
+    return contract(vectors * divide(1, root(values))[None], vectors.T)
 
 
 def _rescaled(state: State, scale: Array) -> State:
     """Scale each variable with the message that produced it, so Onsager terms stay exact."""
+
+    def times(x: Array) -> Array:
+        return contract(x, scale, min(scale.ndim, 1))
+
     fields = {
-        edge: Field(scale * f.x, f.onsager, scale**2 * f.variance, f.change, scale * f.message)
+        edge: Field(times(f.x), f.onsager, times(times(f.variance).T).T, f.change, times(f.message))
         for edge, f in state.fields.items()
     }
-    pending = {edge: Message(scale * m.value, m.slope) for edge, m in state.pending.items()}
+    pending = {edge: Message(times(m.value), m.slope) for edge, m in state.pending.items()}
     return replace(state, fields=fields, pending=pending)

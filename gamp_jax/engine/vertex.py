@@ -25,6 +25,13 @@ class Rows(eqx.Module):
     count: int = eqx.field(static=True)
     weights: Float[Array, " rows"] | None = None
     """Of mean 1. None means equal weights."""
+    is_exact: bool = eqx.field(static=True, default=False)
+    """Whether the rows are quadrature nodes, which stand for infinitely many."""
+
+    @property
+    def resolution(self) -> float:
+        """The number of independent draws that the rows are worth."""
+        return float("inf") if self.is_exact else self.count
 
     def weigh(self, values: Array) -> Array:
         if self.weights is None:
@@ -55,6 +62,7 @@ class At(eqx.Module):
     """Everything that has arrived at one vertex. Each dictionary is keyed by the neighbour.
 
     With q columns, `onsager` and `variance` are q×q matrices; otherwise they are scalars.
+    On a structured edge they have a leading axis of rows.
     """
 
     x: dict[Vertex, Array]
@@ -72,7 +80,7 @@ class At(eqx.Module):
     rows: Rows
     key: Array | None = None
     """A random key, fresh for each rule and step. Rules only."""
-    message: dict[Vertex, Array] | None = None
+    message: dict[Vertex, Array] = eqx.field(default_factory=dict)
     """The latest message (m) from this vertex to each neighbour. Records only."""
     truth: Array | None = None
     """The teacher's value here, where it is known. Records only."""
@@ -90,8 +98,11 @@ class At(eqx.Module):
                 f"at.mean needs the vertex's {self.rows.count} rows on its first axis, "
                 f"not shape {values.shape}."
             )
-        mean = self.rows.mean(values)
-        return mean if self.marker is None else _hold(mean, self.marker)
+        return self.hold(self.rows.mean(values))
+
+    def hold(self, value: Array) -> Array:
+        """Keep a function of all rows out of the Onsager derivative, as `mean` is."""
+        return value if self.marker is None else _hold(value, self.marker)
 
 
 @jax.custom_jvp

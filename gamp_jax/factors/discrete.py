@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,8 +10,12 @@ from jax.nn import sigmoid
 from jaxtyping import Array, ArrayLike
 
 
+def uniform_from(normal: Array) -> Array:
+    return (1 + lax.erf(normal / 2**0.5)) / 2
+
+
 def choose(
-    normal: Array, probabilities: Sequence[ArrayLike], weighted: bool
+    normal: Array, probabilities: Sequence[Any], weighted: bool
 ) -> tuple[Array, Array | None]:
     """Return the index of an outcome for each row, and if `weighted` the row's weight.
 
@@ -20,7 +25,7 @@ def choose(
     count = len(probabilities)
     if count == 1:
         return jnp.zeros(normal.shape, jnp.int32), None
-    uniform = (1 + lax.erf(normal / 2**0.5)) / 2
+    uniform = uniform_from(normal)
     if not weighted:
         passed = [(uniform >= edge).astype(jnp.int32) for edge in accumulate(probabilities[:-1])]
         return sum(passed[1:], passed[0]), None
@@ -37,26 +42,32 @@ def pick(index: Array, options: Sequence[ArrayLike], like: Array) -> Array:
 
 
 def normalise(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array]:
-    """Shares in proportion to `weights[k]` · exp(`logs[k]`). A weight may be 0.
+    """Shares in proportion to `weights[k]` · exp(`logs[k]`). A weight may be 0."""
+    return _merge(_weighted(weights, logs))[1]
 
-    Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+
+def log_total(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> Array:
+    """log Σ `weights[k]` · exp(`logs[k]`)."""
+    return _merge(_weighted(weights, logs))[0]
+
+
+def _weighted(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array]:
+    never, total = jnp.finfo(logs[0].dtype).min / 4, []
+    for weight, log in zip(weights, logs, strict=True):
+        weight = jnp.asarray(weight, log.dtype)
+        total.append(jnp.where(weight > 0, log + jnp.log(jnp.where(weight > 0, weight, 1)), never))
+    return total
+
+
+def _merge(logs: list[Array]) -> tuple[Array, list[Array]]:
+    """Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+
     They are merged in pairs by sigmoids. A softmax would subtract the largest log from itself,
     and where XLA rounds the two copies differently, logs of 1e12 give 0/0.
     """
-    never = jnp.finfo(logs[0].dtype).min / 4
-
-    def merge(logs: list[Array]) -> tuple[Array, list[Array]]:
-        if len(logs) == 1:
-            return logs[0], [jnp.ones_like(logs[0])]
-        (left, firsts), (right, seconds) = (
-            merge(logs[: len(logs) // 2]),
-            merge(logs[len(logs) // 2 :]),
-        )
-        shares = [share * sigmoid(left - right) for share in firsts]
-        return jnp.logaddexp(left, right), shares + [s * sigmoid(right - left) for s in seconds]
-
-    def total_log(weight: ArrayLike, log: Array) -> Array:
-        possible = jnp.greater(weight, 0)
-        return jnp.where(possible, log + jnp.log(jnp.where(possible, weight, 1)), never)
-
-    return merge([total_log(*pair) for pair in zip(weights, logs, strict=True)])[1]
+    if len(logs) == 1:
+        return logs[0], [jnp.ones_like(logs[0])]
+    half = len(logs) // 2
+    (left, firsts), (right, seconds) = _merge(logs[:half]), _merge(logs[half:])
+    shares = [share * sigmoid(left - right) for share in firsts]
+    return jnp.logaddexp(left, right), shares + [share * sigmoid(right - left) for share in seconds]

@@ -1,18 +1,27 @@
 """Losses on the observations, in the objective Σ loss(y, A w) + penalty(w)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.nn import sigmoid, softplus
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from gamp_jax import checks
+from gamp_jax.engine.rules import Regularity
+from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
+from gamp_jax.numerics import add_to_diagonal, divide, solve_rows
 
 
 class Square(AbstractLoss):
-    """(y − z)²/2."""
+    """(y − z)²/2, summed over columns."""
+
+    @property
+    def shapes(self) -> tuple[int, ...]:
+        return (1, 2)
 
     def value(self, y: Array, z: Array) -> Array:
         return (y - z) ** 2 / 2
@@ -20,21 +29,130 @@ class Square(AbstractLoss):
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         return (y - mean) / (1 + variance)
 
+    def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
+        return solve_rows(add_to_diagonal(variance, 1), y - mean)
+
+
+class Huber(AbstractLoss):
+    """r²/2 for a residual r = y − z within ±`delta`, and `delta` (|r| − `delta`/2) beyond."""
+
+    delta: Array
+    regularity: ClassVar[Regularity] = "continuous"
+
+    def __init__(self, delta: ArrayLike = 1.0) -> None:
+        self.delta = checks.positive("delta", delta)
+
+    def value(self, y: Array, z: Array) -> Array:
+        inner = jnp.minimum(jnp.abs(y - z), self.delta)
+        return inner * (jnp.abs(y - z) - inner / 2)
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        return _clipped(y - mean, 1 + variance, -self.delta, self.delta)
+
+
+class AbstractKinked(AbstractLoss):
+    """A loss made of two lines. Its only curvature is at the kink, which V = 0 would never meet."""
+
+    regularity: ClassVar[Regularity] = "continuous"
+
+    def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
+        # Keep about ten rows at the kink, or the precision is 0 and the run stands still.
+        misfit = at.mean(jnp.abs(at.data - mean))
+        share = min(10 / at.rows.resolution, 0.1)
+        return jnp.maximum(variance, jnp.where(variance == 0, 2, share) * misfit)
+
+
+class Quantile(AbstractKinked):
+    """`level` · r for a residual r = y − z above 0, and (`level` − 1) r below."""
+
+    level: Array
+
+    def __init__(self, level: ArrayLike = 0.5) -> None:
+        self.level = checks.number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")
+
+    def value(self, y: Array, z: Array) -> Array:
+        return jnp.maximum(self.level * (y - z), (self.level - 1) * (y - z))
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        return _clipped(y - mean, variance, self.level - 1, self.level)
+
+
+class Hinge(AbstractKinked):
+    """max(0, 1 − y z), for labels −1 and +1."""
+
+    @property
+    def classifies(self) -> bool:
+        return True
+
+    def value(self, y: Array, z: Array) -> Array:
+        return jnp.maximum(1 - y * z, 0)
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        return y * _clipped(1 - y * mean, variance, 0.0, 1.0)
+
 
 class Logistic(AbstractLoss):
     """log(1 + exp(−y z)), for labels −1 and +1."""
 
-    classifies: ClassVar[bool] = True
+    @property
+    def classifies(self) -> bool:
+        return True
 
     def value(self, y: Array, z: Array) -> Array:
         return softplus(-y * z)
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
-        return y * _pull(y * mean, jnp.full_like(mean, variance))
+        return y * logistic_pull(y * mean, jnp.full_like(mean, variance))
+
+
+class PoissonLoss(AbstractLoss):
+    """exp(z) − y z, for y ≥ 0."""
+
+    def encode(self, y: Any) -> Array:
+        y = checks.finite("y", y)
+        checks.require("y", y, lambda y: np.greater_equal(y, 0), "zero or positive")
+        return y
+
+    def value(self, y: Array, z: Array) -> Array:
+        return jnp.exp(z) - y * z
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        variance = jnp.full_like(mean, variance)
+        point = _poisson_point(mean + variance * y, variance)
+        is_steep = variance * jnp.exp(point) > 1
+        return jnp.where(
+            is_steep, (point - mean) / jnp.where(is_steep, variance, 1), y - jnp.exp(point)
+        )
+
+
+def _clipped(residual: Array, scale: Array, low: Any, high: Any) -> Array:
+    """`residual`/`scale` within bounds, also where the scale is 0."""
+    below, above = residual < low * scale, residual > high * scale
+    inside = divide(jnp.where(below | above, 0, residual), scale)
+    return jnp.where(below, low, jnp.where(above, high, inside))
 
 
 @jax.custom_jvp
-def _pull(margin: Array, variance: Array) -> Array:
+def _poisson_point(total: Array, variance: Array) -> Array:
+    """The root of p + `variance` exp(p) = `total`. Newton's method falls to it from above."""
+    scale = jnp.log(jnp.maximum(variance, jnp.finfo(total.dtype).tiny))
+    bound = jnp.where(total + scale > 1, jnp.log(jnp.maximum(total + scale, 1)) - scale, total)
+
+    def newton(_: int, point: Array) -> Array:
+        pull = variance * jnp.exp(point)
+        return point - (point + pull - total) / (1 + pull)
+
+    return lax.fori_loop(0, 7, newton, bound)
+
+
+@_poisson_point.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    point = _poisson_point(*primals)
+    return point, (tangents[0] - jnp.exp(point) * tangents[1]) / (1 + primals[1] * jnp.exp(point))
+
+
+@jax.custom_jvp
+def logistic_pull(margin: Array, variance: Array) -> Array:
     """σ(−t) at the root of t = `margin` + `variance` σ(−t)."""
     # The equation is concave for t > 0 and symmetric under t → −t, so reflect the root to that
     # side. Newton's method then rises to it from any lower bound, here one on Lambert's W.
@@ -51,9 +169,9 @@ def _pull(margin: Array, variance: Array) -> Array:
     return sigmoid(jnp.where(reflected, t, -t))
 
 
-@_pull.defjvp
+@logistic_pull.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    pull = _pull(*primals)
+    pull = logistic_pull(*primals)
     curvature = pull * (1 - pull)
     slope = -curvature / (1 + primals[1] * curvature)
     return pull, slope * (tangents[0] + pull * tangents[1])

@@ -1,53 +1,105 @@
-"""The closed form that every prior made of Gaussians and atoms shares."""
+"""The closed form that every law made of Gaussians and atoms shares."""
 
 import abc
 import functools
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from gamp_jax.factors.base import AbstractPrior
-from gamp_jax.factors.discrete import choose, normalise, pick
+from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.numerics import root
+from gamp_jax.quadrature import Landmark, normal_log_density
 
 
 class Component(NamedTuple):
     """N(`mean`, `variance`) with probability `weight`. Variance 0 is an atom."""
 
-    weight: ArrayLike
-    mean: ArrayLike
-    variance: ArrayLike
+    weight: Any
+    mean: Any
+    variance: Any
+
+
+class Tilted(NamedTuple):
+    """A component times exp(B x − a x²/2)."""
+
+    log: Array
+    """Its log-mass, up to a term that all components share."""
+    shrink: Any
+    """1/(1 + a · variance)."""
+    residual: Array
+    """B − a times its new mean."""
+
+
+def tilt(components: Sequence[Component], field: Array, precision: Array) -> list[Tilted]:
+    widest = lax.stop_gradient(functools.reduce(jnp.maximum, [c.variance for c in components]))
+    reference = 1 / (1 + precision * widest)
+    tilted = []
+    for _, mean, variance in components:
+        is_atom = isinstance(variance, float) and variance == 0
+        shrink = 1.0 if is_atom else 1 / (1 + precision * variance)
+        offset = field - precision * mean
+        # The log-evidence relative to that of N(0, widest). In this form no large terms cancel
+        # at high precision, and none is singular at precision 0.
+        quadratic = ((variance - widest) * shrink * offset) * (reference * offset)
+        log = (quadratic + mean * reference * (offset + field)) / 2
+        tilted.append(
+            Tilted(log if is_atom else log + jnp.log(shrink) / 2, shrink, shrink * offset)
+        )
+    return tilted
+
+
+def mixture_moments(components: Sequence[Component]) -> tuple[Array, Array]:
+    mean = sum(c.weight * c.mean for c in components)
+    # A sum of non-negative terms: E[x²] − mean² would cancel to nonsense in float32.
+    variance = sum(c.weight * (c.variance + (c.mean - mean) ** 2) for c in components)
+    return jnp.asarray(mean), jnp.asarray(variance)
+
+
+def average(shares: Sequence[Array], values: Sequence[Array]) -> Array:
+    return jnp.asarray(sum(share * value for share, value in zip(shares, values, strict=True)))
 
 
 class AbstractMixturePrior(AbstractPrior):
-    normals: ClassVar[int] = 2
+    """A prior that is a short list of Gaussians and atoms."""
 
     @abc.abstractmethod
     def components(self) -> list[Component]: ...
 
+    @property
+    def normals(self) -> int:
+        return 2
+
     def moments(self) -> tuple[Array, Array]:
-        return _mixture_moments(self.components())
+        return mixture_moments(self.components())
+
+    def density(self) -> Array:
+        is_zero = [(jnp.abs(c.mean) + c.variance == 0, c.weight) for c in self.components()]
+        return 1 - jnp.asarray(sum(jnp.where(zero, weight, 0) for zero, weight in is_zero))
+
+    def landmarks(self) -> list[Landmark]:
+        return [Landmark(c.mean, c.variance) for c in self.components()]
 
     def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
+        parts = zip(self.components(), *self._tilt(field, precision), strict=True)
+        return mixture_moments(
+            [
+                Component(s, c.mean + c.variance * t.residual, c.variance * t.shrink)
+                for c, s, t in parts
+            ]
+        )
+
+    def residual(self, field: Array, precision: Array) -> Array:
+        shares, tilted = self._tilt(field, precision)
+        return average(shares, [t.residual for t in tilted])
+
+    def log_density(self, observed: Array, noise: Array) -> Array:
         components = self.components()
-        widest = functools.reduce(jnp.maximum, [c.variance for c in components])
-        widest = lax.stop_gradient(widest)
-        reference = 1 / (1 + precision * widest)
-        logs, tilted = [], []
-        for _, mean, variance in components:
-            is_atom = isinstance(variance, float) and variance == 0
-            shrink = 1.0 if is_atom else 1 / (1 + precision * variance)
-            offset = field - precision * mean
-            # The log-evidence relative to that of N(0, widest). In this form no large terms cancel
-            # at high precision, and none is singular at precision 0.
-            quadratic = ((variance - widest) * shrink * offset) * (reference * offset)
-            log = (quadratic + mean * reference * (offset + field)) / 2
-            logs.append(log if is_atom else log + jnp.log(shrink) / 2)
-            tilted.append((mean + variance * shrink * offset, variance * shrink))
-        shares = normalise([c.weight for c in components], logs)
-        return _mixture_moments([Component(s, *c) for s, c in zip(shares, tilted, strict=True)])
+        logs = [normal_log_density(observed, c.mean, c.variance + noise) for c in components]
+        return log_total([c.weight for c in components], logs)
 
     def draw(self, normals: Float[Array, "2 rows"], weighted: bool) -> tuple[Array, Array | None]:
         probabilities, means, variances = zip(*self.components(), strict=True)
@@ -55,9 +107,7 @@ class AbstractMixturePrior(AbstractPrior):
         values = [m + root(v) * normals[0] for m, v in zip(means, variances, strict=True)]
         return pick(index, values, normals[0]), weights
 
-
-def _mixture_moments(components: list[Component]) -> tuple[Array, Array]:
-    mean = sum(c.weight * c.mean for c in components)
-    # A sum of non-negative terms: E[x²] − mean² would cancel to nonsense in float32.
-    variance = sum(c.weight * (c.variance + (c.mean - mean) ** 2) for c in components)
-    return jnp.asarray(mean), jnp.asarray(variance)
+    def _tilt(self, field: Array, precision: Array) -> tuple[list[Array], list[Tilted]]:
+        components = self.components()
+        tilted = tilt(components, field, precision)
+        return normalise([c.weight for c in components], [t.log for t in tilted]), tilted

@@ -8,36 +8,105 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty
-from gamp_jax.numerics import divide
+from gamp_jax.numerics import divide, root
 
 
-class L1(AbstractPenalty):
-    """`lam` · ‖w‖₁."""
+def soft_threshold(field: Array, threshold: Array) -> Array:
+    return jnp.where(jnp.abs(field) < threshold, 0, field - jnp.sign(field) * threshold)
 
+
+class AbstractScaled(AbstractPenalty):
     lam: Array
-    regularity: ClassVar[Regularity] = "continuous"
 
     def __init__(self, lam: ArrayLike) -> None:
         self.lam = checks.non_negative("lam", lam)
+
+
+class L1(AbstractScaled):
+    """`lam` · ‖w‖₁."""
 
     def value(self, weights: Array) -> Array:
         return self.lam * jnp.abs(weights)
 
-    def denoise(self, field: Array, precision: Array) -> Array:
-        shrunk = jnp.where(jnp.abs(field) < self.lam, 0, field - jnp.sign(field) * self.lam)
-        return divide(shrunk, precision)
+    def shrink(self, field: Array, precision: Array) -> Array:
+        return divide(soft_threshold(field, self.lam), precision)
 
 
-class L2(AbstractPenalty):
+class L2(AbstractScaled):
     """`lam`/2 · ‖w‖²."""
 
-    lam: Array
-
-    def __init__(self, lam: ArrayLike) -> None:
-        self.lam = checks.non_negative("lam", lam)
+    regularity: ClassVar[Regularity] = "smooth"
 
     def value(self, weights: Array) -> Array:
         return self.lam * weights**2 / 2
 
-    def denoise(self, field: Array, precision: Array) -> Array:
+    def curvature(self) -> Array:
+        return self.lam
+
+    def shrink(self, field: Array, precision: Array) -> Array:
         return divide(field, precision + self.lam)
+
+
+class GroupL1(AbstractScaled):
+    """`lam` times the sum of the Euclidean norms of the rows. For a vector it is `L1`."""
+
+    def value(self, weights: Array) -> Array:
+        return self.lam * _row_norms(weights)
+
+    def shrink(self, field: Array, precision: Array) -> Array:
+        norms = _row_norms(field)
+        return divide(field * divide(soft_threshold(norms, self.lam), norms), precision)
+
+
+class ElasticNet(AbstractPenalty):
+    """`l1` · ‖w‖₁ + `l2`/2 · ‖w‖²."""
+
+    l1: Array
+    l2: Array
+
+    def __init__(self, l1: ArrayLike, l2: ArrayLike) -> None:
+        self.l1, self.l2 = checks.non_negative("l1", l1), checks.non_negative("l2", l2)
+
+    def value(self, weights: Array) -> Array:
+        return self.l1 * jnp.abs(weights) + self.l2 * weights**2 / 2
+
+    def shrink(self, field: Array, precision: Array) -> Array:
+        return divide(soft_threshold(field, self.l1), precision + self.l2)
+
+
+class NonNegative(AbstractScaled):
+    """The constraint w ≥ 0, plus `lam` · ‖w‖₁."""
+
+    def __init__(self, lam: ArrayLike = 0.0) -> None:
+        super().__init__(lam)
+
+    def value(self, weights: Array) -> Array:
+        return jnp.where(weights < 0, jnp.inf, self.lam * weights)
+
+    def shrink(self, field: Array, precision: Array) -> Array:
+        return divide(jnp.where(field < self.lam, 0, field - self.lam), precision)
+
+
+class Box(AbstractPenalty):
+    """The constraint `low` ≤ w ≤ `high`."""
+
+    low: Array
+    high: Array
+
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
+        self.low, self.high = checks.number("low", low), checks.number("high", high)
+        checks.positive("high − low", self.high - self.low)
+
+    def value(self, weights: Array) -> Array:
+        return jnp.where((weights < self.low) | (weights > self.high), jnp.inf, 0 * weights)
+
+    def shrink(self, field: Array, precision: Array) -> Array:
+        below, above = field < precision * self.low, field > precision * self.high
+        inside = divide(jnp.where(below | above, 0, field), precision)
+        return jnp.where(below, self.low, jnp.where(above, self.high, inside))
+
+
+def _row_norms(weights: Array) -> Array:
+    if weights.ndim < 2:
+        return jnp.abs(weights)
+    return root(jnp.sum(weights**2, axis=1, keepdims=True))

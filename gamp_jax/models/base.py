@@ -1,9 +1,11 @@
 """What a model provides, and the problems that it makes."""
 
 import abc
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
@@ -13,7 +15,17 @@ from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.functions import captured
 from gamp_jax.numerics import cast, working_dtype
+
+
+class Readout(eqx.Module):
+    """What a run has found; `Solution` explains the fields."""
+
+    estimate: Any
+    variance: Array | None = None
+    intercept: Array | None = None
+    layers: tuple["Readout", ...] = ()
 
 
 class AbstractModel(eqx.Module):
@@ -23,53 +35,85 @@ class AbstractModel(eqx.Module):
     """The vertex of the quantity to estimate."""
 
     @abc.abstractmethod
-    def sizes(self) -> dict[Vertex, ArrayLike]:
+    def sizes(self) -> dict[Vertex, Any]:
         """The dimension of each vertex, divided by `size`. Raises if there is no teacher."""
+
+    @abc.abstractmethod
+    def ratios(self) -> list[Any]:
+        """The model's own numbers from which `sizes` follow."""
 
     @abc.abstractmethod
     def network(self) -> Network: ...
 
     @abc.abstractmethod
-    def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        """The metrics of one step, whichever transport filled the rows."""
+    def metrics(
+        self, view: dict[Vertex, At]
+    ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
+        """The metrics of one step, and of each layer, whichever transport filled the rows."""
 
     @abc.abstractmethod
-    def readout(self, view: dict[Vertex, At]) -> tuple[Any, Array | None]:
-        """The estimate, and its posterior variance if it has one."""
+    def readout(self, view: dict[Vertex, At]) -> Readout: ...
+
+    @property
+    def is_bayes_optimal(self) -> bool:
+        return False
 
     def outline(self) -> Network:
-        """The network without its arrays: enough to plan a run."""
+        """The network with shapes in place of its arrays: enough to plan a run."""
         return _outline(self)
 
-    def implied_size(self) -> float | None:
-        """The size that arrays within the model fix, if any do."""
+    def lengths(self) -> dict[Vertex, int]:
+        """The dimensions that arrays within the model fix."""
+        return {
+            vertex: length
+            for edge, matrix in self.outline().matrices.items()
+            for vertex, length in zip(edge, matrix.ensemble.lengths(), strict=True)
+            if length is not None
+        }
+
+    def default_damping(self) -> ArrayLike | None:
+        """None leaves it to the run."""
         return None
+
+    def sample_share(self) -> float:
+        """The share of the usual samples that state evolution takes by default."""
+        return 1.0
 
     def dimensions(self, size: int | None) -> tuple[dict[Vertex, int], float]:
         """The number of rows of each vertex, and the size."""
-        sizes = self.sizes()
-        if checks.is_traced(sizes):
+        if checks.is_traced(sizes := self.sizes()):
             raise TypeError(
                 "alpha and the sizes of vertices set array shapes here, so they cannot be traced. "
                 "Keep them Python floats, and use equinox.filter_jit or filter_grad on a model."
             )
-        scale = self.implied_size() if size is None else checks.count("size", size)
-        if scale is None:
+        sizes, lengths = {v: float(np.asarray(ratio)) for v, ratio in sizes.items()}, self.lengths()
+        if size is None and not lengths:
             raise TypeError("Give the dimension of the problem as size=.")
-        counts = {v: round(float(np.asarray(ratio)) * scale) for v, ratio in sizes.items()}
+        implied = (length / sizes[vertex] for vertex, length in lengths.items())
+        total = next(implied) if size is None else checks.count("size", size)
+        counts = {vertex: round(ratio * total) for vertex, ratio in sizes.items()}
         for vertex, count in counts.items():
             if count < 1:
                 raise ValueError(f"At size {size}, vertex {vertex!r} has no rows.")
-        return counts, scale
+            if count != lengths.get(vertex, count):
+                raise ValueError(
+                    f"At size {total:g} vertex {vertex!r} has {count} rows, but the model's "
+                    f"arrays for it have {lengths[vertex]}."
+                )
+        for edge, matrix in self.outline().matrices.items():
+            matrix.ensemble.check_shape(
+                f"The matrix of edge {edge}", (counts[edge[1]], counts[edge[0]])
+            )
+        return counts, total
 
     def sample(self, key: Array, size: int | None = None) -> "Problem":
         """Draw a problem with stored matrices, and keep the truth beside it for the metrics."""
-        counts, scale = self.dimensions(size)
+        counts, total = self.dimensions(size)
         entries = resources.stored_entries(self.outline(), counts)
-        resources.require(entries, working_dtype(self), f"Storing the matrices of size {size}")
-        return Problem(self, *_draw(self, checks.key(key), counts, scale))
+        resources.reserve(entries, working_dtype(self), f"Storing the matrices of size {total:g}")
+        return Problem(self, *_draw(self, checks.key(key), counts, total, captured(self)))
 
-    def as_observed(self, link: Link) -> Link:
+    def as_observed(self, edge: Edge, link: Link) -> Link:
         """Restate a drawn matrix in the units in which a user would observe it."""
         return link
 
@@ -83,8 +127,9 @@ class Problem(eqx.Module):
 
     @property
     def matrices(self) -> dict[Edge, Array]:
-        """The matrix of one edge of each opposite pair."""
-        return {edge: link.matrix.to_array() for edge, link in self.links.items()}
+        """The matrix of one edge of each opposite pair, first layer first."""
+        edges = self.model.outline().edges
+        return {edge: self.links[edge].matrix.to_array() for edge in edges if edge in self.links}
 
     @property
     def matrix(self) -> Array:
@@ -110,13 +155,23 @@ class Problem(eqx.Module):
 
 
 @eqx.filter_jit
-def _draw(model: AbstractModel, key: Array, counts: dict[Vertex, int], size: float) -> Any:
+def _draw(model: AbstractModel, key: Array, counts: dict[Vertex, int], size: float, _: Any) -> Any:
     dtype = working_dtype(model)
-    network = cast(model, dtype).network()
+    model = cast(model, dtype)
+    network = model.network()
     transport, instance = draw_stored(network, Draws(key, network, counts, dtype), size)
-    return {edge: model.as_observed(link) for edge, link in transport.links.items()}, instance
+    return {edge: model.as_observed(edge, link) for edge, link in transport.links.items()}, instance
 
 
 @eqx.filter_jit
 def _outline(model: AbstractModel) -> Network:
-    return eqx.filter(cast(model, working_dtype(model)).network(), eqx.is_array, inverse=True)
+    network = cast(model, working_dtype(model)).network()
+    return jax.tree.map(lambda x: _Shape(x.shape) if eqx.is_array(x) else x, network)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]

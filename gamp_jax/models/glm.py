@@ -1,39 +1,45 @@
 """The generalised linear model, y ~ P(· | A x), as a graph of two vertices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.matrix import mean_square_of, measure
-from gamp_jax.engine.network import Ensemble, Message, Network, Plant
-from gamp_jax.engine.rules import Rule, as_rule
+from gamp_jax.engine.matrix import mean_square_of
+from gamp_jax.engine.network import Network, RandomMatrix
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.structure import Full
 from gamp_jax.engine.transports.explicit import Link
-from gamp_jax.engine.vertex import At, Rows, Vertex
-from gamp_jax.factors import channels
+from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,
-    AbstractLoss,
     AbstractOutput,
+    AbstractPenalty,
     AbstractPrior,
 )
-from gamp_jax.models.base import AbstractModel, Problem
-from gamp_jax.models.metrics import cosine, estimate_metrics
-from gamp_jax.numerics import divide
+from gamp_jax.factors.label_channels import Softmax
+from gamp_jax.factors.piecewise import Abs
+from gamp_jax.factors.row_priors import with_columns
+from gamp_jax.functions import as_pytree
+from gamp_jax.models.base import AbstractModel, Problem, Readout
+from gamp_jax.models.chain import Chain
+from gamp_jax.models.metrics import cosine, training_metrics
+from gamp_jax.models.observing import known_truth, measured_link, observations, observed_link
+from gamp_jax.models.vertices import Output, Source
 
 SIGNAL, OUTPUT = "signal", "output"
-FORWARD, BACKWARD = (SIGNAL, OUTPUT), (OUTPUT, SIGNAL)
 
 Denoiser = AbstractInput | Rule | Callable[[Array, Array], Array]
 
 
 class GLM(AbstractModel):
-    """x has independent entries from `prior`, and y_i comes from `channel` given (A x)_i.
+    """x has independent rows from `prior`, and y_i comes from `channel` given (A x)_i.
 
     A is n×d with entries N(0, 1/d). The graph's vertices are `"signal"` and `"output"`.
 
@@ -43,13 +49,17 @@ class GLM(AbstractModel):
         denoiser: the student's input side, by default the teacher's prior. A prior, a penalty,
             or a function `(r, variance) -> estimate` of the whole vector r = x + noise.
         loss: the student's output side, by default the teacher's channel. A channel or a loss.
+        columns: makes x a d×`columns` matrix. A prior of rows, or the data, imply it.
+        ensemble: the law of A, if its entries are not independent Gaussians of one variance.
     """
 
     prior: AbstractPrior | None = None
     channel: AbstractChannel | None = None
     alpha: ArrayLike | None = None
-    denoiser: Denoiser | None = eqx.field(default=None, kw_only=True)
+    denoiser: Denoiser | None = eqx.field(default=None, kw_only=True, converter=as_pytree)
     loss: AbstractOutput | None = eqx.field(default=None, kw_only=True)
+    columns: int | None = eqx.field(default=None, kw_only=True, static=True)
+    ensemble: Independent = eqx.field(default_factory=Independent, kw_only=True)
     signal: ClassVar[Vertex] = SIGNAL
 
     def __check_init__(self) -> None:
@@ -58,19 +68,26 @@ class GLM(AbstractModel):
             "channel", self.channel, AbstractChannel | None, "a channel (losses: loss=)"
         )
         checks.instance("loss", self.loss, AbstractOutput | None, "a channel or a loss")
+        checks.instance("ensemble", self.ensemble, Independent, "from gamp_jax.ensembles")
         if self.prior is None and self.denoiser is None:
             raise TypeError("A GLM needs a prior or a denoiser.")
         if self.channel is None and self.loss is None:
             raise TypeError("A GLM needs a channel or a loss.")
-        if not callable(self.input) or isinstance(self.input, type):
+        if not callable(self.input) or isinstance(getattr(self.input, "func", None), type):
             checks.instance("denoiser", self.input, AbstractInput | Rule, "a factor or a function")
         if self.alpha is not None:
             checks.positive("alpha", self.alpha)
+        if self.columns is not None:
+            checks.count("columns", self.columns)
         if self.channel is not None and self.output.classifies and not self.channel.classifies:
             raise ValueError(
-                f"{type(self.output).__name__} needs labels −1 or +1, which the teacher's "
+                f"{type(self.output).__name__} needs labels, which the teacher's "
                 f"{type(self.channel).__name__} channel does not give."
             )
+        if isinstance(self.output, Softmax):
+            raise TypeError("Softmax is a teacher only: fit it with loss=losses.CrossEntropy().")
+        if isinstance(self.output, Abs) and not isinstance(self.input, AbstractPrior):
+            raise TypeError("With Abs a zero start never moves, and only a prior can give another.")
 
     @property
     def input(self) -> Any:
@@ -82,119 +99,95 @@ class GLM(AbstractModel):
         """The student's output side."""
         return self.channel if self.loss is None else self.loss
 
+    @property
+    def width(self) -> int | None:
+        """The number of columns of x, if it is a matrix."""
+        priors = [side for side in (self.prior, self.input) if isinstance(side, AbstractPrior)]
+        return next(filter(None, [self.columns, *(prior.columns for prior in priors)]), None)
+
+    @property
+    def is_bayes_optimal(self) -> bool:
+        return self.denoiser is None and self.loss is None
+
     def observe(self, matrix: ArrayLike, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
         """Pair the model with data. The answer is for `matrix` as given, whatever its scale.
 
         A large NumPy matrix is read in place, so leave it unchanged while the problem is in use.
         The `truth`, if given, serves only the metrics.
         """
-        stored, variance = measure("The matrix", matrix)
-        rows, columns = stored.shape
-        y = checks.finite("y", y)
-        checks.shape(f"For a {rows}×{columns} matrix, y", y, (rows,))
-        self.output.check(y)
-        truths: dict[Vertex, Array] = {}
-        if truth is not None:
-            truths[SIGNAL] = checks.finite("truth", truth)
-            checks.shape(f"For a {rows}×{columns} matrix, truth", truths[SIGNAL], (columns,))
-        instance = Instance({SIGNAL: Rows(columns), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
-        return Problem(self, {FORWARD: Link(stored, variance)}, instance)
+        link = observed_link("The matrix", matrix, self.ensemble)
+        y, (rows, size) = observations(self.output, y, link), link.matrix.shape
+        if self.width is not None:
+            checks.shape(f"For a signal with {self.width} columns, y", y, (rows, self.width))
+        model = replace(self, columns=y.shape[1]) if y.ndim == 2 else self
+        truths = known_truth(SIGNAL, truth, (size, *y.shape[1:]))
+        instance = Instance({SIGNAL: Rows(size), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
+        return Problem(model, {(SIGNAL, OUTPUT): link}, instance)
 
-    def as_observed(self, link: Link) -> Link:
-        return Link(link.matrix, mean_square_of(link.matrix))
+    def as_observed(self, edge: Edge, link: Link) -> Link:
+        return measured_link(link.matrix, mean_square_of(link.matrix), self.ensemble)
 
-    def sizes(self) -> dict[Vertex, ArrayLike]:
-        if self.prior is None or self.channel is None or self.alpha is None:
-            missing = [
-                name for name in ("prior", "channel", "alpha") if getattr(self, name) is None
-            ]
+    def sizes(self) -> dict[Vertex, Any]:
+        if missing := [
+            name for name in ("prior", "channel", "alpha") if getattr(self, name) is None
+        ]:
             raise ValueError(
                 f"To draw or predict data, this GLM also needs: {', '.join(missing)}. "
                 "For data in hand, use solve(model.observe(A, y))."
             )
         return {SIGNAL: 1.0, OUTPUT: self.alpha}
 
+    def ratios(self) -> list[Any]:
+        return [self.alpha]
+
     def network(self) -> Network:
-        if isinstance(self.input, AbstractInput):
-            denoise = Rule(self._denoise_by_factor, True, self.input.regularity)
-        else:
-            declared = as_rule(self.input)
-            denoise = Rule(self._denoise_by_function, declared.rowwise, declared.regularity)
-        teacher = ()
-        if (prior := self.prior) is not None and (channel := self.channel) is not None:
-            teacher = (
-                Plant(eqx.Partial(draw_prior, prior), prior.normals, SIGNAL),
-                Plant(channel.draw, channel.normals, OUTPUT, parent=SIGNAL, observed=True),
-            )
-        is_prior = isinstance(self.input, AbstractPrior)
-        first = self.input.moments() if is_prior else (jnp.zeros(()), jnp.zeros(()))
-        return Network(
-            rules={FORWARD: denoise, BACKWARD: Rule(self._score, True, self.output.regularity)},
-            ensembles={FORWARD: Ensemble()},
-            phases=((FORWARD,), (BACKWARD,)),
-            first_messages={FORWARD: Message(*first)},
-            teacher=teacher,
-            estimates=(FORWARD,),
-        )
+        laws = []
+        if self.prior is not None and self.channel is not None:
+            laws = [with_columns(self.prior, self.width), self.channel]
+        return self._chain().network([RandomMatrix(ensemble=self.ensemble)], laws, self.width)
 
-    def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        signal, output = view[SIGNAL], view[OUTPUT]
-        estimate = signal.message[OUTPUT]
-        metrics = estimate_metrics(signal, estimate)
-        if isinstance(self.output, AbstractLoss):
-            # The proximal point, which is A x̂ at a fixed point.
-            fitted = output.x[SIGNAL] + output.onsager[SIGNAL] * output.message[SIGNAL]
-            metrics["train_loss"] = output.mean(self.output.value(output.data, fitted))
-            if (self.channel or self.output).classifies:
-                metrics["train_error"] = output.mean(output.data * fitted <= 0)
-        if self.channel is not None and signal.truth is not None:
-            alignment = cosine(signal, estimate, signal.truth)
+    def metrics(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], tuple[()]]:
+        chain, signal, output = self._chain(), view[SIGNAL], view[OUTPUT]
+        assert isinstance(chain.end, Output)
+        has_labels = (self.channel or self.output).classifies
+        metrics = chain.layers(view)[0]
+        metrics |= training_metrics(
+            output, self.output, output.data, chain.end.fitted(output), has_labels
+        )
+        if (
+            self.channel is not None
+            and signal.truth is not None
+            and type(self.ensemble) is Independent
+        ):
+            alignment = cosine(signal, signal.message[OUTPUT], signal.truth)
             error = self.channel.test_error(alignment, signal.rows.power(signal.truth))
-            if error is not None:
-                metrics["test_error"] = error
-        return metrics
+            metrics |= {} if error is None else {"test_error": error}
+        return metrics, ()
 
-    def readout(self, view: dict[Vertex, At]) -> tuple[Array, Array | None]:
-        at, variance = view[SIGNAL], None
-        if isinstance(self.input, AbstractPrior):
-            variance = self.input.posterior(at.x[OUTPUT], -at.onsager[OUTPUT])[1]
-        return at.message[OUTPUT], variance
+    def readout(self, view: dict[Vertex, At]) -> Readout:
+        return self._chain().readouts(view)[0]
 
-    def _denoise_by_factor(self, at: At) -> Array:
-        return self.input.denoise(at.x[OUTPUT], -at.onsager[OUTPUT])
-
-    def _denoise_by_function(self, at: At) -> Array:
-        gain = divide(1, -at.onsager[OUTPUT])
-        return as_rule(self.input).function(gain * at.x[OUTPUT], gain * at.variance[OUTPUT] * gain)
-
-    def _score(self, at: At) -> Array:
-        y, mean, variance = at.data, at.x[SIGNAL], at.onsager[SIGNAL]
-        if self._expects_residual():
-            variance = _residual_variance(at, self.output.variance)
-        return self.output.score(y, mean, self.output.usable_variance(y, mean, variance, at))
-
-    def _expects_residual(self) -> bool:
-        """Whether the student takes its model for the truth, with Gaussian noise."""
-        mismatched = (self.prior is not None and self.denoiser is not None) or (
-            self.channel is not None and self.loss is not None
+    def _chain(self) -> Chain:
+        student, columns = self.input, self.width
+        for factor in filter(None, (self.channel, self.loss)):
+            if (2 if columns else 1) not in factor.shapes:
+                wanted = f"one column, not {columns}" if columns else "a signal with columns="
+                raise ValueError(f"{type(factor).__name__} takes {wanted}.")
+        structure = self.ensemble.structure(None)
+        sides = (structure.source, structure.target) if structure else (None, None)
+        right, left = (side if isinstance(side, Full) else None for side in sides)
+        if columns and (left or (structure and not isinstance(student, AbstractPenalty))):
+            raise ValueError(
+                "With columns, a structured matrix needs a penalty as the denoiser, and rows "
+                "that are not correlated."
+            )
+        is_believed = isinstance(student, AbstractPrior) and not (
+            (self.prior is not None and self.denoiser is not None)
+            or (self.channel is not None and self.loss is not None)
         )
-        bayesian = isinstance(self.input, AbstractPrior)
-        return bayesian and isinstance(self.output, channels.Gaussian) and not mismatched
-
-
-def draw_prior(
-    prior: AbstractPrior, normals: Array, incoming: None, weighted: bool
-) -> tuple[Array, Array | None]:
-    return prior.draw(normals, weighted)
-
-
-def _residual_variance(at: At, noise: Array) -> Array:
-    """V as the residual measures it while the run moves, and as the model states it at the end.
-
-    The two agree at infinite size. At small size the model's V can shrink faster than the true
-    error, and the run blows up; but a run that ended on the residual would ignore the stated noise.
-    """
-    stated = at.onsager[SIGNAL]
-    residual = at.mean((at.data - at.x[SIGNAL]) ** 2)
-    moving = jnp.minimum(divide(10 * at.change[SIGNAL], residual), 1)
-    return (1 - moving) * stated + moving * jnp.maximum(residual - noise, 0)
+        if isinstance(student, AbstractPrior):
+            student = with_columns(student, columns)
+        output = Output(
+            OUTPUT, SIGNAL, self.output, left, is_believed and not right, self.ensemble.blocks()[1]
+        )
+        return Chain(Source(SIGNAL, OUTPUT, student, right), (), output)

@@ -11,13 +11,16 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance, draw_data
-from gamp_jax.engine.matrix import check_symmetric, measure
-from gamp_jax.engine.network import Ensemble, Network
+from gamp_jax.engine.matrix import check_symmetric
+from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule, as_rule
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
-from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.functions import as_pytree
+from gamp_jax.models.base import AbstractModel, Problem, Readout
+from gamp_jax.models.observing import observed_link
 from gamp_jax.numerics import working_dtype
 
 Phases = tuple[tuple[Edge, ...], ...]
@@ -42,12 +45,15 @@ class Graph(AbstractModel):
         schedule: `"synchronous"` updates all edges at once. `"sweep"` visits the vertices in
             the order of `sizes` and then back, each using the newest variables. A list of lists
             of edges updates those groups in turn.
+        ensembles: by edge, the law of a matrix whose entries are not independent Gaussians of one
+            variance. Name one edge of a pair: its target has the rows, its source the columns.
     """
 
-    ratios: dict[Vertex, ArrayLike]
+    shares: dict[Vertex, ArrayLike]
     rules: dict[Edge, Rule]
     start: dict[Edge, Any]
     data: dict[Vertex, Any]
+    ensembles: dict[Edge, Independent]
     columns: tuple[tuple[Edge, int], ...] = eqx.field(static=True)
     phases: Phases = eqx.field(static=True)
 
@@ -60,18 +66,21 @@ class Graph(AbstractModel):
         data: Mapping[Any, Any] | None = None,
         columns: int | Mapping[Any, int] | None = None,
         schedule: str | Sequence[Sequence[Edge]] = "synchronous",
+        ensembles: Mapping[Any, Independent] | None = None,
     ) -> None:
         _check_edges(sizes, rules)
-        self.ratios = dict(sizes)
+        self.shares = dict(sizes)
         self.rules = {edge: as_rule(rule) for edge, rule in rules.items()}
         starts = _by_edge("start", start, rules)
         if missing := [edge for edge in rules if edge not in starts]:
             raise ValueError(f"start has no entry for edge {missing[0]}.")
         self.start = {
-            edge: x if x is None or callable(x) else checks.finite(f"The start of edge {edge}", x)
+            edge: as_pytree(x)
+            if x is None or callable(x)
+            else checks.finite(f"The start of edge {edge}", x)
             for edge, x in starts.items()
         }
-        self.data = dict(data or {})
+        self.data = {vertex: as_pytree(source) for vertex, source in (data or {}).items()}
         if strangers := [vertex for vertex in self.data if vertex not in sizes]:
             raise ValueError(f"data names the vertex {strangers[0]!r}, which is not in sizes.")
         self.columns = tuple(
@@ -80,6 +89,18 @@ class Graph(AbstractModel):
             if count is not None
         )
         self.phases = _phases(schedule, list(sizes), list(rules))
+        self.ensembles = _by_edge("ensembles", ensembles or {}, rules)
+        for edge, ensemble in self.ensembles.items():
+            checks.instance(f"The ensemble of edge {edge}", ensemble, Independent, "an ensemble")
+            if edge == reverse(edge):
+                ensemble.check_loop(f"edge {edge}")
+            elif reverse(edge) in self.ensembles:
+                raise ValueError(
+                    f"Edge {edge} shares a matrix with its reverse: give one ensemble."
+                )
+        for edge in rules:
+            if reverse(edge) not in self.ensembles:
+                self.ensembles.setdefault(edge, Independent())
 
     def observe(self, matrices: Mapping[Edge, ArrayLike], key: Array | None = None) -> Problem:
         """Pair the graph with stored matrices, one for each pair of opposite edges.
@@ -95,14 +116,20 @@ class Graph(AbstractModel):
         measured, counts = {}, {}
         for (source, target), values in matrices.items():
             name = f"The matrix of edge {source, target}"
-            matrix, _ = measured[source, target] = measure(name, values)
+            if (source, target) not in self.ensembles:
+                values, source, target = checks.real_array(name, values).T, target, source
+            link = measured[source, target] = observed_link(
+                name, values, self.ensembles[source, target]
+            )
+            matrix = link.matrix
             rows = counts.setdefault(target, matrix.shape[0])
             shape = (rows, counts.setdefault(source, matrix.shape[1]))
             checks.shape(name, jax.ShapeDtypeStruct(matrix.shape, float), shape)
             if source == target:
                 check_symmetric(name, matrix)
         nominal, links = 1 / sum(counts[target] for _, target in self.rules), {}
-        for edge, (matrix, variance) in measured.items():
+        for edge, link in measured.items():
+            matrix, variance = link.matrix, link.variance
             spread = 10 / (matrix.shape[0] * matrix.shape[1]) ** 0.5
             is_nominal = jnp.abs(jnp.log(variance / nominal)) < spread
             links[edge] = Link(matrix, jnp.where(is_nominal, nominal, variance))
@@ -113,34 +140,37 @@ class Graph(AbstractModel):
         data = draw_data(network, Draws(key, network, counts, working_dtype(links)))
         return Problem(self, links, Instance({v: Rows(n) for v, n in counts.items()}, data, {}))
 
-    def sizes(self) -> dict[Vertex, ArrayLike]:
-        return self.ratios
+    def sizes(self) -> dict[Vertex, Any]:
+        return self.shares
 
-    def implied_size(self) -> float | None:
+    def ratios(self) -> list[Any]:
+        return list(self.shares.values())
+
+    def lengths(self) -> dict[Vertex, int]:
         given = [(edge[1], x) for edge, x in self.start.items()] + list(self.data.items())
-        for vertex, source in given:
-            for leaf in [] if callable(source) else jax.tree.leaves(source):
-                if np.ndim(leaf) > 0:
-                    return len(leaf) / float(np.asarray(self.ratios[vertex]))
-        return None
+        return super().lengths() | {
+            vertex: len(leaf)
+            for vertex, source in given
+            for leaf in ([] if callable(source) else jax.tree.leaves(source))
+            if np.ndim(leaf) > 0
+        }
 
     def network(self) -> Network:
-        ensemble = Ensemble(1 / sum(self.ratios[target] for _, target in self.rules))
-        edges = [edge for phase in self.phases for edge in phase]
+        variance = 1 / sum(self.shares[target] for _, target in self.rules)  # pyright: ignore[reportArgumentType, reportCallIssue]
         return Network(
             rules=self.rules,
-            ensembles={e: ensemble for e in edges if edges.index(e) <= edges.index(reverse(e))},
+            matrices={e: RandomMatrix(variance, None, law) for e, law in self.ensembles.items()},
             phases=self.phases,
             start=self.start,
             data=self.data,
             columns=self.columns,
         )
 
-    def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        return {}
+    def metrics(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], tuple[()]]:
+        return {}, ()
 
-    def readout(self, view: dict[Vertex, At]) -> tuple[dict[Edge, Array], None]:
-        return {(v, w): view[w].x[v] for v, w in self.rules}, None
+    def readout(self, view: dict[Vertex, At]) -> Readout:
+        return Readout({(v, w): view[w].x[v] for v, w in self.rules})
 
 
 def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, Any]) -> None:

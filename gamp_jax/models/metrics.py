@@ -1,23 +1,62 @@
 """Errors of an estimate, as averages over the rows of its vertex."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from gamp_jax.engine.vertex import At
-from gamp_jax.numerics import divide, root
+from gamp_jax.factors import priors, row_priors
+from gamp_jax.factors.base import AbstractLoss
+from gamp_jax.numerics import contract, divide, root
 
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
     norms = root(at.rows.power(estimate)) * root(at.rows.power(truth))
-    return divide(at.mean(estimate * truth), norms)
+    return divide(jnp.sum(at.mean(estimate * truth)), norms)
 
 
-def estimate_metrics(at: At, estimate: Array, up_to_sign: Array | bool = False) -> dict[str, Array]:
-    """`sparsity`, and where the truth is known `mse` and `overlap`."""
-    metrics = {"sparsity": at.mean(estimate != 0)}
+def estimate_metrics(
+    at: At, estimate: Array, is_symmetric: Array | bool = False, prior: Any = None
+) -> dict[str, Array]:
+    """`sparsity`, and where the truth is known `mse` and `overlap`, up to any symmetry."""
+    metrics = {"sparsity": jnp.mean(at.mean(estimate != 0))}
     if at.truth is None:
         return metrics
-    alignment = cosine(at, estimate, at.truth)
-    if up_to_sign is not False:
-        estimate = jnp.where(up_to_sign & (alignment < 0), -estimate, estimate)
-    return metrics | {"mse": at.rows.power(estimate - at.truth), "overlap": jnp.abs(alignment)}
+    if is_symmetric is not False:
+        estimate = jnp.where(is_symmetric, _aligned(at, estimate, at.truth, prior), estimate)
+    mse = at.rows.power(estimate - at.truth) / (estimate.size // len(estimate))
+    return metrics | {"mse": mse, "overlap": jnp.abs(cosine(at, estimate, at.truth))}
+
+
+def training_metrics(
+    at: At, loss: Any, y: Array, fitted: Array, has_labels: bool
+) -> dict[str, Array]:
+    if not isinstance(loss, AbstractLoss):
+        return {}
+    metrics = {"train_loss": jnp.sum(at.mean(loss.value(y, fitted)))}
+    if not has_labels:
+        return metrics
+    if fitted.ndim == 1:
+        return metrics | {"train_error": at.mean(y * fitted <= 0)}
+    return metrics | {"train_error": at.mean(jnp.argmax(fitted, 1) != jnp.argmax(y, 1))}
+
+
+def _aligned(at: At, estimate: Array, truth: Array, prior: Any) -> Array:
+    """`estimate` under the sign, rotation or exchange of columns that best matches the truth."""
+    overlaps = lax.stop_gradient(at.rows.gram(estimate, truth))
+    if estimate.ndim == 1:
+        return jnp.where(overlaps < 0, -estimate, estimate)
+    is_gaussian = isinstance(getattr(prior, "prior", None), priors.Gaussian)
+    if is_gaussian or isinstance(prior, row_priors.RowSparse):
+        left, _, right = jnp.linalg.svd(overlaps)
+        return contract(estimate, contract(left, right))
+
+    from optax.assignment import hungarian_algorithm  # Slow to import, and seldom needed.
+
+    with jax.numpy_dtype_promotion("standard"):
+        pairs = hungarian_algorithm(-jnp.abs(jnp.nan_to_num(overlaps)))
+    signs = jnp.where(overlaps[pairs] < 0, -1, jnp.ones(len(overlaps), overlaps.dtype))
+    return contract(estimate, jnp.zeros_like(overlaps).at[pairs].set(signs))

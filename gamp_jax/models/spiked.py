@@ -1,6 +1,8 @@
-"""The spiked Wigner model, Y = √(snr/n) v vᵀ + W, as a graph of one loop."""
+"""Spiked matrices: symmetric or rectangular, of any rank, with a prior or a generative one."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -8,93 +10,182 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.matrix import Dense, check_symmetric, measure
-from gamp_jax.engine.network import Ensemble, Message, Network, Plant, Spectral
-from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.transports.explicit import Link
-from gamp_jax.engine.vertex import At, Rows, Vertex
+from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractPrior
-from gamp_jax.models.base import AbstractModel, Problem
-from gamp_jax.models.glm import draw_prior
-from gamp_jax.models.metrics import estimate_metrics
-from gamp_jax.numerics import divide, root
+from gamp_jax.factors.row_priors import with_columns
+from gamp_jax.models.base import AbstractModel, Problem, Readout
+from gamp_jax.models.chain import WARM_UP, Chain
+from gamp_jax.models.glm import SIGNAL
+from gamp_jax.models.multilayer import Multilayer, check_hidden
+from gamp_jax.models.observing import known_truth
+from gamp_jax.models.vertices import Source
+from gamp_jax.numerics import cast, divide, root
 
-SPIKE = "spike"
-LOOP = (SPIKE, SPIKE)
+SPIKE, LEFT = "spike", "left"
 
 
 class Spiked(AbstractModel):
-    """Y = √(`snr`/n) v vᵀ + W, with W symmetric and its off-diagonal entries N(0, 1).
+    """Y = √(`snr`/d) v vᵀ + W, or for a rectangular one Y = √(`snr`/d) u vᵀ + W.
 
-    The student is Bayes-optimal. With a centred prior it starts spectrally, errors are up to
-    sign, and below the threshold snr · Var(v)² = 1 it returns the prior's mean. The graph's one
-    vertex is `"spike"`, and its matrix is Y/√n.
+    v has d rows. W has entries N(0, 1); a symmetric W has variance 2 on its diagonal. The student
+    is Bayes-optimal. With centred priors it starts spectrally, errors are up to symmetry, and
+    below the threshold it returns the prior's mean. The vertex of v is `"spike"` and that of u
+    `"left"`; the graph's matrix is Y/√d.
 
     Args:
-        prior: the law of the entries of v.
+        prior: the law of the rows of v, or a `Multilayer` model whose output v is.
         snr: the signal-to-noise ratio.
+        alpha: n/d, which makes Y rectangular, n×d.
+        left: the law of the rows of u, which also makes Y rectangular. By default `prior`.
+        rank: the number of columns of u and v. A prior of rows implies it.
+        entries: the law of the entries of W, as in `ensembles.Independent`.
         warm_up: the most steps that the spectral start may take. They do not count in `steps`.
     """
 
-    prior: AbstractPrior
+    prior: AbstractPrior | Multilayer
     snr: Array
+    alpha: ArrayLike | None
+    left: AbstractPrior | None
+    ensemble: Independent
     warm_up: int = eqx.field(static=True)
     signal: ClassVar[Vertex] = SPIKE
 
-    def __init__(self, prior: AbstractPrior, snr: ArrayLike, *, warm_up: int = 150) -> None:
-        checks.instance("prior", prior, AbstractPrior, "a prior")
-        self.prior = prior
+    def __init__(
+        self,
+        prior: AbstractPrior | Multilayer,
+        snr: ArrayLike,
+        *,
+        alpha: ArrayLike | None = None,
+        left: AbstractPrior | None = None,
+        rank: int | None = None,
+        entries: str | Independent = "gaussian",
+        warm_up: int = WARM_UP,
+    ) -> None:
+        checks.instance("prior", prior, AbstractPrior | Multilayer, "a prior or a Multilayer model")
+        checks.instance("left", left, AbstractPrior | None, "a prior")
+        rank = None if rank is None or checks.count("rank", rank) == 1 else rank
+        rank = rank or getattr(prior, "columns", None) or getattr(left, "columns", None)
+        if isinstance(prior, Multilayer):
+            check_hidden(prior.channels)
+            if rank is not None:
+                raise ValueError("A spike with a generative prior has rank 1.")
+            if alpha is not None and left is None:
+                raise TypeError("A rectangular spike with a generative prior needs left=.")
+        else:
+            prior = with_columns(prior, rank)
+            left = prior if left is None and alpha is not None else left
+        if alpha is not None:
+            checks.positive("alpha", alpha)
+        self.prior, self.alpha, self.left = prior, alpha, left and with_columns(left, rank)
         self.snr = checks.non_negative("snr", snr)
+        self.ensemble = entries if type(entries) is Independent else Independent(entries)  # pyright: ignore[reportArgumentType]
         self.warm_up = checks.count("warm_up", warm_up)
 
-    def observe(self, matrix: ArrayLike, truth: ArrayLike | None = None) -> Problem:
-        """Pair the model with a symmetric matrix Y. Its noise level is measured, not assumed."""
-        stored, mean_square = measure("The matrix", matrix)
-        size = stored.shape[0]
-        checks.shape("A spiked matrix", jax.ShapeDtypeStruct(stored.shape, float), (size, size))
-        check_symmetric("A spiked matrix", stored)
-        truths: dict[Vertex, Array] = {}
-        if truth is not None:
-            truths[SPIKE] = checks.finite("truth", truth)
-            checks.shape(f"For a {size}×{size} matrix, truth", truths[SPIKE], (size,))
-        mean, variance = self.prior.moments()
-        expected = size + 1 + self.snr * (mean**2 + variance) ** 2
-        scale = root(divide(expected.astype(mean_square.dtype) / size**2, mean_square))
-        link = Link(stored, jnp.full_like(mean_square, 1 / size), scale)
-        return Problem(self, {LOOP: link}, Instance({SPIKE: Rows(size)}, {}, truths))
+    @property
+    def rank(self) -> int | None:
+        return getattr(self.prior, "columns", None)
 
-    def as_observed(self, link: Link) -> Link:
+    @property
+    def is_bayes_optimal(self) -> bool:
+        return True
+
+    def observe(
+        self, matrix: ArrayLike, truth: ArrayLike | None = None, *, layers: Sequence[ArrayLike] = ()
+    ) -> Problem:
+        """Pair the model with Y, whose noise level is measured, and a generative prior's `layers`."""
+        stored, mean_square = measure("The matrix", matrix)
+        links, rows = {}, {SPIKE: Rows(stored.shape[1])}
+        if isinstance(self.prior, Multilayer):
+            links, rows = self.prior.observe_layers(layers, SPIKE)
+        size = rows[SPIKE].count
+        shape = (None if self.left else size, size)
+        checks.shape("The spiked matrix", jax.ShapeDtypeStruct(stored.shape, float), shape)
+        if self.left is None:
+            check_symmetric("Without alpha= or left=, a spiked matrix", stored)
+        else:
+            rows[LEFT] = Rows(stored.shape[0])
+        excess = cast(self, mean_square.dtype).spike_energy() + (self.left is None)
+        scale = root(divide((size + excess) / size**2, mean_square))
+        links[SPIKE, LEFT if self.left else SPIKE] = Link(
+            stored, jnp.full_like(scale, 1 / size), scale
+        )
+        truths = known_truth(SPIKE, truth, (size, self.rank) if self.rank else (size,))
+        return Problem(self, links, Instance(rows, {}, truths))
+
+    def spike_energy(self) -> Array:
+        """d times the mean square of the spike's entries; left out for a generative prior."""
+        if isinstance(self.prior, Multilayer):
+            return 0 * self.snr
+        moments = [prior.moments() for prior in (self.prior, self.left or self.prior)]
+        right, left = (
+            variance + jnp.outer(mean, mean).reshape(variance.shape) for mean, variance in moments
+        )
+        return self.snr * jnp.sum(right * left)
+
+    def as_observed(self, edge: Edge, link: Link) -> Link:
+        if edge[0] != SPIKE:
+            return link
         scale = jnp.sqrt(link.variance)
         return Link(Dense(link.matrix.to_array() / scale), link.variance, scale)
 
-    def sizes(self) -> dict[Vertex, ArrayLike]:
-        return {SPIKE: 1.0}
+    def sizes(self) -> dict[Vertex, Any]:
+        if self.left is not None and self.alpha is None:
+            raise ValueError("To draw or predict data, a rectangular spike also needs alpha.")
+        return self._right_sizes() | ({} if self.left is None else {LEFT: self.alpha})
+
+    def ratios(self) -> list[Any]:
+        inner = self.prior.ratios() if isinstance(self.prior, Multilayer) else []
+        return inner + ([] if self.alpha is None else [self.alpha])
 
     def network(self) -> Network:
-        mean, variance = self.prior.moments()
-        # The best linear estimate has a squared cosine of 1 − 1/growth with the spike.
-        growth = jnp.maximum(self.snr * variance**2, 1)
-        power = jnp.where(mean == 0, variance * (1 - 1 / growth), 0)
-        return Network(
-            rules={LOOP: Rule(self._denoise, True, self.prior.regularity)},
-            ensembles={LOOP: Ensemble(spike=root(self.snr))},
-            phases=((LOOP,),),
-            first_messages={LOOP: Message(mean, variance)},
-            teacher=(Plant(eqx.Partial(draw_prior, self.prior), self.prior.normals, SPIKE),),
-            spectral=Spectral(power, LOOP, self.warm_up),
-            estimates=(LOOP,),
+        matrices, laws = [], [self.prior]
+        if isinstance(self.prior, Multilayer):
+            matrices = self.prior.random_matrices(list(self._right_sizes().values()))
+            laws = [self.prior.prior, *self.prior.channels]
+        matrices.append(RandomMatrix(1.0, root(self.snr), self.ensemble))
+        laws += [] if self.left is None else [self.left]
+        network = self._chain().network(matrices, laws, self.rank, self.warm_up)
+        if isinstance(self.prior, Multilayer) or self.left is not None or network.spectral is None:
+            return network
+        # Here the threshold is known, so below it no warm-up is spent, nor misled by chance.
+        is_visible = self.snr * network.spectral.variance**2 > 1
+        return eqx.tree_at(
+            lambda n: n.spectral.active, network, network.spectral.active & is_visible
         )
 
-    def metrics(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        at = view[SPIKE]
-        return estimate_metrics(at, at.message[SPIKE], up_to_sign=self.prior.moments()[0] == 0)
+    def metrics(
+        self, view: dict[Vertex, At]
+    ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
+        layers = self._chain().layers(view)
+        return layers[len(self._right_sizes()) - 1], layers if len(layers) > 1 else ()
 
-    def readout(self, view: dict[Vertex, At]) -> tuple[Array, Array]:
-        return self._posterior(view[SPIKE])
+    def readout(self, view: dict[Vertex, At]) -> Readout:
+        layers = self._chain().readouts(view)
+        return replace(
+            layers[len(self._right_sizes()) - 1], layers=tuple(layers) if len(layers) > 1 else ()
+        )
 
-    def _posterior(self, at: At) -> tuple[Array, Array]:
-        return self.prior.posterior(root(self.snr) * at.x[SPIKE], self.snr * at.variance[SPIKE])
+    def _right_sizes(self) -> dict[Vertex, Any]:
+        if not isinstance(self.prior, Multilayer):
+            return {SPIKE: 1.0}
+        sizes = list(self.prior.sizes().values())
+        return {
+            name: size / sizes[-1]
+            for name, size in zip(self.prior.names(SPIKE), sizes, strict=True)
+        }
 
-    def _denoise(self, at: At) -> Array:
-        return self._posterior(at)[0]
+    def _chain(self) -> Chain:
+        other = SPIKE if self.left is None else LEFT
+        end = self.left and Source(LEFT, SPIKE, self.left, snr=self.snr)
+        if not isinstance(self.prior, Multilayer):
+            return Chain(Source(SPIKE, other, self.prior, snr=self.snr), (), end)
+        names = [*self.prior.names(SPIKE), other]
+        *below, top = self.prior.hidden(names)
+        return Chain(
+            Source(SIGNAL, names[1], self.prior.prior), (*below, replace(top, snr=self.snr)), end
+        )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 from jaxtyping import Array
 
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.vertex import Edge
 
 
@@ -16,6 +17,8 @@ class AbstractTransport(eqx.Module):
     """The variance of an entry times the source's dimension: it turns the mean square of a
     message into the variance κ, and its mean slope into the Onsager coefficient b."""
 
+    structures: eqx.AbstractVar[dict[Edge, Structure]]
+    """For the edges whose entries are not all alike."""
     stride: ClassVar[int] = 1
     """The steps taken between checks for the end of a run. Above 1 they form an inner loop,
     without which XLA would copy a large memory twice at every step."""

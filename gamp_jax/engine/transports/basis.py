@@ -10,13 +10,13 @@ from gamp_jax.numerics import contract
 
 
 class Basis(eqx.Module):
-    directions: Float[Array, "slots rows"]
+    directions: Float[Array, "*terms slots rows"]
     """Each has mean square 1, or is 0."""
     filled: Int[Array, ""]
 
-    @classmethod
-    def empty(cls, slots: int, rows: Rows, dtype: jnp.dtype) -> "Basis":
-        return cls(jnp.zeros((slots, rows.count), dtype), jnp.zeros((), jnp.int32))
+    @property
+    def slots(self) -> int:
+        return self.directions.shape[-2]
 
     def absorb(self, vector: Array, rows: Rows) -> tuple["Basis", Array, Array]:
         """Fill the next slot. Return the basis, the vector's coordinates and the new direction."""
@@ -41,4 +41,8 @@ class Basis(eqx.Module):
         return jnp.arange(len(self.directions), dtype=jnp.int32) == self.filled
 
     def widen(self, slots: int) -> "Basis":
-        return Basis(jnp.pad(self.directions, ((0, slots), (0, 0))), self.filled)
+        padding = [(0, 0)] * (self.directions.ndim - 2) + [(0, slots), (0, 0)]
+        return Basis(jnp.pad(self.directions, padding), self.filled)
+
+    def first(self, slots: int) -> "Basis":
+        return Basis(self.directions[..., :slots, :], self.filled)

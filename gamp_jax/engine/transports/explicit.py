@@ -1,16 +1,18 @@
 """The explicit transport: products with stored matrices."""
 
+from typing import Any
+
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import Instance, draw_instance
 from gamp_jax.engine.matrix import AbstractMatrix, Dense
 from gamp_jax.engine.network import Network
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.transports.base import AbstractTransport
-from gamp_jax.engine.vertex import Edge, reverse
+from gamp_jax.engine.vertex import Edge, Rows, Vertex, reverse
 from gamp_jax.numerics import contract
 
 
@@ -19,15 +21,16 @@ class Link(eqx.Module):
 
     matrix: AbstractMatrix
     variance: Array
-    scale: ArrayLike = 1.0
+    scale: Any = 1.0
 
 
 class Explicit(AbstractTransport):
     links: dict[Edge, Link]
     gains: dict[Edge, Array]
+    structures: dict[Edge, Structure]
 
-    def __init__(self, links: dict[Edge, Link]) -> None:
-        self.links, self.gains = links, {}
+    def __init__(self, links: dict[Edge, Link], structures: dict[Edge, Structure]) -> None:
+        self.links, self.gains, self.structures = links, {}, structures
         for edge, link in links.items():
             self.gains[reverse(edge)] = link.variance * link.matrix.shape[0]
             self.gains[edge] = link.variance * link.matrix.shape[1]
@@ -45,22 +48,27 @@ class Explicit(AbstractTransport):
 
 def draw_stored(network: Network, draws: Draws, size: float) -> tuple[Explicit, Instance]:
     """Draw every matrix in full, and an instance with them."""
-    links = {}
-    for (source, target), ensemble in network.ensembles.items():
-        variance = jnp.asarray(ensemble.variance / size, draws.dtype)
-        shape = (draws.counts[target], draws.counts[source])
-        values = jax.random.normal(draws.key(), shape, draws.dtype)
-        if source == target:
-            values = (
-                jnp.triu(values, 1) + jnp.triu(values, 1).T + jnp.diag(2**0.5 * jnp.diag(values))
-            )
-        links[source, target] = Link(Dense(jnp.sqrt(variance) * values), variance)
-    noise = Explicit(links)
-    instance = draw_instance(network, draws, lambda edge, truth, _: noise.multiply(edge, truth))
-    for edge, ensemble in network.ensembles.items():
-        if ensemble.spike is not None:
+    keys, drawn = {edge: draws.key() for edge in network.matrices}, {}
+
+    def draw(edge: Edge, data: dict[Vertex, Any]) -> Array:
+        matrix, shape = network.matrices[edge], (draws.counts[edge[1]], draws.counts[edge[0]])
+        values = matrix.ensemble.draw(keys[edge], shape, draws.dtype)
+        if edge == reverse(edge):
+            upper = jnp.triu(values, 1)
+            values = upper + upper.T + jnp.diag(2**0.5 * jnp.diag(values))
+        if (structure := network.structure(edge, data)) is not None:
+            values = structure.colour(values)
+        return jnp.sqrt(jnp.asarray(matrix.variance / size, draws.dtype)) * values
+
+    def teach(edge: Edge, truth: Array, _: Rows) -> Array:
+        drawn[edge] = draw(edge, {})
+        return contract(drawn[edge], truth)
+
+    instance, links = draw_instance(network, draws, teach), {}
+    for edge, matrix in network.matrices.items():
+        values = drawn[edge] if edge in drawn else draw(edge, instance.data)
+        if matrix.spike is not None:
             right, left = (instance.truth[vertex] for vertex in edge)
-            spike = ensemble.spike / size * contract(left, right.T, left.ndim - 1)
-            link = links[edge]
-            links = links | {edge: Link(Dense(link.matrix.to_array() + spike), link.variance)}
-    return Explicit(links), instance
+            values += matrix.spike / size * contract(left, right.T, left.ndim - 1)
+        links[edge] = Link(Dense(values), jnp.asarray(matrix.variance / size, draws.dtype))
+    return Explicit(links, network.structures(instance.data)), instance

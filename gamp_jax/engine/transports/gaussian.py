@@ -1,16 +1,19 @@
 """What the two transports with no stored matrix share: a basis an edge, a teacher and spikes."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import Instance, draw_instance
 from gamp_jax.engine.network import Network
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.transports.base import AbstractTransport
 from gamp_jax.engine.transports.basis import Basis
 from gamp_jax.engine.vertex import Edge, Rows, Vertex
@@ -21,9 +24,11 @@ Carry = TypeVar("Carry")
 
 class AbstractGaussian(AbstractTransport):
     gains: dict[Edge, Array]
-    noise: dict[Edge, Float[Array, "slots target"]]
-    """Standard normals for each slot of the edge's basis: the matrix's response to that
-    direction, in units of √gain, but for what the reverse edge has revealed."""
+    structures: dict[Edge, Structure]
+    noise: dict[Any, Array]
+    """Standard normals, [slots, target rows], for the slots of each edge's basis: the matrix's
+    response to that direction in units of √gain, but for what the reverse edge has revealed.
+    Terms that cannot share them have a leading axis."""
     spikes: dict[Edge, Array]
     instance: Instance
     """The matrix's own knowledge of the teacher, for its spikes. Rules do not see it."""
@@ -38,30 +43,41 @@ class AbstractGaussian(AbstractTransport):
         """Run the teacher, then make room for `sends` messages on every edge."""
         gains, spikes, noise, bases = {}, {}, {}, {}
         for edge in network.edges:
-            ensemble, size = network.ensemble(edge), jnp.asarray(sizes[edge[0]], draws.dtype)
-            gains[edge] = ensemble.variance * size
-            if ensemble.spike is not None:
-                spikes[edge] = ensemble.spike * size
+            matrix, size = network.matrix(edge), jnp.asarray(sizes[edge[0]], draws.dtype)
+            gains[edge] = matrix.variance * size
+            if matrix.spike is not None:
+                spikes[edge] = matrix.spike * size
 
         def teach(edge: Edge, truth: Array, rows: Rows) -> Array:
-            noise[edge] = draws.normals(edge[1], truth.size // rows.count)
-            basis = Basis.empty(len(noise[edge]), rows, draws.dtype)
-            response, bases[edge] = sample_responses(basis, noise[edge], truth, rows)
+            structure, width = network.structure(edge, {}), network.width(edge)
+            noise[edge] = draw_noise(draws, edge[1], width, network.noise_copies(edge))
+
+            def respond(basis: Basis, noise: Array, truth: Array) -> tuple[Array, Basis]:
+                return sample_responses(basis, noise, truth, rows)
+
+            basis = empty_basis(width, rows, structure, draws.dtype)
+            response, bases[edge] = by_term(respond, structure, (basis,), (noise[edge],), truth)
             return jnp.sqrt(gains[edge]) * response
 
         early, rows = cls.draw_early(network, draws)
         instance = draw_instance(network, draws, teach, rows)
-        taught = tuple((edge, len(values)) for edge, values in noise.items())
+        structures = network.structures(instance.data)
+        taught = tuple((edge, network.width(edge)) for edge in noise)
         for edge in network.edges:
-            more = early[edge] if early else draws.normals(edge[1], sends * network.width(edge))
+            slots, copies = sends * network.width(edge), network.noise_copies(edge)
+            more = early[edge] if early else draw_noise(draws, edge[1], slots, copies)
             if edge in bases:
-                noise[edge] = jnp.concatenate([noise[edge], more])
-                bases[edge] = bases[edge].widen(len(more))
+                noise[edge] = jnp.concatenate([noise[edge], more], axis=-2)
+                bases[edge] = bases[edge].widen(slots)
             else:
-                noise[edge] = more
-                bases[edge] = Basis.empty(len(more), instance.rows[edge[0]], draws.dtype)
-        transport = cls(gains, noise, spikes, instance, taught)
-        return transport, transport.remember(bases)
+                rows = instance.rows[edge[0]]
+                noise[edge], bases[edge] = (
+                    more,
+                    empty_basis(slots, rows, structures.get(edge), draws.dtype),
+                )
+        return cls(gains, structures, noise, spikes, instance, taught).prepare(
+            network, bases, draws
+        )
 
     @classmethod
     def draw_early(
@@ -70,9 +86,9 @@ class AbstractGaussian(AbstractTransport):
         """The messages' noise, if it carries weights that the teacher's pass must know."""
         return {}, {}
 
-    def remember(self, bases: dict[Edge, Basis]) -> Any:
-        """The memory after the teacher's pass."""
-        return bases
+    @abc.abstractmethod
+    def prepare(self, network: Network, bases: dict[Edge, Basis], draws: Draws) -> tuple[Self, Any]:
+        """The finished transport, and its memory after the teacher's pass."""
 
     def field(self, edge: Edge, message: Array, response: Array) -> Array:
         """Scale the noise matrix's `response` to `message`, and add the spike's."""
@@ -82,6 +98,40 @@ class AbstractGaussian(AbstractTransport):
         source, target = (self.instance.truth[vertex] for vertex in edge)
         overlap = self.instance.rows[edge[0]].gram(source, message)
         return field + contract(target, self.spikes[edge] * overlap, target.ndim - 1)
+
+
+def draw_noise(draws: Draws, vertex: Vertex, slots: int, copies: int) -> Array:
+    return as_copies(draws.normals(vertex, slots * copies), copies)
+
+
+def as_copies(normals: Array, copies: int) -> Array:
+    """Deal the normals out in turn, so that early slots get the leading coordinates."""
+    if copies == 1:
+        return normals
+    return jnp.swapaxes(normals.reshape(-1, copies, normals.shape[-1]), 0, 1)
+
+
+def empty_basis(slots: int, rows: Rows, structure: Structure | None, dtype: Any) -> Basis:
+    terms = () if structure is None else (structure.source.terms,)
+    return Basis(jnp.zeros((*terms, slots, rows.count), dtype), jnp.zeros((), jnp.int32))
+
+
+def by_term(
+    respond: Callable[..., tuple[Array, Carry]],
+    structure: Structure | None,
+    memories: tuple[Any, ...],
+    noises: tuple[Array, ...],
+    message: Array,
+) -> tuple[Array, Carry]:
+    """`respond(*memories, *noises, message)` for each term's plain matrix, and their sum."""
+    if structure is None:
+        return respond(*memories, *noises, message)
+    axes = jax.tree.map(lambda x: 0 if x.ndim else None, memories)
+    shared = [0 if noise.ndim == 3 else None for noise in noises]
+    parts, memory = jax.vmap(respond, (*axes, *shared, 0), (0, axes[0]))(
+        *memories, *noises, structure.source.spread(message, half=True)
+    )
+    return structure.target.combine(parts, half=True), memory
 
 
 def by_column(

@@ -11,13 +11,20 @@ g_i, except along each earlier p_j, where the transpose has settled it already:
 So the noise is never rewritten, and only the small matrices of these means are kept.
 """
 
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.transports.basis import Basis
-from gamp_jax.engine.transports.gaussian import AbstractGaussian, by_column
-from gamp_jax.engine.vertex import Edge, reverse
+from gamp_jax.engine.transports.gaussian import AbstractGaussian, by_column, by_term
+from gamp_jax.engine.vertex import Edge, Rows, reverse
 from gamp_jax.numerics import contract
 
 
@@ -31,41 +38,91 @@ class Revealed(eqx.Module):
     """The coefficient of p_j in the response to q_i."""
 
 
-Memory = dict[Edge, Revealed]
+Memory = dict[Any, Revealed]
 
 
 class Lazy(AbstractGaussian):
-    def remember(self, bases: dict[Edge, Basis]) -> Memory:
-        memory = {}
-        for edge, basis in bases.items():
-            opposite, taught = self.noise[reverse(edge)], dict(self.taught).get(edge, 0)
-            zeros = jnp.zeros((len(basis.directions), len(opposite)), opposite.dtype)
-            overlaps = self.instance.rows[edge[0]].project(opposite, basis.directions[:taught].T)
-            memory[edge] = Revealed(basis, zeros.at[:taught].set(overlaps.T), zeros)
-        return memory
+    def prepare(
+        self, network: Network, bases: dict[Any, Basis], draws: Draws
+    ) -> tuple[Self, Memory]:
+        noise, bases, memory = dict(self.noise), dict(bases), {}
+        for edge in filter(self._is_mirrored, network.edges):
+            noise[_mirror(edge)] = draws.normals(edge[0], bases[edge].slots)
+            bases[_mirror(edge)] = bases[edge]
+        for wire, basis in bases.items():
+            opposite, taught = noise[self._opposite(wire)], dict(self.taught).get(wire, 0)
+            shape = (*basis.directions.shape[:-1], opposite.shape[-2])
+            zeros, known = jnp.zeros(shape, opposite.dtype), basis.first(taught).directions
+            overlaps = jnp.einsum("...ir,...jr->...ij", known, opposite, precision="highest")
+            overlaps = zeros.at[..., :taught, :].set(overlaps / opposite.shape[-1])
+            memory[wire] = Revealed(basis, overlaps, zeros)
+        return replace(self, noise=noise), memory
 
     def send(self, memory: Memory, edge: Edge, message: Array, echo: Array) -> tuple[Array, Memory]:
-        source, target = (self.instance.rows[vertex] for vertex in edge)
-        is_loop = edge == reverse(edge)
+        structure = self.structures.get(edge)
+        response, memory = self._respond(memory, edge, structure, message)
+        if structure is not None and self._is_mirrored(edge):
+            mirrored, memory = self._respond(memory, _mirror(edge), structure.reversed(), message)
+            response = (response + mirrored) / 2**0.5
+        return self.field(edge, message, response) - echo, memory
 
-        def query(known: Revealed, vector: Array) -> tuple[Revealed, Array]:
-            opposite, slot = known if is_loop else memory[reverse(edge)], known.basis.next_slot()
-            basis, coordinates, direction = known.basis.absorb(vector, source)
-            overlap = source.project(self.noise[reverse(edge)], direction)
-            correction = (source.count / target.count) ** 0.5 * overlap
-            correction -= jnp.sum(jnp.where(slot[None, :], opposite.overlaps, 0), axis=1)
-            is_earlier = jnp.arange(len(overlap), dtype=jnp.int32) < opposite.basis.filled
-            correction = jnp.where(is_earlier, correction, 0)
-            if is_loop:  # A symmetric matrix has twice the variance on its diagonal.
-                correction = jnp.where(slot, (2**0.5 - 1) * overlap, correction)
-            known = Revealed(
-                basis,
-                jnp.where(slot[:, None], overlap[None, :], known.overlaps),
-                jnp.where(slot[:, None], correction[None, :], known.corrections),
-            )
-            directions = (basis if is_loop else opposite.basis).directions
-            settled = contract(contract(coordinates, known.corrections), directions)
-            return known, contract(coordinates, self.noise[edge]) + settled
+    def _is_mirrored(self, edge: Edge) -> bool:
+        """A loop of several terms is (B + Bᵀ)/√2, and Bᵀ needs a wire of its own."""
+        structure = self.structures.get(edge)
+        return edge == reverse(edge) and structure is not None and structure.source.terms > 1
 
-        response, known = by_column(query, memory[edge], message)
-        return self.field(edge, message, response) - echo, memory | {edge: known}
+    def _opposite(self, wire: Any) -> Any:
+        if len(wire) > 2:
+            return wire[:2]
+        return _mirror(wire) if self._is_mirrored(wire) else reverse(wire)
+
+    def _respond(
+        self, memory: Memory, wire: Any, structure: Structure | None, message: Array
+    ) -> tuple[Array, Memory]:
+        source, target = (self.instance.rows[vertex] for vertex in wire[:2])
+        back = self._opposite(wire)
+
+        def respond(
+            known: Revealed, opposite: Revealed, noise: Array, opposite_noise: Array, message: Array
+        ) -> tuple[Array, Revealed]:
+            other = None if back == wire else opposite
+            query = partial(_query, source, target, other, noise, opposite_noise)
+            return by_column(query, known, message)
+
+        memories, noises = (memory[wire], memory[back]), (self.noise[wire], self.noise[back])
+        response, known = by_term(respond, structure, memories, noises, message)
+        return response, memory | {wire: known}
+
+
+def _mirror(loop: Edge) -> Any:
+    return (*loop, "mirror")
+
+
+def _query(
+    source: Rows,
+    target: Rows,
+    opposite: Revealed | None,
+    noise: Array,
+    opposite_noise: Array,
+    known: Revealed,
+    vector: Array,
+) -> tuple[Revealed, Array]:
+    """Apply the matrix to one vector. With no `opposite` the matrix is symmetric."""
+    other, slot = opposite or known, known.basis.next_slot()
+    basis, coordinates, direction = known.basis.absorb(vector, source)
+    overlap = source.project(opposite_noise, direction)
+    correction = (source.count / target.count) ** 0.5 * overlap
+    correction -= jnp.sum(jnp.where(slot[None, :], other.overlaps, 0), axis=1)
+    is_earlier = jnp.arange(len(overlap), dtype=jnp.int32) < other.basis.filled
+    correction = jnp.where(is_earlier, correction, 0)
+    if opposite is None:  # A symmetric matrix has twice the variance on its diagonal.
+        correction = jnp.where(slot, (2**0.5 - 1) * overlap, correction)
+    known = Revealed(
+        basis,
+        jnp.where(slot[:, None], overlap[None, :], known.overlaps),
+        jnp.where(slot[:, None], correction[None, :], known.corrections),
+    )
+    settled = contract(
+        contract(coordinates, known.corrections), (opposite or known).basis.directions
+    )
+    return known, contract(coordinates, noise) + settled

@@ -1,0 +1,80 @@
+"""Posteriors by quadrature, for factors with no closed form."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from gamp_jax.quadrature import legendre
+
+LogDensity = Callable[[Array], Array]
+"""Acts on nodes, [*rows, nodes], entry by entry."""
+
+_DROP = 30
+"""Mass is sought where the log-density is within this of its peak."""
+
+
+def zoom(log_density: LogDensity, low: Array, high: Array) -> tuple[Array, Array]:
+    """Narrow each row's interval to where the mass is, by up to 16⁴. It keeps separate modes."""
+    steps = lax.broadcast_to_rank(jnp.linspace(0, 1, 33, dtype=low.dtype), low.ndim + 1)
+
+    def narrow(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        nodes, cell = low[..., None] + (high - low)[..., None] * steps, (high - low) / 32
+        logs = lax.stop_gradient(log_density(nodes))
+        logs = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
+        kept = logs >= logs.max(axis=-1, keepdims=True) - _DROP
+        first = jnp.where(kept, nodes, jnp.inf).min(axis=-1)
+        last = jnp.where(kept, nodes, -jnp.inf).max(axis=-1)
+        return jnp.maximum(first - cell, low), jnp.minimum(last + cell, high)
+
+    return lax.fori_loop(0, 4, narrow, lax.stop_gradient((low, high)))
+
+
+def split_at(low: Array, high: Array, points: list[Array]) -> Float[Array, "*rows edges"]:
+    """Edges of four equal panels, and at each of `points` that falls inside."""
+    edges = [low + (high - low) * k / 4 for k in range(5)]
+    return jnp.sort(jnp.stack(edges + [jnp.clip(p, low, high) for p in points], axis=-1), axis=-1)
+
+
+def weigh(logs: Array, weights: Array) -> tuple[Array, Array]:
+    """The log of Σ weights · exp(logs) along the last axis, and each node's share of it."""
+    logs = jnp.where(weights > 0, logs, -jnp.inf)
+    peak = lax.stop_gradient(logs.max(axis=-1, keepdims=True))
+    masses = weights * jnp.exp(logs - peak)
+    total = masses.sum(axis=-1, keepdims=True)
+    return (peak + jnp.log(total))[..., 0], masses / total
+
+
+def integrate_likelihood(
+    log_likelihood: LogDensity,
+    mean: Array,
+    variance: Array,
+    edges: Float[Array, "*rows edges"],
+    order: int,
+    is_smooth: Array | bool = True,
+) -> tuple[Array, Array]:
+    """The log-evidence and the score for z ~ N(ω, V), on panels in t = (z − ω)/√V.
+
+    The score is E[t]/√V, and by Stein's identity also the mean slope of the log-likelihood. The
+    first cancels when the likelihood is wide, and the second when it is narrow or has kinks, so
+    each row takes the one that suits it. For the second, nodes move with ω.
+    """
+    mean, deviation = mean[..., None], jnp.sqrt(jnp.broadcast_to(variance, mean.shape))[..., None]
+    fixed_mean, fixed_deviation = lax.stop_gradient((mean, deviation))
+    probes = lax.broadcast_to_rank(jnp.array([-5, -1, 0, 1, 5], mean.dtype), mean.ndim)
+    samples = lax.stop_gradient(log_likelihood(fixed_mean + fixed_deviation * probes))
+    bends = jnp.abs(samples[..., :2] + samples[..., :2:-1] - 2 * samples[..., 2:3])
+    is_wide = ((bends[..., 0] < 2.5) & (bends[..., 1] < 0.1) & is_smooth)[..., None]
+
+    t, weights = legendre(lax.stop_gradient(edges), order)
+    lag = jnp.where(is_wide, 0, mean - fixed_mean)
+    z = mean - lag + fixed_deviation * t
+    t = (fixed_deviation * t - lag) / deviation
+    logs, slopes = jax.jvp(log_likelihood, (z,), (jnp.ones_like(z),))
+    log_total, shares = weigh(logs - t**2 / 2, weights)
+    pulls = jnp.where(is_wide & (shares > 0), slopes, t / deviation)
+    log_scale = jnp.log(fixed_deviation / deviation / (2 * jnp.pi) ** 0.5)[..., 0]
+    return log_total + log_scale, jnp.sum(shares * pulls, axis=-1)

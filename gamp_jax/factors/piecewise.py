@@ -1,0 +1,254 @@
+"""Channels y = φ(z) + noise, for a piecewise-linear φ."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.factors.base import AbstractLayer
+from gamp_jax.factors.discrete import log_total, normalise
+from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
+from gamp_jax.factors.tails import cut_normal
+from gamp_jax.numerics import root
+from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
+
+_MOST_KNOTS = 31
+
+
+class Piece(NamedTuple):
+    """φ(z) = `slope` z + `intercept` from `low` to `high`, where None is no bound."""
+
+    low: Any
+    high: Any
+    slope: Any
+    intercept: Any
+
+    def at(self, z: Any) -> Any:
+        return self.slope * z + self.intercept
+
+    def cut(self, mean: Array, variance: Array) -> Any:
+        """N(`mean`, `variance`) on this piece, in units of its deviation."""
+        ends = self.low, self.high
+        return cut_normal(*(e if e is None else (e - mean) / jnp.sqrt(variance) for e in ends))
+
+    def given(self, field: Array, precision: Array, mean: Array, variance: Array) -> Any:
+        """The mean and variance of z, before the cut, when φ(z) is tilted."""
+        shrink = 1 / (1 + precision * self.slope**2 * variance)
+        pull = variance * self.slope * (field - precision * self.intercept)
+        return shrink * (mean + pull), shrink * variance
+
+
+class AbstractPiecewise(AbstractLayer):
+    variance: Array | None
+    """Of the Gaussian noise. None is no noise, for which there are exact and quicker formulas."""
+
+    @property
+    def may_be_even(self) -> bool:
+        return True
+
+    def __init__(self, variance: ArrayLike = 0.0) -> None:
+        self.variance = _noise_or_none(variance)
+
+    @abc.abstractmethod
+    def pieces(self) -> list[Piece]: ...
+
+    @property
+    def normals(self) -> int:
+        return int(self.variance is not None)
+
+    def blur(self) -> Any:
+        return 0.0 if self.variance is None else self.variance
+
+    def kinks(self) -> list[Any]:
+        return [piece.low for piece in self.pieces()[1:]]
+
+    def apply(self, z: Array) -> Array:
+        first, *others = self.pieces()
+        value = first.at(z)
+        for piece in others:
+            value = jnp.where(z >= piece.low, piece.at(z), value)
+        return value
+
+    def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
+        value = self.apply(z)
+        return value if self.variance is None else value + root(self.variance) * normals[0], None
+
+    def encode(self, y: Any) -> Array:
+        y = checks.finite("y", y)
+        if self.variance is None and not checks.is_traced((y, self)):
+            one = jnp.ones(())
+            if not checks.is_traced(possible := self._preimages(jnp.asarray(y), 0 * one, one)[0]):
+                wanted = f"values that a noiseless {type(self).__name__} can give"
+                checks.require("y", y, lambda _: np.any(possible, axis=0), wanted)
+        return y
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        if self.variance is None:
+            possible, logs, scores = self._preimages(y, mean, variance)
+            return average(normalise(possible, logs), scores)
+        noise = self._noise(y, variance)
+        return self._posterior(y / noise, 1 / noise, mean, variance)[2]
+
+    def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
+        if self.variance is None:
+            return log_total(*self._preimages(y, mean, variance)[:2])
+        return self.log_density(y, jnp.zeros_like(variance), mean, variance)
+
+    def layer(
+        self, field: Array, precision: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array]:
+        noise = 0.0 if self.variance is None else self.variance
+        shrink = 1 / (1 + precision * noise)
+        clean, spread, score = self._posterior(shrink * field, shrink * precision, mean, variance)
+        return shrink * (clean + noise * field), shrink * (noise + shrink * spread), score
+
+    def log_density(self, observed: Array, noise: Array, mean: Array, variance: Array) -> Array:
+        noise = noise if self.variance is None else noise + self.variance
+        logs = [
+            normal_log_density(observed, p.at(mean), p.slope**2 * variance + noise)
+            + p.cut(*p.given(observed / noise, 1 / noise, mean, variance)).log_mass
+            for p in self.pieces()
+        ]
+        return log_total([1.0] * len(logs), logs)
+
+    def landmarks(self, mean: Array, variance: Array) -> list[Landmark]:
+        marks = [(p.at(mean), p.slope**2 * variance) for p in self.pieces() if not _is_flat(p)]
+        return [
+            Landmark(centre, spread if self.variance is None else spread + self.variance)
+            for centre, spread in marks + [(value, 0.0) for value in self.corners()]
+        ]
+
+    def corners(self) -> list[Any]:
+        """The values of φ on either side of each knot."""
+        return [p.at(end) for p in self.pieces() for end in (p.low, p.high) if end is not None]
+
+    def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
+        if self.variance is not None:
+            return self.blurred_outcomes(jnp.zeros_like(variance), mean, variance, split)[:2]
+        deviation = jnp.sqrt(variance)
+        knots = [jnp.clip((knot - mean) / deviation, -8, 8) for knot in self.kinks()]
+        t, weights = legendre(panels([Landmark(0.0, 1.0)], mean, knots), 6, split)
+        weights *= jnp.exp(normal_log_density(t, 0.0, 1.0))
+        return self.apply(mean[:, None] + deviation * t), weights
+
+    def noise_entropy(self, power: Array) -> Array:
+        if self.variance is not None:
+            return jnp.log(2 * jnp.pi * jnp.e * self.variance) / 2
+        steepest = jnp.max(jnp.abs(jnp.array([p.slope for p in self.pieces()], power.dtype)))
+        return jnp.where(steepest > 0, -jnp.inf, steepest)
+
+    def _noise(self, y: Array, variance: Array) -> Array:
+        """The noise, kept above rounding in case it is a traced zero."""
+        precision = jnp.finfo(y.dtype)
+        rounding = (8 * precision.eps) ** 2 * (y**2 + variance) + precision.tiny**0.75
+        return jnp.maximum(jnp.asarray(self.variance), rounding)
+
+    def _posterior(
+        self, field: Array, precision: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array, Array]:
+        """The mean and variance of φ(z) when it is tilted, and the score."""
+        pieces = self.pieces()
+        uncut = [Component(1.0, p.at(mean), p.slope**2 * variance) for p in pieces]
+        logs, parts, scores = [], [], []
+        for piece, tilted in zip(pieces, tilt(uncut, field, precision), strict=True):
+            centre, spread = piece.given(field, precision, mean, variance)
+            cut, deviation = piece.cut(centre, spread), jnp.sqrt(spread)
+            logs.append(tilted.log + cut.log_mass)
+            parts.append(
+                (piece.at(centre + deviation * cut.mean), piece.slope**2 * spread * cut.variance)
+            )
+            scores.append(piece.slope * tilted.residual + deviation * cut.mean / variance)
+        shares = normalise([1.0] * len(logs), logs)
+        moments = mixture_moments([Component(s, *p) for s, p in zip(shares, parts, strict=True)])
+        return *moments, average(shares, scores)
+
+    def _preimages(
+        self, y: Array, mean: Array, variance: Array
+    ) -> tuple[list[Array], list[Array], list[Array]]:
+        """For each piece: whether it can give y with no noise, the log-evidence and the score."""
+        pieces, slack = self.pieces(), 8 * jnp.finfo(y.dtype).eps
+        flats = [jnp.equal(p.slope, 0) for p in pieces]
+        atoms = [
+            f & (jnp.abs(y - p.intercept) <= slack * jnp.abs(y))
+            for f, p in zip(flats, pieces, strict=True)
+        ]
+        on_atom = jnp.any(jnp.stack(atoms), axis=0)
+        possible, logs, scores = [], [], []
+        for piece, is_flat, atom in zip(pieces, flats, atoms, strict=True):
+            slope = jnp.where(is_flat, 1, jnp.asarray(piece.slope, y.dtype))
+            z = (y - piece.intercept) / slope
+            margin = slack * (jnp.abs(y) + jnp.abs(piece.intercept)) / jnp.abs(slope)
+            inside = ~is_flat & ~on_atom
+            inside &= True if piece.low is None else z >= piece.low - margin
+            inside &= True if piece.high is None else z <= piece.high + margin
+            log = normal_log_density(z, mean, variance) - jnp.log(jnp.abs(slope))
+            score = (z - mean) / variance
+            if not isinstance(piece.slope, float) or _is_flat(piece):
+                cut = piece.cut(mean, variance)
+                log = jnp.where(is_flat, cut.log_mass, log)
+                score = jnp.where(is_flat, cut.mean / jnp.sqrt(variance), score)
+            possible.append(inside | atom), logs.append(log), scores.append(score)  # pyright: ignore[reportUnusedExpression]
+        return possible, logs, scores
+
+
+class Abs(AbstractPiecewise):
+    """y = |z| + N(0, `variance`): real phase retrieval."""
+
+    def pieces(self) -> list[Piece]:
+        return [Piece(None, 0.0, -1.0, 0.0), Piece(0.0, None, 1.0, 0.0)]
+
+    def corners(self) -> list[Any]:
+        return [0.0]
+
+
+class ReLU(AbstractPiecewise):
+    """y = max(z, 0) + N(0, `variance`)."""
+
+    @property
+    def may_be_even(self) -> bool:
+        return False
+
+    def pieces(self) -> list[Piece]:
+        return [Piece(None, 0.0, 0.0, 0.0), Piece(0.0, None, 1.0, 0.0)]
+
+    def corners(self) -> list[Any]:
+        return [0.0]
+
+
+class PiecewiseLinear(AbstractPiecewise):
+    """y = `slopes[k]` z + `intercepts[k]` + N(0, `variance`), for z between knots k − 1 and k.
+
+    There is one more piece than there are knots. The map may jump.
+    """
+
+    knots: Array
+    slopes: Array
+    intercepts: Array
+
+    def __init__(
+        self, knots: ArrayLike, slopes: ArrayLike, intercepts: ArrayLike, variance: ArrayLike = 0.0
+    ) -> None:
+        self.knots = checks.increasing("knots", knots, _MOST_KNOTS)
+        checks.count("The number of knots", len(self.knots))
+        self.slopes = checks.vector("slopes", slopes, len(self.knots) + 1)
+        self.intercepts = checks.vector("intercepts", intercepts, len(self.knots) + 1)
+        self.variance = _noise_or_none(variance)
+
+    def pieces(self) -> list[Piece]:
+        ends = [None, *self.knots, None]
+        return [
+            Piece(*p) for p in zip(ends[:-1], ends[1:], self.slopes, self.intercepts, strict=True)
+        ]
+
+
+def _noise_or_none(variance: ArrayLike) -> Array | None:
+    noise = checks.non_negative("variance", variance)
+    return noise if checks.is_traced(noise) or noise > 0 else None
+
+
+def _is_flat(piece: Piece) -> bool:
+    """Whether the piece is known to be flat before any tracing."""
+    return isinstance(piece.slope, float) and piece.slope == 0

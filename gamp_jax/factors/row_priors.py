@@ -1,0 +1,168 @@
+"""Laws of the rows of a signal with q columns. The precision is one q×q matrix."""
+
+import abc
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from gamp_jax import checks
+from gamp_jax.factors.base import AbstractPrior
+from gamp_jax.factors.discrete import choose, log_total, normalise
+from gamp_jax.factors.mixture import AbstractMixturePrior, Component
+from gamp_jax.numerics import add_to_diagonal, contract, root, working_dtype
+
+_MOST_COMPONENTS = 64
+
+
+class AbstractRowMixture(AbstractPrior):
+    """A mixture of Gaussians with diagonal covariances; means and variances have length q."""
+
+    @abc.abstractmethod
+    def components(self) -> list[Component]: ...
+
+    @property
+    def normals(self) -> int:
+        return (self.columns or 0) + 1
+
+    def moments(self) -> tuple[Array, Array]:
+        dtype, count = working_dtype(self), self.columns or 0
+        mean, covariance = self.posterior(
+            jnp.zeros((1, count), dtype), jnp.zeros((count, count), dtype)
+        )
+        return mean[0], covariance[0]
+
+    def posterior(
+        self, field: Float[Array, "rows q"], precision: Float[Array, "q q"]
+    ) -> tuple[Float[Array, "rows q"], Float[Array, "rows q q"]]:
+        components = self.components()
+        widest = lax.stop_gradient(jnp.max(jnp.stack([c.variance for c in components])))
+        reference = jnp.linalg.inv(add_to_diagonal(widest * precision, 1))
+        logs, means, covariances = [], [], []
+        for _, mean, variance in components:
+            # As for scalars, the log-evidence is relative to that of the widest Gaussian.
+            stretch = add_to_diagonal(variance[:, None] * precision, 1)
+            shrink, offset = jnp.linalg.inv(stretch), field - contract(mean, precision)[None]
+            left = contract(offset, shrink) * (variance - widest)[None]
+            log = jnp.sum(left * contract(offset, reference), axis=1)
+            log += contract(offset + field, contract(reference, mean))
+            logs.append((log - jnp.linalg.slogdet(stretch)[1]) / 2)
+            covariances.append(shrink * variance[None])
+            means.append(mean[None] + contract(offset, covariances[-1]))
+        shares = [s[:, None] for s in normalise([c.weight for c in components], logs)]
+        mean = jnp.asarray(sum(s * m for s, m in zip(shares, means, strict=True)))
+        covariance = sum(
+            s[:, None] * (c[None] + (m - mean)[:, None] * (m - mean)[:, :, None])
+            for s, m, c in zip(shares, means, covariances, strict=True)
+        )
+        return mean, jnp.asarray(covariance)
+
+    def log_density(self, observed: Float[Array, "rows q"], noise: Float[Array, "q q"]) -> Array:
+        components = self.components()
+        logs = [
+            jax.scipy.stats.multivariate_normal.logpdf(
+                observed - mean[None], jnp.zeros_like(observed), noise + jnp.diag(variance)
+            )
+            for _, mean, variance in components
+        ]
+        return log_total([c.weight for c in components], logs)
+
+    def draw(self, normals: Array, weighted: bool) -> tuple[Array, Array | None]:
+        probabilities, means, variances = zip(*self.components(), strict=True)
+        index, weights = choose(normals[0], probabilities, weighted)
+        means, variances = (jnp.stack(x).astype(normals.dtype)[index] for x in (means, variances))
+        return means + root(variances) * normals[1:].T, weights
+
+
+class RowSparse(AbstractRowMixture):
+    """A row of `columns` entries is N(0, `variance` I) with probability `rho`, and otherwise 0."""
+
+    rho: Array
+    variance: Array
+    width: int = eqx.field(static=True)
+
+    def __init__(self, rho: ArrayLike, columns: int, variance: ArrayLike = 1.0) -> None:
+        self.rho = checks.fraction("rho", rho)
+        self.variance = checks.positive("variance", variance)
+        self.width = checks.count("columns", columns)
+
+    @property
+    def columns(self) -> int:
+        return self.width
+
+    def components(self) -> list[Component]:
+        zeros = jnp.zeros(self.width, working_dtype(self))
+        return [
+            Component(1 - self.rho, zeros, zeros),
+            Component(self.rho, zeros, zeros + self.variance),
+        ]
+
+
+class OneHot(AbstractRowMixture):
+    """Row k of the identity, with probability `probabilities[k]`: membership of a community.
+
+    A whole number stands for that many equally likely communities.
+    """
+
+    probabilities: Array
+
+    def __init__(self, probabilities: int | ArrayLike) -> None:
+        if isinstance(probabilities, int):
+            count = checks.count("The number of communities", probabilities, least=2)
+            self.probabilities = checks.probabilities("probabilities", None, count)
+        else:
+            self.probabilities = checks.probabilities("probabilities", probabilities)
+        checks.vector("probabilities", self.probabilities, most=_MOST_COMPONENTS)
+
+    @property
+    def columns(self) -> int:
+        return len(self.probabilities)
+
+    def components(self) -> list[Component]:
+        identity = jnp.eye(self.columns, dtype=working_dtype(self))
+        return [
+            Component(p, row, 0 * row) for p, row in zip(self.probabilities, identity, strict=True)
+        ]
+
+
+class Independent(AbstractRowMixture):
+    """A row of `columns` independent entries from `prior`, a mixture of Gaussians and atoms."""
+
+    prior: AbstractMixturePrior
+    width: int = eqx.field(static=True)
+
+    def __init__(self, prior: AbstractPrior, columns: int) -> None:
+        if not isinstance(prior, AbstractMixturePrior):
+            raise TypeError(
+                f"With columns, a prior must be a mixture of Gaussians and atoms, and "
+                f"{type(prior).__name__} is not."
+            )
+        self.prior, self.width = prior, checks.count("columns", columns)
+        if (count := len(prior.components()) ** self.width) > _MOST_COMPONENTS:
+            raise ValueError(
+                f"{self.width} columns of {type(prior).__name__} make {count} components, and the "
+                f"limit is {_MOST_COMPONENTS}."
+            )
+
+    @property
+    def columns(self) -> int:
+        return self.width
+
+    def components(self) -> list[Component]:
+        dtype, rows = working_dtype(self), []
+        for entries in itertools.product(self.prior.components(), repeat=self.width):
+            weights, means, variances = (jnp.array(x, dtype) for x in zip(*entries, strict=True))
+            rows.append(Component(jnp.prod(weights), means, variances))
+        return rows
+
+
+def with_columns(prior: AbstractPrior, columns: int | None) -> AbstractPrior:
+    """`prior` as a law of rows with this many columns."""
+    if columns is None or prior.columns == columns:
+        return prior
+    if prior.columns is not None:
+        raise ValueError(f"The prior's rows have {prior.columns} columns, not {columns}.")
+    return Independent(prior, columns)

@@ -1,0 +1,143 @@
+"""A chain of vertices as a network: a signal, hidden layers, then observations or a spike."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gamp_jax.engine.network import Message, Network, Plant, RandomMatrix, Spectral
+from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
+from gamp_jax.factors.base import AbstractChannel, AbstractPrior
+from gamp_jax.models.base import Readout
+from gamp_jax.models.metrics import estimate_metrics
+from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
+from gamp_jax.numerics import working_dtype
+
+WARM_UP = 150
+_CENTRED = 0.03
+"""A mean below this many deviations gives too weak a start, and at finite size no sure sign."""
+
+
+class Chain(eqx.Module):
+    source: Source
+    hidden: tuple[Hidden, ...]
+    end: Output | Source | None
+    """The observations, the other side of a rectangular spike, or None for a symmetric one."""
+
+    @property
+    def unknowns(self) -> tuple[AbstractUnknown, ...]:
+        return (self.source, *self.hidden, *([self.end] if isinstance(self.end, Source) else []))
+
+    @property
+    def edges(self) -> list[Edge]:
+        """In the teacher's direction: one for each matrix."""
+        names = [vertex.name for vertex in (self.source, *self.hidden)]
+        return list(pairwise([*names, self.end.name if self.end else names[-1]]))
+
+    def network(
+        self,
+        matrices: Sequence[RandomMatrix],
+        laws: Sequence[Any],
+        columns: int | None = None,
+        warm_up: int = WARM_UP,
+    ) -> Network:
+        """`laws` are the teacher's, one for each vertex; none if there is no teacher."""
+        vertices = [v for v in (self.source, *self.hidden, self.end) if v is not None]
+        backward = [reverse(edge) for edge in self.edges[::-1] if edge != reverse(edge)]
+        teacher = [
+            Plant(law, v.name, getattr(v, "parent", None), isinstance(v, Output))
+            for law, v in zip(laws, vertices, strict=bool(laws))
+        ]
+        return Network(
+            rules={edge: rule for vertex in vertices for edge, rule in vertex.rules().items()},
+            matrices=dict(zip(self.edges, matrices, strict=True)),
+            phases=tuple((edge,) for edge in self.edges + backward),
+            first_messages={self.edges[0]: self._first_message(columns)},
+            teacher=tuple(teacher),
+            spectral=self._spectral(warm_up),
+            columns=tuple((edge, columns) for edge in self.edges + backward if columns),
+            estimates=(self.edges[0],),
+        )
+
+    def layers(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], ...]:
+        """The errors of each unknown."""
+        active, nudged = self._symmetry() or (False, False)
+        layers = []
+        for vertex in self.unknowns:
+            at = view[vertex.name]
+            estimate = at.message[vertex.child] if vertex is self.source else vertex.estimate(at)
+            student = vertex.student if isinstance(vertex, Source) else None
+            layers.append(estimate_metrics(at, estimate, active | nudged, student))
+        return tuple(layers)
+
+    def readouts(self, view: dict[Vertex, At]) -> list[Readout]:
+        readouts = [Readout(*vertex.posterior(view[vertex.name])) for vertex in self.unknowns]
+        # The source's last message is its estimate, and a user's denoiser need not run again.
+        estimate = view[self.source.name].message[self.source.child]
+        return [Readout(estimate, readouts[0].variance), *readouts[1:]]
+
+    def _first_message(self, columns: int | None) -> Message:
+        if isinstance(self.source.student, AbstractPrior):
+            return Message(*self.source.student.moments())
+        return Message(jnp.zeros(()), jnp.zeros((columns, columns) if columns else ()))
+
+    def _symmetry(self) -> tuple[Array, Array] | None:
+        """Whether the start is a fixed point for all unknowns, or else for some; None if never."""
+        prior, end = self.source.student, self.end
+        even_end = not isinstance(end, Output) or (
+            isinstance(end.student, AbstractChannel) and end.student.may_be_even
+        )
+        even_layers = any(layer.channel.may_be_even for layer in self.hidden)
+        if not isinstance(prior, AbstractPrior) or not (even_end or even_layers):
+            return None
+        blind, stuck = _is_centred(prior), jnp.array(False)
+        probes = jnp.array([0.3, 1.1, 2.7], working_dtype(self))
+        zeros, ones = 0 * probes, 0 * probes + 1
+        for layer in self.hidden:
+            stuck |= blind & _vanishes(layer.channel.layer(probes, ones, zeros, ones)[2])
+            blind &= _vanishes(layer.channel.layer(zeros, zeros, zeros, ones)[0])
+        if isinstance(end, Source):
+            blind &= _is_centred(end.student)
+        elif end is not None:
+            blind &= even_end and _vanishes(
+                end.student.score(_probe_outputs(end.student, probes), zeros, ones)
+            )
+        # Columns with equal means, such as communities, are symmetric under exchange.
+        return blind, ~blind & (stuck | (prior.columns is not None))
+
+    def _spectral(self, warm_up: int) -> Spectral | None:
+        if (symmetry := self._symmetry()) is None:
+            return None
+        odd_moments = {
+            (vertex.name, vertex.child): _odd_moments(vertex.student)
+            for vertex in self.unknowns
+            if isinstance(vertex, Source) and vertex.student.columns is None
+        }
+        variance = jnp.mean(jnp.diag(jnp.atleast_2d(self.source.student.moments()[1])))
+        return Spectral(*symmetry, variance, odd_moments, self.edges[0], warm_up)
+
+
+def _is_centred(prior: AbstractPrior) -> Array:
+    mean, variance = prior.moments()
+    return jnp.sum(mean**2) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
+
+
+def _vanishes(values: Array) -> Array:
+    return jnp.all(jnp.abs(values) < 1e-5)
+
+
+def _probe_outputs(channel: Any, z: Array) -> Array:
+    if getattr(channel, "sample", True) is None:  # A likelihood with no way to draw from it.
+        return z
+    return channel.draw(jnp.zeros((channel.normals, len(z)), z.dtype), z, False)[0]
+
+
+def _odd_moments(prior: AbstractPrior) -> tuple[Array, Array]:
+    mean, variance = prior.moments()
+    zero = jnp.zeros_like(variance)
+    _, third = jax.jvp(lambda field: prior.posterior(field, zero)[1], (zero,), (zero + 1,))
+    return mean / jnp.sqrt(variance), third / variance**1.5

@@ -1,0 +1,134 @@
+"""Multilayer estimation, y = φ_L(A_L … φ_1(A_1 x)), as a chain."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, ClassVar
+
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.engine.ensembles import Independent
+from gamp_jax.engine.instance import Instance
+from gamp_jax.engine.network import Network, RandomMatrix
+from gamp_jax.engine.structure import Full
+from gamp_jax.engine.transports.explicit import Link
+from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
+from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
+from gamp_jax.models.base import AbstractModel, Problem, Readout
+from gamp_jax.models.chain import Chain
+from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.models.observing import known_truth, observations, observed_link
+from gamp_jax.models.vertices import Hidden, Output, Source
+
+
+class Multilayer(AbstractModel):
+    """x has independent entries from `prior`, and each layer applies a matrix and a channel.
+
+    Each matrix has entries N(0, 1/its number of columns). The student is Bayes-optimal. The
+    vertices are `"signal"`, `"layer 1"`, `"layer 2"`, … and `"output"`.
+
+    Args:
+        layers: for each, (output dimension/input dimension, channel), and optionally an ensemble.
+    """
+
+    prior: AbstractPrior
+    alphas: tuple[ArrayLike, ...]
+    channels: tuple[Any, ...]
+    ensembles: tuple[Independent, ...]
+    signal: ClassVar[Vertex] = SIGNAL
+
+    def __init__(self, prior: AbstractPrior, layers: Sequence[Sequence[Any]]) -> None:
+        checks.instance("prior", prior, AbstractPrior, "a prior")
+        checks.count("The number of layers", len(layers))
+        if prior.columns is not None:
+            raise ValueError("A multilayer model takes a prior of numbers, not of rows.")
+        complete = []
+        for number, layer in enumerate(layers, start=1):
+            if not isinstance(layer, Sequence) or len(layer) not in (2, 3):
+                raise TypeError(
+                    f"Layer {number} must be (ratio, channel) or (ratio, channel, ensemble)."
+                )
+            ratio, channel, ensemble = (*layer, Independent())[:3]
+            checks.positive(f"The ratio of layer {number}", ratio)
+            checks.instance(f"The channel of layer {number}", channel, AbstractChannel, "a channel")
+            checks.instance(f"The ensemble of layer {number}", ensemble, Independent, "an ensemble")
+            if any(isinstance(getattr(ensemble, side, None), Full) for side in ("rows", "columns")):
+                raise ValueError(f"Layer {number} may have diagonal covariances only.")
+            complete.append((ratio, channel, ensemble))
+        self.prior = prior
+        self.alphas, self.channels, self.ensembles = zip(*complete, strict=True)
+        check_hidden(self.channels[:-1])
+
+    @property
+    def is_bayes_optimal(self) -> bool:
+        return True
+
+    def observe(
+        self, matrices: Sequence[ArrayLike], y: ArrayLike, truth: ArrayLike | None = None
+    ) -> Problem:
+        """Pair the model with its matrices, first layer first, and the last layer's output."""
+        links, rows = self.observe_layers(matrices, OUTPUT)
+        y = observations(self.channels[-1], y, list(links.values())[-1])
+        checks.shape("y", y, (None,))
+        truths = known_truth(SIGNAL, truth, (rows[SIGNAL].count,))
+        return Problem(self, links, Instance(rows, {OUTPUT: y}, truths))
+
+    def observe_layers(
+        self, matrices: Sequence[ArrayLike], last: Vertex
+    ) -> tuple[dict[Edge, Link], dict[Vertex, Rows]]:
+        if len(matrices) != len(self.alphas):
+            raise ValueError(f"Give {len(self.alphas)} matrices, one a layer, not {len(matrices)}.")
+        names, links, rows = self.names(last), {}, {}
+        for index, (values, ensemble) in enumerate(zip(matrices, self.ensembles, strict=True)):
+            name, (below, above) = f"The matrix of layer {index + 1}", names[index : index + 2]
+            link = links[below, above] = observed_link(name, values, ensemble)
+            rows[above], size = Rows(link.matrix.shape[0]), link.matrix.shape[1]
+            if rows.setdefault(below, Rows(size)).count != size:
+                raise ValueError(f"{name} must have {rows[below].count} columns, not {size}.")
+        return links, rows
+
+    def names(self, last: Vertex) -> list[Vertex]:
+        return [SIGNAL, *(f"layer {number}" for number in range(1, len(self.alphas))), last]
+
+    def sizes(self) -> dict[Vertex, Any]:
+        sizes = accumulate(self.alphas, lambda size, ratio: size * ratio, initial=1.0)  # pyright: ignore[reportOperatorIssue]
+        return dict(zip(self.names(OUTPUT), sizes, strict=True))
+
+    def ratios(self) -> list[Any]:
+        return list(self.alphas)
+
+    def random_matrices(self, sizes: Sequence[Any]) -> list[RandomMatrix]:
+        return [
+            RandomMatrix(1 / size, None, e) for size, e in zip(sizes, self.ensembles, strict=False)
+        ]
+
+    def hidden(self, names: Sequence[Vertex]) -> tuple[Hidden, ...]:
+        """The vertices between the first of `names` and the last."""
+        neighbours = zip(names[1:], names[2:], names, self.channels, strict=False)
+        return tuple(Hidden(*parts) for parts in neighbours)
+
+    def network(self) -> Network:
+        matrices = self.random_matrices(list(self.sizes().values()))
+        return self._chain().network(matrices, [self.prior, *self.channels])
+
+    def metrics(
+        self, view: dict[Vertex, At]
+    ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
+        layers = self._chain().layers(view)
+        return layers[0], layers
+
+    def readout(self, view: dict[Vertex, At]) -> Readout:
+        layers = self._chain().readouts(view)
+        return replace(layers[0], layers=tuple(layers))
+
+    def _chain(self) -> Chain:
+        names, blocks = self.names(OUTPUT), self.ensembles[-1].blocks()[1]
+        output = Output(OUTPUT, names[-2], self.channels[-1], None, True, blocks)
+        return Chain(Source(SIGNAL, names[1], self.prior), self.hidden(names), output)
+
+
+def check_hidden(channels: Sequence[Any]) -> None:
+    for number, channel in enumerate(channels, start=1):
+        if not isinstance(channel, AbstractLayer):
+            raise TypeError(f"Layer {number} is hidden, which {type(channel).__name__} cannot be.")

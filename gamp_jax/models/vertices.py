@@ -1,0 +1,198 @@
+"""The rules of the three kinds of vertex that the models are made of."""
+
+import abc
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gamp_jax.engine.rules import Rule, as_rule
+from gamp_jax.engine.structure import Diagonal, Full, block_of_row
+from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.factors import channels, priors
+from gamp_jax.factors.base import (
+    AbstractChannel,
+    AbstractInput,
+    AbstractLayer,
+    AbstractOutput,
+    AbstractPenalty,
+    AbstractPrior,
+)
+from gamp_jax.factors.coupled import coupled_step
+from gamp_jax.numerics import contract, divide, root, times_rows
+
+
+class AbstractUnknown(eqx.Module):
+    """A vertex whose value is estimated. Its `child` sends it a tilt."""
+
+    name: Vertex = eqx.field(static=True)
+    child: Vertex = eqx.field(static=True)
+    snr: Array | None = eqx.field(default=None, kw_only=True)
+    """Set if the tilt comes from a spiked matrix, and not from a layer's score."""
+
+    @abc.abstractmethod
+    def rules(self) -> dict[Edge, Rule]: ...
+
+    @abc.abstractmethod
+    def posterior(self, at: At) -> tuple[Array, Array | None]:
+        """The estimate, and its variance if it has one."""
+
+    def estimate(self, at: At) -> Array:
+        return self.posterior(at)[0]
+
+    def tilt(self, at: At) -> tuple[Array, Array]:
+        """The field (B) and the precision (a)."""
+        if self.snr is not None:
+            return root(self.snr) * at.x[self.child], self.snr * at.variance[self.child]
+        field, precision = at.x[self.child], -at.onsager[self.child]
+        # Where a likelihood is not log-concave, a finite sample can give a precision below 0.
+        return field, precision if field.ndim == 2 else jnp.where(precision < 0, 0, precision)
+
+
+class Source(AbstractUnknown):
+    """A signal, with a prior, a penalty or a denoiser function."""
+
+    student: Any
+    covariances: Full | None = None
+    """Of the matrix's columns, if they are correlated."""
+
+    def rules(self) -> dict[Edge, Rule]:
+        declared = self.student
+        if isinstance(declared, AbstractInput):
+            declared = Rule(self.estimate, True, declared.regularity, symmetric=True)
+        declared = as_rule(declared)
+        rowwise = declared.rowwise and self.covariances is None
+        return {(self.name, self.child): replace(declared, function=self.estimate, rowwise=rowwise)}
+
+    def posterior(self, at: At) -> tuple[Array, Array | None]:
+        (field, precision), student, side = self.tilt(at), self.student, self.covariances
+        variance = at.variance[self.child]
+        if side is not None:
+            if isinstance(student, AbstractPenalty | priors.Gaussian):
+                return _correlated_step(student, side, field, precision), None
+            # Undo the covariance, which leaves the signal plus correlated noise.
+            inverse = jnp.linalg.inv(side.covariances[0])
+            spread = Diagonal(jnp.diagonal(inverse)[None]).by_row(len(field))[0]
+            field = Full(inverse[None], side.roots, side.norms).spread(field)[0] / spread
+            precision, variance = precision / spread, variance / spread
+        if isinstance(student, AbstractPrior):
+            return student.posterior(field, precision)
+        if isinstance(student, AbstractPenalty):
+            return student.denoise(field, precision), None
+        if field.ndim == 2:
+            gain = jnp.linalg.inv(precision)
+            arguments = contract(field, gain), contract(contract(gain.T, variance), gain)
+        else:
+            gain = divide(1, precision)
+            arguments = gain * field, gain * variance * gain
+        return as_rule(student).function(*arguments), None
+
+
+class Hidden(AbstractUnknown):
+    """A layer's output, known from the layer below and from what lies above."""
+
+    parent: Vertex = eqx.field(static=True)
+    channel: AbstractLayer
+
+    def rules(self) -> dict[Edge, Rule]:
+        functions = {self.child: self.estimate, self.parent: self.score}
+        return {(self.name, to): Rule(f, True, "smooth") for to, f in functions.items()}
+
+    def posterior(self, at: At) -> tuple[Array, Array]:
+        return self._layer(at)[:2]
+
+    def score(self, at: At) -> Array:
+        return self._layer(at)[2]
+
+    def _layer(self, at: At) -> tuple[Array, Array, Array]:
+        mean = at.x[self.parent]
+        variance = self.channel.usable_variance(mean, at.onsager[self.parent], at)
+        return self.channel.layer(*self.tilt(at), mean, variance)
+
+
+class Output(eqx.Module):
+    """The observations, with a channel or a loss."""
+
+    name: Vertex = eqx.field(static=True)
+    parent: Vertex = eqx.field(static=True)
+    student: AbstractOutput
+    covariances: Full | None = None
+    """Of the matrix's rows, if they are correlated."""
+    is_believed: bool = eqx.field(static=True, default=False)
+    """Whether the student takes its model for the truth, so that the residual measures V."""
+    blocks: int = eqx.field(static=True, default=1)
+    """Of rows that share a variance."""
+
+    def rules(self) -> dict[Edge, Rule]:
+        rule = Rule(self.score, self.covariances is None, self.student.regularity)
+        return {(self.name, self.parent): rule}
+
+    def score(self, at: At) -> Array:
+        return self.score_of(at, at.data, at.x[self.parent])
+
+    def score_of(self, at: At, y: Array, mean: Array) -> Array:
+        student, variance = self.student, at.onsager[self.parent]
+        if mean.ndim == 2:
+            return student.row_score(y, mean, variance, at)
+        if isinstance(student, channels.Gaussian):
+            if self.is_believed and self.covariances is None:
+                variance = self._residual_variance(at, student.variance)
+        elif isinstance(student, AbstractChannel):
+            # A student with no prior starts from zero, and knows no variance yet.
+            is_blind = (at.step == 0) & (variance == 0)
+            variance = jnp.where(is_blind, at.mean(jnp.nan_to_num(y) ** 2), variance)
+        variance = student.usable_variance(mean, variance, at)
+        if (side := self.covariances) is None:
+            return student.score(y, mean, variance)
+        # The step with covariance V C is a fixed point of steps with the variance of its norm.
+        return coupled_step(
+            lambda field, bound: student.score(y, -field, bound),
+            None,
+            -mean,
+            lambda score: variance * side.spread(score)[0],
+            variance * side.norms[0],
+        )
+
+    def fitted(self, at: At) -> Array:
+        """The proximal point, which is A x̂ at a fixed point."""
+        score, variance = at.message[self.parent], at.onsager[self.parent]
+        if self.covariances is not None:
+            score = self.covariances.spread(score)[0]
+        return at.x[self.parent] + (
+            times_rows(score, variance) if score.ndim == 2 else variance * score
+        )
+
+    def _residual_variance(self, at: At, noise: Array) -> Array:
+        """V as the residual measures it while the run moves, and as the model states it at the end.
+
+        The two agree at infinite size. At small size the model's V can shrink faster than the
+        error, and the run blows up; but a run that ended on the residual would ignore the noise.
+        """
+        squares = (at.data - at.x[self.parent]) ** 2
+        residual = at.mean(squares)
+        moving = jnp.minimum(divide(10 * at.change[self.parent], residual), 1)
+        if self.blocks > 1:
+            block = block_of_row(at.rows.count, self.blocks)
+            members = jax.nn.one_hot(block, self.blocks, dtype=squares.dtype)
+            residual = at.hold(at.rows.gram(squares, members) / at.rows.mean(members))[block]
+        return (1 - moving) * at.onsager[self.parent] + moving * jnp.maximum(residual - noise, 0)
+
+
+def _correlated_step(
+    student: AbstractPenalty | priors.Gaussian, side: Full, field: Array, precision: Array
+) -> Array:
+    """The student's step when the precision is Σ_t covariance_t ⊗ precision_t."""
+    precisions = precision[None] if side.terms == 1 else precision
+
+    def apply(weights: Array) -> Array:
+        return side.combine(jax.vmap(lambda p: contract(weights, p, weights.ndim - 1))(precisions))
+
+    sizes = jnp.abs(precisions) if field.ndim == 1 else jnp.abs(precisions).sum(axis=2).max(axis=1)
+    bound = contract(side.norms, sizes)
+    if isinstance(student, priors.Gaussian):
+        field = field + student.mean / student.variance
+        return coupled_step(jnp.divide, 1 / student.variance, field, apply, bound)
+    return coupled_step(student.shrink, student.curvature(), field, apply, bound)

@@ -1,0 +1,54 @@
+"""Composite Gauss-Legendre rules, on panels that follow an integrand's features."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from gamp_jax.numerics import root
+
+_COARSE = (-8, -5, -3, -1.5, 0, 1.5, 3, 5, 8)
+_FINE = tuple(range(-8, 9))
+
+
+class Landmark(NamedTuple):
+    """Something that happens around `centre`, within a few times √`variance`."""
+
+    centre: ArrayLike
+    variance: ArrayLike
+
+
+def legendre(edges: Float[Array, "*rows edges"], order: int, split: int = 1) -> tuple[Array, Array]:
+    """Nodes and weights, [*rows, nodes], with each panel cut into `split` rules of `order` nodes."""
+    nodes, weights = np.polynomial.legendre.leggauss(order)
+    nodes = ((np.arange(split)[:, None] + (nodes + 1) / 2) / split).ravel()
+    weights = np.tile(weights / 2 / split, split)
+    nodes, weights = (
+        lax.broadcast_to_rank(jnp.asarray(x, edges.dtype), edges.ndim + 1) for x in (nodes, weights)
+    )
+    widths, shape = jnp.diff(edges)[..., None], (*edges.shape[:-1], -1)
+    return (edges[..., :-1, None] + widths * nodes).reshape(shape), (widths * weights).reshape(
+        shape
+    )
+
+
+def panels(
+    landmarks: Sequence[Landmark], like: Array, kinks: Sequence[ArrayLike] = (), fine: bool = False
+) -> Float[Array, "*rows edges"]:
+    """Edges out to 8 deviations either side of each landmark, and at each kink. `like`: [*rows]."""
+    steps = jnp.asarray(_FINE if fine else _COARSE, like.dtype)
+    steps = lax.broadcast_to_rank(steps, like.ndim + 1)
+    edges = [jnp.full_like(like, kink)[..., None] for kink in kinks]
+    for centre, variance in landmarks:
+        centre, variance = (jnp.full_like(like, x)[..., None] for x in (centre, variance))
+        edges.append(centre + root(variance) * steps)
+    edges = jnp.concatenate(edges, axis=-1)
+    return edges if len(landmarks) == 1 and not kinks else jnp.sort(edges, axis=-1)
+
+
+def normal_log_density(x: ArrayLike, mean: ArrayLike, variance: ArrayLike) -> Array:
+    gap = jnp.subtract(x, mean)
+    return -(gap * (gap / variance) + jnp.log(jnp.multiply(2 * jnp.pi, variance))) / 2

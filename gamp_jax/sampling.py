@@ -1,0 +1,72 @@
+"""How the limit's samples are laid out, and one replica's transport."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gamp_jax import checks
+from gamp_jax.engine.damping import Damping
+from gamp_jax.engine.draws import SobolDraws
+from gamp_jax.engine.iteration import Iteration
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
+from gamp_jax.engine.vertex import Vertex
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.numerics import working_dtype
+
+
+def with_traced_ratios(model: AbstractModel) -> Any:
+    """In the limit no shape depends on a ratio of sizes, so a new one need not compile again."""
+    model.sizes()
+    if not model.ratios():
+        return model
+    dtype = working_dtype(model)
+
+    def as_array(ratio: Any) -> Any:
+        return (
+            ratio
+            if eqx.is_inexact_array(ratio)
+            else (jnp if checks.is_traced(ratio) else np).asarray(ratio, dtype)
+        )
+
+    return eqx.tree_at(lambda m: m.ratios(), model, replace_fn=as_array)
+
+
+def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
+    """About `rows` for each vertex. Given coordinates are each repeated a power of two times."""
+    counts = dict.fromkeys(model.sizes(), rows)
+    for vertex, length in model.lengths().items():
+        counts[vertex] = length * 2 ** max(0, round(np.log2(rows / length)))
+    return counts
+
+
+def sends_needed(network: Network, steps: int, joint: bool) -> int:
+    """The slots for messages. A warm-up leaves its last one behind."""
+    return steps + (network.spectral is not None) if joint else 1
+
+
+def random_bits(network: Network, sends: int, replicas: int, key: Array | None) -> Any:
+    shape = (replicas, SobolDraws.bits_needed(network, sends))
+    if key is None:  # From the host, since compiling a generator takes longer than the run.
+        return np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
+    return jax.random.bits(checks.key(key), shape, jnp.uint32)
+
+
+def limit_iteration(
+    model: AbstractModel,
+    bits: Array,
+    counts: dict[Vertex, int],
+    sends: int,
+    joint: bool,
+    damping: Damping,
+) -> tuple[Iteration, Any, SobolDraws]:
+    network = model.network()
+    draws = SobolDraws(bits, network, counts, working_dtype(model))
+    transport, memory = (JointLimit if joint else MarginalLimit).draw(
+        network, draws, model.sizes(), sends
+    )
+    return Iteration(network, transport.instance, transport, damping), memory, draws

@@ -1,0 +1,1 @@
+"""Fixed points, free energies and thresholds of state evolution."""

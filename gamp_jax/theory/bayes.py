@@ -1,0 +1,196 @@
+"""State evolution by quadrature, for any Bayes-optimal network of scalar variables.
+
+There the estimate is the posterior mean, so a message is described by two numbers a block: its
+power q and its error E, which sum to the truth's power. The unknowns are log(E/q), which resolves
+both a faint overlap and exact recovery. Each of q and E is summed directly, never as a difference.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.nn import sigmoid
+from jaxtyping import Array, Float
+
+from gamp_jax.engine.ensembles import Independent, Profile
+from gamp_jax.engine.network import Network, Plant
+from gamp_jax.engine.vertex import Edge, Vertex, reverse
+from gamp_jax.numerics import contract
+from gamp_jax.theory.nodes import log_ratio, log_ratio_bounds, mean_nodes, observation_nodes, resolvable_noise
+
+
+class Estimate(NamedTuple):
+    power: Float[Array, " blocks"]
+    error: Float[Array, " blocks"]
+
+
+class Sweep(NamedTuple):
+    estimates: dict[Vertex, Estimate]
+    free_energy: Array
+
+
+def has_scalar_blocks(network: Network) -> bool:
+    """Whether each vertex splits into blocks of alike scalars, in the same way for all its edges."""
+    blocks: dict[Vertex, int] = {}
+    for edge, matrix in network.matrices.items():
+        if type(matrix.ensemble) not in (Independent, Profile):
+            return False
+        for vertex, count in zip(edge, matrix.ensemble.blocks(), strict=True):
+            if blocks.setdefault(vertex, count) != count:
+                return False
+    return not network.columns
+
+
+class BayesMap(eqx.Module):
+    network: Network
+    sizes: dict[Vertex, Any]
+    priors: dict[Vertex, Estimate]
+    """The estimate of each unknown before any data."""
+
+    def __init__(self, network: Network, sizes: dict[Vertex, Any], dtype: Any) -> None:
+        self.network, self.sizes, priors = network, sizes, {}
+        for plant in network.teacher:
+            if plant.parent is None:
+                blocks = self._mixing((plant.vertex, self._child(plant.vertex))).shape[1]
+                mean, variance = (jnp.full(blocks, x, dtype) for x in plant.law.moments())
+            elif not plant.observed:
+                power = self._carry((plant.parent, plant.vertex), sum(priors[plant.parent]))
+                mean, variance, _ = plant.law.layer(0 * power, 0 * power, 0 * power, power)
+            else:
+                continue
+            priors[plant.vertex] = Estimate(mean**2, variance)
+        self.priors = priors
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return log_ratio_bounds(self.start(False).dtype)
+
+    def start(self, informed: Array | bool) -> Array:
+        """From a faint overlap or the priors' means, or from the truth."""
+        blind = jnp.concatenate([log_ratio(*self.priors[v][::-1]) for v in self.carried()])
+        return jnp.where(informed, log_ratio_bounds(blind.dtype)[0], jnp.minimum(blind, 9))
+
+    def update(self, point: Array) -> Array:
+        estimates = self.sweep(point).estimates
+        return jnp.concatenate([log_ratio(*estimates[v][::-1]) for v in self.carried()])
+
+    def sweep(self, point: Array) -> Sweep:
+        """Visit the vertices from the observations back to the signal."""
+        ratios = ravel_pytree([self.priors[v].error for v in self.carried()])[1](point)
+        known = {
+            v: Estimate(sum(self.priors[v]) * sigmoid(-ratio), sum(self.priors[v]) * sigmoid(ratio))
+            for v, ratio in zip(self.carried(), ratios, strict=True)
+        }
+        precisions, energy = {}, jnp.zeros((), point.dtype)
+        for plant in reversed(self.network.teacher):
+            vertex, parent, inputs = plant.vertex, plant.parent, {}
+            if parent is not None:
+                inputs["forward"] = Estimate(*(self._carry((parent, vertex), x) for x in known[parent]))
+            if not plant.observed:
+                child = self._child(vertex)
+                if (strength := self._spike_strength((vertex, child))) is not None:
+                    precisions[vertex] = strength * self.sizes[child] * known[child].power
+                inputs["noise"] = resolvable_noise(precisions[vertex], sum(self.priors[vertex]))
+            estimate, score_power, entropy = jax.vmap(lambda x, p=plant: _integrate(p, **x))(inputs)
+            energy += self.sizes[vertex] * entropy.mean()
+            if parent is not None:
+                precisions[parent] = self._carry((vertex, parent), score_power)
+                energy -= self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
+            if estimate is not None:
+                known[vertex] = estimate
+        for edge in self.network.matrices:
+            if (strength := self._spike_strength(edge)) is not None:
+                (v, w), pair = edge, 1 if edge[0] == edge[1] else 2
+                errors = known[v].error * known[w].error - sum(self.priors[v]) * sum(self.priors[w])
+                energy += pair * strength * self.sizes[v] * self.sizes[w] * errors.mean() / 4
+        return Sweep(known, energy)
+
+    def free_energy(self, point: Array) -> Array:
+        """It is −∞ at exact recovery if it still falls as the error vanishes."""
+        is_exact = point <= self.bounds[0] + 1e-3
+        points = jnp.stack([point, jnp.where(is_exact, point + 2, point)])
+        energy, nearby = jax.vmap(lambda x: self.sweep(x).free_energy)(points)
+        return jnp.where(energy < nearby - 3 * jnp.finfo(point.dtype).eps ** 0.4, -jnp.inf, energy)
+
+    def information_offset(self) -> Array:
+        """The mutual information less the free energy."""
+        offset = 0
+        for plant in self.network.teacher:
+            if plant.observed and plant.parent is not None:
+                power = self._carry((plant.parent, plant.vertex), sum(self.priors[plant.parent]))
+                offset -= self.sizes[plant.vertex] * jax.vmap(plant.law.noise_entropy)(power).mean()
+        for v, w in self.network.matrices:
+            if (strength := self._spike_strength((v, w))) is not None:
+                powers = jnp.mean(sum(self.priors[v]) * sum(self.priors[w]))
+                offset += (1 if v == w else 2) * strength * self.sizes[v] * self.sizes[w] * powers / 4
+        return jnp.asarray(offset)
+
+    def _child(self, vertex: Vertex) -> Vertex:
+        """The neighbour to which `vertex` sends its estimate."""
+        parent = next(plant.parent for plant in self.network.teacher if plant.vertex == vertex)
+        return next(w for v, w in self.network.edges if v == vertex and w != parent)
+
+    def carried(self) -> list[Vertex]:
+        """The unknowns whose estimates a sweep reads before it has renewed them."""
+        renewed, carried = set(), []
+        for plant in reversed(self.network.teacher):
+            reads = [] if plant.parent is None else [plant.parent]
+            if not plant.observed:
+                child = self._child(plant.vertex)
+                if self.network.matrix((plant.vertex, child)).spike is not None:
+                    reads.insert(0, child)
+            carried += [vertex for vertex in reads if vertex not in renewed]
+            renewed.add(plant.vertex)
+        return carried
+
+    def _spike_strength(self, edge: Edge) -> Array | None:
+        matrix = self.network.matrix(edge)
+        return None if matrix.spike is None else matrix.spike**2 / matrix.variance
+
+    def _mixing(self, edge: Edge) -> Array:
+        """The variances of the edge's blocks, [target, source]."""
+        if edge not in self.network.matrices:
+            return self._mixing(reverse(edge)).T
+        ensemble = self.network.matrices[edge].ensemble
+        return ensemble.variances if isinstance(ensemble, Profile) else jnp.ones((1, 1))
+
+    def _carry(self, edge: Edge, powers: Array) -> Array:
+        """The variance in each block of the matrix times a message with these block powers."""
+        gain = self.network.matrix(edge).variance * self.sizes[edge[0]]
+        return gain * contract(self._mixing(edge).astype(powers.dtype), powers) / len(powers)
+
+
+def _integrate(
+    plant: Plant, forward: Estimate | None = None, noise: Array | None = None
+) -> tuple[Estimate | None, Array | None, Array]:
+    """One block of a vertex: its estimate, its score's power, and its term of the free energy.
+
+    `forward` gives ω's power and z's variance about it. `noise` is that with which the vertices
+    above observe this one.
+    """
+    law = plant.law
+    if forward is None:
+        assert noise is not None
+        observed, weights, logs = observation_nodes(law, noise)
+        mean, variance, score = *law.posterior(observed / noise, 1 / noise), None
+    else:
+        mean, weights = mean_nodes(law, *forward)
+        if noise is None:
+            if law.is_additive:
+                mean, weights = jnp.zeros_like(mean[:1]), jnp.ones_like(mean[:1])
+            y, chances = law.outcomes(mean, forward.error, 1)
+            score = law.score(y, jnp.broadcast_to(mean[:, None], y.shape), forward.error)
+            score_power = jnp.sum(weights[:, None] * chances * jnp.where(chances > 0, score, 0) ** 2)
+            return None, score_power, jnp.sum(weights * law.entropy(mean, forward.error))
+        observed, chances, logs = law.blurred_outcomes(noise, mean, forward.error, 1)
+        weights, mean = weights[:, None] * chances, jnp.broadcast_to(mean[:, None], observed.shape)
+        mean, variance, score = law.layer(observed / noise, 1 / noise, mean, forward.error)
+
+    def average(values: Array) -> Array:
+        return jnp.sum(weights * jnp.where(weights > 0, values, 0))
+
+    information = -average(logs + jnp.log(2 * jnp.pi * jnp.e * noise) / 2)
+    score_power = None if score is None else average(score**2)
+    return Estimate(average(mean**2), average(variance)), score_power, information

@@ -1,0 +1,122 @@
+"""State evolution by quadrature, for any row-wise rules on one teacher edge.
+
+The estimate is described by its power q, its slope V, and the share of the truth's power that it
+does not explain. The unknowns are logarithms of these.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid
+from jaxtyping import Array
+
+from gamp_jax.engine.ensembles import Independent
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.vertex import At, Rows, Vertex
+from gamp_jax.factors.label_channels import AbstractFinite
+from gamp_jax.numerics import divide, root
+from gamp_jax.theory.nodes import log_ratio, log_ratio_bounds, mean_nodes, observation_nodes, resolvable_noise
+
+
+def is_one_scalar_edge(network: Network) -> bool:
+    plain = all(type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values())
+    rowwise = all(rule.rowwise for rule in network.rules.values())
+    return plain and rowwise and len(network.teacher) == 2 and not network.columns
+
+
+class MismatchedMap(eqx.Module):
+    network: Network
+    sizes: dict[Vertex, Any]
+
+    @property
+    def power(self) -> Array:
+        mean, variance = self.network.teacher[0].law.moments()
+        return mean**2 + variance
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        low, high = log_ratio_bounds(self.power.dtype)
+        return jnp.array([low, low, 2 * low], self.power.dtype), jnp.array([high, -low, -2 * low], self.power.dtype)
+
+    def start(self, informed: bool) -> Array:
+        (first,) = self.network.first_messages.values()
+        slope = jnp.log(jnp.where(first.slope > 0, first.slope, 1)).astype(self.power.dtype)
+        point = jnp.array([-12.0, 0.0, -12.0] if informed else [3.0, -3.0, 0.0], slope.dtype)
+        return point.at[2].add(slope)
+
+    def update(self, point: Array) -> Array:
+        # Short strides: far from the fixed point, a threshold can silence the whole estimate.
+        return point + 3 * jnp.tanh((self.sweep(point, fine=False)[0] - point) / 3)
+
+    def sweep(self, point: Array, fine: bool) -> tuple[Array, dict[Vertex, At]]:
+        """The next point and both vertices. `fine` resolves metrics that are step functions."""
+        source, output = self.network.teacher
+        forward, backward = (source.vertex, output.vertex), (output.vertex, source.vertex)
+        gain, back_gain = (self.network.matrix(forward).variance * self.sizes[v] for v in forward)
+        power, slope = self.power * jnp.exp(point[1]), jnp.exp(point[2])
+        explained, unexplained = (gain * self.power * sigmoid(t) for t in (-point[0], point[0]))
+        stretch = jnp.sqrt(gain * power / explained)
+
+        # The output: z has mean `centre` given ω, which is a multiple of it.
+        rule, channel = self.network.rules[backward], output.law
+        splits = (4, 2) if rule.regularity == "smooth" else (4, 8)
+        if isinstance(channel, AbstractFinite):
+            splits = (512 if fine else 32, 1)
+        centre, weights = mean_nodes(channel, explained, unexplained, splits[0])
+        y, chances = channel.outcomes(centre, unexplained, splits[1])
+        centre, y, weights = (x.ravel() for x in (jnp.broadcast_to(centre[:, None], y.shape), y, weights[:, None] * chances))
+        top = _at(source.vertex, stretch * centre, gain * slope, gain * power, weights, y)
+        score, score_slope = _with_slope(rule, top)
+        signal = top.mean(score * jnp.where(weights > 0, channel.score(y, centre, unexplained), 0))
+        if rule.regularity != "smooth":  # Stein's identity has a continuous integrand.
+            by_parts = (top.mean(score * centre) / explained - signal) / stretch
+            score_slope = jnp.where(point[1] > -10, by_parts, score_slope)
+        signal, variance = back_gain * signal, back_gain * top.mean(score**2)
+
+        # The source: its field is `signal` times the truth, plus noise.
+        rule, prior = self.network.rules[forward], source.law
+        noise = resolvable_noise(signal * (signal / variance), self.power)
+        split = 8192 if fine else 2 if rule.regularity == "smooth" else 32
+        observed, weights, _ = observation_nodes(prior, noise, split)
+        tilt = observed / noise, 1 / noise
+        truth, doubt = prior.posterior(*tilt)
+        bottom = _at(output.vertex, signal * observed, back_gain * score_slope, variance, weights, None)
+        if rule.regularity == "smooth":
+            estimate, slope = _with_slope(rule, bottom)
+        else:
+            estimate = rule.function(bottom)
+            slope = bottom.mean(estimate * prior.residual(*tilt)) / signal
+        power = bottom.mean(estimate**2)
+        fit = divide(bottom.mean(estimate * truth), power)
+        unexplained = bottom.mean((truth - fit * estimate) ** 2 + doubt)
+        new = [(unexplained, fit**2 * power), (power, self.power), (slope, jnp.ones_like(slope))]
+
+        # Metrics are quadratic in the truth, so two points a node represent its posterior.
+        twice = jax.tree.map(lambda x: jnp.tile(x, 2) if x.ndim else x, (bottom.x, weights, estimate))
+        bottom = _at(output.vertex, twice[0][output.vertex], back_gain * score_slope, variance, twice[1], None)
+        truths = jnp.concatenate([truth - root(doubt), truth + root(doubt)])
+        view = {
+            source.vertex: replace(bottom, message={output.vertex: twice[2]}, truth=truths),
+            output.vertex: replace(top, message={source.vertex: score}),
+        }
+        return jnp.stack([log_ratio(*pair) for pair in new]), view
+
+
+def _at(neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Any) -> At:
+    fields = ({neighbour: value} for value in (x, onsager, variance, jnp.zeros_like(variance)))
+    rows = Rows(len(x), weights / weights.mean(), is_exact=True)
+    return At(*fields, step=jnp.int32(1), data=data, rows=rows)  # pyright: ignore[reportCallIssue]
+
+
+def _with_slope(rule: Rule, at: At) -> tuple[Array, Array]:
+    primals = at.x, jnp.ones((), next(iter(at.x.values())).dtype)
+    value, slopes = jax.jvp(
+        lambda x, marker: rule.function(replace(at, x=x, marker=marker)),
+        primals,
+        jax.tree.map(jnp.ones_like, primals),
+    )
+    return value, at.mean(slopes)

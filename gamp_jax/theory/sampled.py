@@ -1,0 +1,145 @@
+"""Fixed points that quadrature cannot reach: damped state evolution on one large set of samples."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gamp_jax import resources, sampling
+from gamp_jax.engine.damping import Damping
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.loop import Progress, iterate, spoil
+from gamp_jax.engine.network import Message
+from gamp_jax.engine.start import begin
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.functions import captured
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.numerics import add_to_diagonal, cast, contract, working_dtype
+from gamp_jax.quadrature import normal_log_density
+from gamp_jax.results import FixedPoint
+
+_MOST_STEPS = 1000
+_LAST_PASS = 32
+"""Training errors average a step function, so a last pass takes this many times the samples."""
+
+
+def sampled_fixed_point(model: AbstractModel, informed: bool, samples: int | None) -> FixedPoint:
+    return _fixed_point(model, *_plan(model, samples), informed, captured(model))
+
+
+def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Array]:
+    """The free energy of a Bayes-optimal model with columns, and the information less that."""
+    return _free_energy(model, *_plan(model, None), informed)
+
+
+def _plan(model: AbstractModel, samples: int | None) -> tuple[Any, dict[Vertex, int], Any]:
+    network = model.outline()
+    counts = sampling.sample_counts(model, samples or 2**17)
+    if samples is None and network.replicated:
+        # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
+        is_smooth = all(rule.regularity == "smooth" for rule in network.rules.values())
+        rows = 2**20 if not network.columns else 2**14 if is_smooth else 2**16
+        counts = dict.fromkeys(counts, 2**16) | {v: sampling.sample_counts(model, rows)[v] for v in network.replicated}
+    entries = 8 * resources.basis_entries(network, counts, 1)
+    resources.reserve(entries, working_dtype(model), "This fixed point")
+    damping = model.default_damping()
+    damping = jnp.maximum(0.0 if damping is None else damping, 0.2)
+    return sampling.random_bits(network, 1, 1, None)[0], counts, damping
+
+
+def _run(
+    model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool
+) -> tuple[Iteration, Progress]:
+    iteration, memory, draws = sampling.limit_iteration(model, bits, counts, 1, False, Damping(damping))
+    if informed and model.signal is not None:
+        iteration = replace(iteration, network=replace(iteration.network, spectral=None))
+    state, memory = begin(iteration, memory, draws)
+    if informed and model.signal is not None:
+        ((edge, first),) = state.pending.items()
+        truth = iteration.instance.truth[edge[0]]
+        state = replace(state, pending={edge: Message(truth, 1e-6 * first.slope)})
+    tolerance = max(float(jnp.finfo(draws.dtype).eps) * 30, 1e-7)
+    return iteration, iterate(iteration, state, memory, steps=_MOST_STEPS, tolerance=tolerance)[0]
+
+
+@eqx.filter_jit
+def _fixed_point(
+    model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool, _: Any
+) -> FixedPoint:
+    model, damping = cast((model, damping), working_dtype(model))
+    iteration, progress = _run(model, bits, counts, damping, informed)
+    view = iteration.view(progress.state)
+    metrics, layers = model.metrics(view)
+    if "train_error" in metrics and iteration.network.replicated:
+        finer, state = _last_pass(model, bits, counts, iteration, progress.state)
+        training = model.metrics(finer.view(state))[0]
+        metrics |= {name: training[name] for name in ("train_error", "train_loss")}
+    spoiled = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers))
+    covariance = None
+    if not metrics:
+        covariance = {(v, w): view[w].rows.gram(view[w].x[v], view[w].x[v]) for v, w in iteration.network.edges}
+    return FixedPoint(*spoiled, covariance, progress.status, progress.steps)
+
+
+def _last_pass(
+    model: AbstractModel, bits: Array, counts: dict[Vertex, int], iteration: Iteration, settled: State
+) -> tuple[Iteration, State]:
+    """Send the settled message once more, to many more rows."""
+    ((edge, _),) = settled.pending.items()
+    width = iteration.network.width(edge)
+    counts = counts | {edge[1]: counts[edge[1]] * max(1, _LAST_PASS // max(1, width // 2) ** 2)}
+    finer, memory, draws = sampling.limit_iteration(model, bits, counts, 1, False, Damping())
+    state = replace(begin(finer, memory, draws)[0], pending=settled.pending, step=settled.step)
+    return finer, finer.step(state, memory)[0]
+
+
+@eqx.filter_jit
+def _free_energy(
+    model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool
+) -> tuple[Array, Array]:
+    """The terms of `BayesMap.sweep`, with q×q matrices in place of numbers."""
+    model, damping = cast((model, damping), working_dtype(model))
+    iteration, progress = _run(model, bits, counts, damping, informed)
+    network, view, sizes = iteration.network, iteration.view(progress.state), model.sizes()
+    energy = offset = jnp.zeros((), damping.dtype)
+    errors, powers = {}, {}
+    for plant in network.teacher:
+        at, size = view[plant.vertex], sizes[plant.vertex]
+        (neighbour,) = at.x
+        if plant.observed:
+            total = add_to_diagonal(at.onsager[neighbour], plant.law.variance)
+            energy += size * jnp.linalg.slogdet(2 * jnp.pi * jnp.e * total)[1] / 2
+            offset -= size * len(total) * plant.law.noise_entropy(total[0, 0])
+            continue
+        spike, truth = network.matrix((plant.vertex, neighbour)).spike, jnp.asarray(at.truth)
+        mean, variance = plant.law.moments()
+        powers[plant.vertex] = variance + jnp.outer(mean, mean)
+        precision = -at.onsager[neighbour]
+        if spike is not None:  # The estimate is aligned with the truth only up to symmetry.
+            precision = spike**2 * sizes[neighbour] * _explained(view[neighbour], plant.vertex)
+        values, vectors = jnp.linalg.eigh(precision)
+        noise = 1 / jnp.maximum(values, 1e-6 / jnp.trace(variance))
+        normals = iteration.transport.noise[neighbour, plant.vertex][-len(noise) :].T  # pyright: ignore[reportAttributeAccessIssue]
+        observed = truth + contract(normals * jnp.sqrt(noise)[None], vectors.T)
+        own = normal_log_density(normals, 0.0, 1.0).sum(axis=1) - jnp.log(noise).sum() / 2
+        logs = plant.law.log_density(observed, contract(vectors * noise[None], vectors.T))
+        energy += size * at.mean(own - logs)
+        errors[plant.vertex] = powers[plant.vertex] - _explained(at, neighbour)
+        if spike is None:
+            energy -= size * jnp.sum(precision * view[neighbour].onsager[plant.vertex]) / 2
+    for (v, w), matrix in network.matrices.items():
+        if matrix.spike is not None:
+            weight = (1 if v == w else 2) * matrix.spike**2 * sizes[v] * sizes[w] / 4
+            offset += weight * jnp.sum(powers[v] * powers[w])
+            energy += weight * jnp.sum(errors[v] * errors[w] - powers[v] * powers[w])
+    return spoil(progress.diverged, energy), offset
+
+
+def _explained(at: At, neighbour: Vertex) -> Array:
+    """The second moment of the best linear fit of the truth by the message to `neighbour`."""
+    message = at.message[neighbour]
+    overlap = at.rows.gram(message, jnp.asarray(at.truth))
+    return contract(overlap.T, contract(jnp.linalg.pinv(at.rows.gram(message, message)), overlap))
