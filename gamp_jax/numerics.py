@@ -19,7 +19,21 @@ def contract(left: Array, right: Array, axes: Any = 1) -> Array:
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     """The quotient, or 0 where the denominator is 0, with finite gradients. NaN passes through."""
     vanishes = jnp.equal(denominator, 0)
-    return jnp.where(vanishes, 0, numerator / jnp.where(vanishes, 1, denominator))
+    return jnp.where(vanishes, 0, _quotient(numerator, jnp.where(vanishes, 1, denominator)))
+
+
+@jax.custom_jvp
+def _quotient(numerator: Any, denominator: Array) -> Array:
+    """JAX's own derivative squares the denominator, which underflows at 1e-20."""
+    return numerator / denominator
+
+
+_quotient.defjvps(
+    lambda tangent, quotient, _, denominator: jnp.broadcast_to(
+        tangent / denominator, quotient.shape
+    ),
+    lambda tangent, quotient, _, denominator: -quotient * tangent / denominator,
+)
 
 
 def root(value: ArrayLike) -> Array:
@@ -81,12 +95,13 @@ def solve_rows(matrices: Array, vectors: Array) -> Array:
     if matrices.ndim == 2:
         return contract(vectors, jnp.linalg.inv(matrices))
     # Gauss-Jordan over all rows at once, which is far quicker than a LAPACK call for each.
-    system = jnp.concatenate([jnp.moveaxis(matrices, 0, 2), vectors.T[:, None]], axis=1)
+    system, right = jnp.moveaxis(matrices, 0, 2), vectors.T
     for pivot in range(len(system)):
-        row = system[pivot] / system[pivot, pivot][None]
-        is_pivot = (np.arange(len(system)) == pivot)[:, None, None]
-        system = jnp.where(is_pivot, row[None], system - system[:, pivot, None] * row[None])
-    return system[:, -1].T
+        is_pivot, scale = (np.arange(len(system)) == pivot)[:, None], 1 / system[pivot, pivot][None]
+        multiples = jnp.where(is_pivot, 0, system[:, pivot] * scale)
+        right = right - multiples * right[pivot][None]
+        system = system - multiples[:, None] * system[pivot][None]
+    return right.T / jnp.diagonal(system)
 
 
 def add_to_diagonal(matrices: Array, value: ArrayLike) -> Array:

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, resources, sampling
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
@@ -184,7 +185,7 @@ def state_evolution(
     return _predict(traced, bits, options, counts, sends, joint, batch)
 
 
-@eqx.filter_jit
+@compiled
 def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Array]:
     options = cast(options, problem.dtype)
     model, iteration = stored_iteration(problem, options.damping)
@@ -207,7 +208,7 @@ def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Ar
     return solution, progress.not_finite
 
 
-@eqx.filter_jit
+@compiled
 def _simulate(
     model: AbstractModel,
     key: Array,
@@ -239,7 +240,7 @@ def _simulate(
     return _in_batches(trial, keys, batch)
 
 
-@eqx.filter_jit
+@compiled
 def _predict(
     model: AbstractModel,
     bits: Array | np.ndarray,

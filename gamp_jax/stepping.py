@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, ArrayLike
 
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.iteration import State
 from gamp_jax.engine.start import begin
@@ -36,13 +37,13 @@ def step(problem: Problem, state: State, *, damping: ArrayLike | None = None) ->
     return _step(problem, state, damping_for(problem.model, damping), captured(problem.model))
 
 
-@eqx.filter_jit
+@compiled
 def _init(problem: Problem, key: Array, _: Any) -> State:
     _, iteration = stored_iteration(problem, Damping())
     return begin(iteration, None, stored_draws(problem, iteration, key))[0]
 
 
-@eqx.filter_jit
+@compiled
 def _step(problem: Problem, state: State, damping: Damping, _: Any) -> tuple[State, Info]:
     model, iteration = stored_iteration(problem, damping)
     state, _ = iteration.step(state, None)

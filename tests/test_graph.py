@@ -1,5 +1,6 @@
 """A bare graph against the iteration written out by hand, and its errors."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,10 +65,12 @@ def test_a_graph_stops_early_unless_its_rules_read_the_step(key):
             r"\('b', 'a'\) must have shape \(20,\)",
         ),
         ({"rules": RULES | {AB: lambda at: 1.0}}, r"\('a', 'b'\) must have shape \(40,\)"),
-        ({"start": {AA: 0.0, AB: np.ones(7), BA: 0.0}}, r"start of edge \('a', 'b'\) must have"),
+        ({"start": {AA: 0.0, AB: np.ones(7), BA: 0.0}}, "vertex 'b' has 20 rows, but .* have 7"),
         ({"start": {AA: 0.0}}, r"no entry for edge \('a', 'b'\)"),
         ({"start": np.nan}, "must be finite"),
-        ({"data": {"b": np.ones(3)}}, "data of vertex 'b' must have shape"),
+        ({"data": {"b": np.ones(3)}}, "vertex 'b' has 20 rows, but .* have 3"),
+        ({"start": lambda key, rows: jnp.ones((rows, 2))}, r"start of edge \('a', '.'\) must have"),
+        ({"data": {"b": lambda key, rows: jnp.ones(3)}}, "data of vertex 'b' must have shape"),
         ({"columns": {("b", "b"): 2}}, r"\('b', 'b'\), which is not an edge"),
         ({"schedule": [[AA, AB]]}, r"see \('b', 'a'\)"),
         ({"schedule": "random"}, "'synchronous', 'sweep'"),
@@ -96,3 +99,40 @@ def test_an_error_within_a_rule_names_its_edge(key):
 def test_a_wrong_matrix_is_named(matrices, message):
     with pytest.raises(ValueError, match=message):
         gj.Graph(SIZES, RULES).observe(matrices)
+
+
+def loop(rule, **options):
+    return gj.Graph({0: 1.0}, {(0, 0): rule}, **options)
+
+
+def test_a_rule_sees_the_current_value_of_an_outer_variable():
+    def rule(at):
+        return gain * at.x[0]
+
+    powers = []
+    for gain in (1.0, 2.0):
+        theory = gj.state_evolution(loop(rule, start=1.0), steps=1, samples=2**12)
+        powers.append(theory.covariance[0, 0][0, 0] / gain**2)
+    np.testing.assert_allclose(powers, 1, rtol=0.01)
+
+
+def test_a_run_that_stands_still_keeps_its_gradient(key):
+    def power(weight):
+        graph = loop(lambda at: 1 + weight * at.x[0] ** 2, start=0.0)
+        return gj.simulate(graph, key, size=20_000, steps=3).covariance[0, 0][0, -1, -1]
+
+    np.testing.assert_allclose(jax.grad(power)(0.0), 2, rtol=0.1)
+
+
+def test_a_rule_with_no_derivative_at_a_zero_start_runs(key):
+    def rule(at):
+        return 1 + at.x[0] * jnp.tanh(jnp.linalg.norm(at.x[0], axis=1, keepdims=True))
+
+    runs = gj.simulate(loop(rule, start=0.0, columns=2), key, size=200, steps=3)
+    assert np.isfinite(runs.covariance[0, 0]).all()
+
+
+def test_a_black_box_that_is_declared_to_jump_gets_its_coefficient(key):
+    rule = gj.Rule(lambda at: jax.pure_callback(np.sign, at.x[0], at.x[0]), regularity="jumps")
+    runs = gj.simulate(loop(rule), key, size=50_000, steps=1, record=lambda v: v[0].onsager[0])
+    np.testing.assert_allclose(runs.record, (2 / np.pi) ** 0.5, rtol=0.05)

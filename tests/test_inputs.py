@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
@@ -62,7 +63,10 @@ REFUSALS = {
     r"3×4 matrix, y must have shape \(3,\), not \(4,\)": lambda: MODEL.observe(A, np.ones(4)),
     r"shape \(any, any\)": lambda: MODEL.observe(Y, Y),
     "is empty": lambda: MODEL.observe(np.ones((0, 3)), []),
-    "overflow": lambda: MODEL.observe(1e25 * A, Y),
+    "underflow or overflow": lambda: MODEL.observe(1e-25 * A, Y),
+    "y divided by the matrix": lambda: MODEL.observe(1e10 * A, 1e-9 * Y),
+    "is sparse": lambda: MODEL.observe(sparse.eye_array(3), Y),
+    "Rescale it": lambda: MODEL.observe(1e25 * A, Y),
     "is complex": lambda: MODEL.observe(A, 1j * Y),
     "must hold numbers": lambda: MODEL.observe(A, ["a", "b", "c"]),
     r"labels −1 or \+1.*y\[0\] is 0": lambda: models.GLM(

@@ -186,3 +186,9 @@ def test_init_and_step_retrace_solve(key, damping):
     expected = gj.solve(problem, steps=5, damping=damping)
     np.testing.assert_allclose(errors, expected.metrics["mse"], rtol=1e-4)
     np.testing.assert_allclose(info.estimate, expected.estimate, atol=1e-5)
+
+
+def test_a_nearly_ridgeless_run_is_not_taken_for_a_divergence():
+    matrix, y = regression(0)
+    model = models.GLM(denoiser=penalties.L2(1e-8), loss=losses.Square())
+    assert distance(gj.solve(model.observe(matrix, y)).estimate, np.linalg.pinv(matrix) @ y) < 1e-4

@@ -56,7 +56,13 @@ def coupled_step(
 
 
 def _solve(apply: Operator, b: Array) -> Array:
-    return cg(apply, b, tol=max(float(jnp.finfo(b.dtype).eps), 1e-12), maxiter=_MOST_ITERATIONS)[0]
+    tolerance = max(float(jnp.finfo(b.dtype).eps), 1e-12)
+
+    def solve(apply: Operator, b: Array) -> Array:
+        return cg(apply, b, tol=tolerance, maxiter=_MOST_ITERATIONS)[0]
+
+    # `cg` has such a rule of its own, which cannot be transposed within a tangent.
+    return lax.custom_linear_solve(apply, b, solve, symmetric=True)
 
 
 def _accelerate(step: Operator, like: Array) -> Array:

@@ -4,7 +4,6 @@ import abc
 import itertools
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
@@ -13,7 +12,7 @@ from gamp_jax import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
-from gamp_jax.numerics import add_to_diagonal, contract, root, working_dtype
+from gamp_jax.numerics import add_to_diagonal, contract, root, solve_rows, working_dtype
 
 _MOST_COMPONENTS = 64
 
@@ -62,12 +61,11 @@ class AbstractRowMixture(AbstractPrior):
 
     def log_density(self, observed: Float[Array, "rows q"], noise: Float[Array, "q q"]) -> Array:
         components = self.components()
-        logs = [
-            jax.scipy.stats.multivariate_normal.logpdf(
-                observed - mean[None], jnp.zeros_like(observed), noise + jnp.diag(variance)
-            )
-            for _, mean, variance in components
-        ]
+        logs = []
+        for _, mean, variance in components:
+            total, offset = noise + jnp.diag(variance), observed - mean[None]
+            distance = jnp.sum(offset * solve_rows(total, offset), axis=1)
+            logs.append(-(distance + jnp.linalg.slogdet(2 * jnp.pi * total)[1]) / 2)
         return log_total([c.weight for c in components], logs)
 
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, Array | None]:

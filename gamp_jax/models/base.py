@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, resources
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network
@@ -154,7 +155,7 @@ class Problem(eqx.Module):
         return working_dtype([link.matrix for link in self.links.values()])
 
 
-@eqx.filter_jit
+@compiled
 def _draw(model: AbstractModel, key: Array, counts: dict[Vertex, int], size: float, _: Any) -> Any:
     dtype = working_dtype(model)
     model = cast(model, dtype)

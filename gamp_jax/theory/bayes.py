@@ -18,7 +18,13 @@ from gamp_jax.engine.ensembles import Independent, Profile
 from gamp_jax.engine.network import Network, Plant
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
 from gamp_jax.numerics import contract
-from gamp_jax.theory.nodes import log_ratio, log_ratio_bounds, mean_nodes, observation_nodes, resolvable_noise
+from gamp_jax.theory.nodes import (
+    log_ratio,
+    log_ratio_bounds,
+    mean_nodes,
+    observation_nodes,
+    resolvable_noise,
+)
 
 
 class Estimate(NamedTuple):
@@ -87,7 +93,9 @@ class BayesMap(eqx.Module):
         for plant in reversed(self.network.teacher):
             vertex, parent, inputs = plant.vertex, plant.parent, {}
             if parent is not None:
-                inputs["forward"] = Estimate(*(self._carry((parent, vertex), x) for x in known[parent]))
+                inputs["forward"] = Estimate(
+                    *(self._carry((parent, vertex), x) for x in known[parent])
+                )
             if not plant.observed:
                 child = self._child(vertex)
                 if (strength := self._spike_strength((vertex, child))) is not None:
@@ -97,7 +105,9 @@ class BayesMap(eqx.Module):
             energy += self.sizes[vertex] * entropy.mean()
             if parent is not None:
                 precisions[parent] = self._carry((vertex, parent), score_power)
-                energy -= self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
+                energy -= (
+                    self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
+                )
             if estimate is not None:
                 known[vertex] = estimate
         for edge in self.network.matrices:
@@ -124,7 +134,9 @@ class BayesMap(eqx.Module):
         for v, w in self.network.matrices:
             if (strength := self._spike_strength((v, w))) is not None:
                 powers = jnp.mean(sum(self.priors[v]) * sum(self.priors[w]))
-                offset += (1 if v == w else 2) * strength * self.sizes[v] * self.sizes[w] * powers / 4
+                offset += (
+                    (1 if v == w else 2) * strength * self.sizes[v] * self.sizes[w] * powers / 4
+                )
         return jnp.asarray(offset)
 
     def _child(self, vertex: Vertex) -> Vertex:
@@ -182,7 +194,9 @@ def _integrate(
                 mean, weights = jnp.zeros_like(mean[:1]), jnp.ones_like(mean[:1])
             y, chances = law.outcomes(mean, forward.error, 1)
             score = law.score(y, jnp.broadcast_to(mean[:, None], y.shape), forward.error)
-            score_power = jnp.sum(weights[:, None] * chances * jnp.where(chances > 0, score, 0) ** 2)
+            score_power = jnp.sum(
+                weights[:, None] * chances * jnp.where(chances > 0, score, 0) ** 2
+            )
             return None, score_power, jnp.sum(weights * law.entropy(mean, forward.error))
         observed, chances, logs = law.blurred_outcomes(noise, mean, forward.error, 1)
         weights, mean = weights[:, None] * chances, jnp.broadcast_to(mean[:, None], observed.shape)

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax import checks, sampling
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
@@ -23,7 +23,9 @@ from gamp_jax.theory.settle import Settled, settle_implicitly
 Start = Literal["uninformed", "informed"]
 
 
-def fixed_point(model: AbstractModel, *, start: Start = "uninformed", samples: int | None = None) -> FixedPoint:
+def fixed_point(
+    model: AbstractModel, *, start: Start = "uninformed", samples: int | None = None
+) -> FixedPoint:
     """Where state evolution ends.
 
     Models of scalar variables with row-wise rules are integrated by quadrature. Others are
@@ -40,7 +42,9 @@ def fixed_point(model: AbstractModel, *, start: Start = "uninformed", samples: i
         return _bayes_fixed_point(model, jnp.array(informed), captured(model))
     if is_one_scalar_edge(network):
         return _mismatched_fixed_point(model, informed, captured(model))
-    return sampled_fixed_point(model, informed, samples and checks.count("samples", samples, least=256))
+    return sampled_fixed_point(
+        model, informed, samples and checks.count("samples", samples, least=256)
+    )
 
 
 def free_energy(model: AbstractModel, *, start: Start | None = None) -> Array:
@@ -78,7 +82,9 @@ def _free_energy_and_offset(model: AbstractModel, start: Start | None) -> tuple[
     model, starts = _checked(model), [False, True] if start is None else [_is_informed(start)]
     network = model.outline()
     if not model.is_bayes_optimal:
-        raise ValueError("A free energy needs a Bayes-optimal model: one with no denoiser= or loss=.")
+        raise ValueError(
+            "A free energy needs a Bayes-optimal model: one with no denoiser= or loss=."
+        )
     if has_scalar_blocks(network):
         return _bayes_free_energy(model, jnp.array(starts), captured(model))
     if any(type(matrix.ensemble) is not Independent for matrix in network.matrices.values()):
@@ -86,7 +92,9 @@ def _free_energy_and_offset(model: AbstractModel, start: Start | None) -> tuple[
             "A free energy needs matrices with no covariances, and profiles that cut each vertex "
             "into the same blocks from both sides."
         )
-    energies, offsets = zip(*(sampled_free_energy(model, informed) for informed in starts), strict=True)
+    energies, offsets = zip(
+        *(sampled_free_energy(model, informed) for informed in starts), strict=True
+    )
     return jnp.min(jnp.stack(energies)), offsets[0]
 
 
@@ -94,10 +102,12 @@ def _result(settled: Settled, metrics: dict[str, Array], layers: Any) -> FixedPo
     diverged = ~jnp.all(jnp.isfinite(settled.point))
     status = Status.where(settled.converged, Status.converged, Status.out_of_steps)
     metrics, layers = jax.tree.map(lambda x: spoil(diverged, x), (metrics, layers))
-    return FixedPoint(metrics, layers, None, Status.where(diverged, Status.diverged, status), settled.steps)
+    return FixedPoint(
+        metrics, layers, None, Status.where(diverged, Status.diverged, status), settled.steps
+    )
 
 
-@eqx.filter_jit
+@compiled
 def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPoint:
     bayes = bayes_map(model)
     settled = settle_implicitly(bayes.update, bayes.start(informed), *bayes.bounds)
@@ -117,7 +127,7 @@ def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPo
     return _result(settled, metrics, tuple(layers.values()) if len(layers) > 1 else ())
 
 
-@eqx.filter_jit
+@compiled
 def _bayes_free_energy(model: AbstractModel, informed: Array, _: Any) -> tuple[Array, Array]:
     bayes = bayes_map(model)
 
@@ -128,7 +138,7 @@ def _bayes_free_energy(model: AbstractModel, informed: Array, _: Any) -> tuple[A
     return jnp.min(jax.lax.map(energy, informed)), bayes.information_offset()
 
 
-@eqx.filter_jit
+@compiled
 def _mismatched_fixed_point(model: AbstractModel, informed: bool, _: Any) -> FixedPoint:
     model = cast(model, working_dtype(model))
     mismatched = MismatchedMap(model.network(), model.sizes())

@@ -19,11 +19,19 @@ from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
 from gamp_jax.numerics import divide, root
-from gamp_jax.theory.nodes import log_ratio, log_ratio_bounds, mean_nodes, observation_nodes, resolvable_noise
+from gamp_jax.theory.nodes import (
+    log_ratio,
+    log_ratio_bounds,
+    mean_nodes,
+    observation_nodes,
+    resolvable_noise,
+)
 
 
 def is_one_scalar_edge(network: Network) -> bool:
-    plain = all(type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values())
+    plain = all(
+        type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values()
+    )
     rowwise = all(rule.rowwise for rule in network.rules.values())
     return plain and rowwise and len(network.teacher) == 2 and not network.columns
 
@@ -40,7 +48,9 @@ class MismatchedMap(eqx.Module):
     @property
     def bounds(self) -> tuple[Array, Array]:
         low, high = log_ratio_bounds(self.power.dtype)
-        return jnp.array([low, low, 2 * low], self.power.dtype), jnp.array([high, -low, -2 * low], self.power.dtype)
+        return jnp.array([low, low, 2 * low], self.power.dtype), jnp.array(
+            [high, -low, -2 * low], self.power.dtype
+        )
 
     def start(self, informed: bool) -> Array:
         (first,) = self.network.first_messages.values()
@@ -68,7 +78,10 @@ class MismatchedMap(eqx.Module):
             splits = (512 if fine else 32, 1)
         centre, weights = mean_nodes(channel, explained, unexplained, splits[0])
         y, chances = channel.outcomes(centre, unexplained, splits[1])
-        centre, y, weights = (x.ravel() for x in (jnp.broadcast_to(centre[:, None], y.shape), y, weights[:, None] * chances))
+        centre, y, weights = (
+            x.ravel()
+            for x in (jnp.broadcast_to(centre[:, None], y.shape), y, weights[:, None] * chances)
+        )
         top = _at(source.vertex, stretch * centre, gain * slope, gain * power, weights, y)
         score, score_slope = _with_slope(rule, top)
         signal = top.mean(score * jnp.where(weights > 0, channel.score(y, centre, unexplained), 0))
@@ -80,11 +93,13 @@ class MismatchedMap(eqx.Module):
         # The source: its field is `signal` times the truth, plus noise.
         rule, prior = self.network.rules[forward], source.law
         noise = resolvable_noise(signal * (signal / variance), self.power)
-        split = 8192 if fine else 2 if rule.regularity == "smooth" else 32
+        split = 4096 if fine else 2 if rule.regularity == "smooth" else 32
         observed, weights, _ = observation_nodes(prior, noise, split)
         tilt = observed / noise, 1 / noise
         truth, doubt = prior.posterior(*tilt)
-        bottom = _at(output.vertex, signal * observed, back_gain * score_slope, variance, weights, None)
+        bottom = _at(
+            output.vertex, signal * observed, back_gain * score_slope, variance, weights, None
+        )
         if rule.regularity == "smooth":
             estimate, slope = _with_slope(rule, bottom)
         else:
@@ -96,17 +111,19 @@ class MismatchedMap(eqx.Module):
         new = [(unexplained, fit**2 * power), (power, self.power), (slope, jnp.ones_like(slope))]
 
         # Metrics are quadratic in the truth, so two points a node represent its posterior.
-        twice = jax.tree.map(lambda x: jnp.tile(x, 2) if x.ndim else x, (bottom.x, weights, estimate))
-        bottom = _at(output.vertex, twice[0][output.vertex], back_gain * score_slope, variance, twice[1], None)
+        index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(weights)  # See `compiled` on tiles.
+        bottom = _at(output.vertex, (signal * observed)[index], back_gain * score_slope, variance, weights[index], None)
         truths = jnp.concatenate([truth - root(doubt), truth + root(doubt)])
         view = {
-            source.vertex: replace(bottom, message={output.vertex: twice[2]}, truth=truths),
+            source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),
             output.vertex: replace(top, message={source.vertex: score}),
         }
         return jnp.stack([log_ratio(*pair) for pair in new]), view
 
 
-def _at(neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Any) -> At:
+def _at(
+    neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Any
+) -> At:
     fields = ({neighbour: value} for value in (x, onsager, variance, jnp.zeros_like(variance)))
     rows = Rows(len(x), weights / weights.mean(), is_exact=True)
     return At(*fields, step=jnp.int32(1), data=data, rows=rows)  # pyright: ignore[reportCallIssue]

@@ -23,7 +23,9 @@ def resolvable_noise(precision: Array, power: Array) -> Array:
     return power / jnp.clip(precision * power, rounding**1.2, (30 * rounding) ** -2)
 
 
-def observation_nodes(prior: AbstractPrior, noise: Array, split: int = 1) -> tuple[Array, Array, Array]:
+def observation_nodes(
+    prior: AbstractPrior, noise: Array, split: int = 1
+) -> tuple[Array, Array, Array]:
     """Nodes for x + N(0, `noise`), their probabilities, and the log-density at each."""
     marks = [Landmark(centre, variance + noise) for centre, variance in prior.landmarks()]
     nodes, weights = legendre(panels(marks, noise, fine=True), 8, split)
@@ -32,7 +34,9 @@ def observation_nodes(prior: AbstractPrior, noise: Array, split: int = 1) -> tup
     return nodes, weights / weights.sum(), logs
 
 
-def mean_nodes(channel: AbstractChannel, power: Array, variance: Array, split: int = 1) -> tuple[Array, Array]:
+def mean_nodes(
+    channel: AbstractChannel, power: Array, variance: Array, split: int = 1
+) -> tuple[Array, Array]:
     """Nodes for ω ~ N(0, `power`) and their probabilities, when z ~ N(ω, `variance`)."""
     marks = [Landmark(kink, variance + channel.blur()) for kink in channel.kinks() or [0.0]]
     reach = 8 * jnp.sqrt(power)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax import resources, sampling
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, iterate, spoil
@@ -22,7 +22,7 @@ from gamp_jax.quadrature import normal_log_density
 from gamp_jax.results import FixedPoint
 
 _MOST_STEPS = 1000
-_LAST_PASS = 32
+_LAST_PASS = 16
 """Training errors average a step function, so a last pass takes this many times the samples."""
 
 
@@ -42,7 +42,9 @@ def _plan(model: AbstractModel, samples: int | None) -> tuple[Any, dict[Vertex, 
         # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
         is_smooth = all(rule.regularity == "smooth" for rule in network.rules.values())
         rows = 2**20 if not network.columns else 2**14 if is_smooth else 2**16
-        counts = dict.fromkeys(counts, 2**16) | {v: sampling.sample_counts(model, rows)[v] for v in network.replicated}
+        counts = dict.fromkeys(counts, 2**16) | {
+            v: sampling.sample_counts(model, rows)[v] for v in network.replicated
+        }
     entries = 8 * resources.basis_entries(network, counts, 1)
     resources.reserve(entries, working_dtype(model), "This fixed point")
     damping = model.default_damping()
@@ -53,7 +55,9 @@ def _plan(model: AbstractModel, samples: int | None) -> tuple[Any, dict[Vertex, 
 def _run(
     model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool
 ) -> tuple[Iteration, Progress]:
-    iteration, memory, draws = sampling.limit_iteration(model, bits, counts, 1, False, Damping(damping))
+    iteration, memory, draws = sampling.limit_iteration(
+        model, bits, counts, 1, False, Damping(damping)
+    )
     if informed and model.signal is not None:
         iteration = replace(iteration, network=replace(iteration.network, spectral=None))
     state, memory = begin(iteration, memory, draws)
@@ -65,9 +69,14 @@ def _run(
     return iteration, iterate(iteration, state, memory, steps=_MOST_STEPS, tolerance=tolerance)[0]
 
 
-@eqx.filter_jit
+@compiled
 def _fixed_point(
-    model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool, _: Any
+    model: AbstractModel,
+    bits: Array,
+    counts: dict[Vertex, int],
+    damping: Array,
+    informed: bool,
+    _: Any,
 ) -> FixedPoint:
     model, damping = cast((model, damping), working_dtype(model))
     iteration, progress = _run(model, bits, counts, damping, informed)
@@ -80,12 +89,19 @@ def _fixed_point(
     spoiled = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers))
     covariance = None
     if not metrics:
-        covariance = {(v, w): view[w].rows.gram(view[w].x[v], view[w].x[v]) for v, w in iteration.network.edges}
+        covariance = {
+            (v, w): view[w].rows.gram(view[w].x[v], view[w].x[v])
+            for v, w in iteration.network.edges
+        }
     return FixedPoint(*spoiled, covariance, progress.status, progress.steps)
 
 
 def _last_pass(
-    model: AbstractModel, bits: Array, counts: dict[Vertex, int], iteration: Iteration, settled: State
+    model: AbstractModel,
+    bits: Array,
+    counts: dict[Vertex, int],
+    iteration: Iteration,
+    settled: State,
 ) -> tuple[Iteration, State]:
     """Send the settled message once more, to many more rows."""
     ((edge, _),) = settled.pending.items()
@@ -96,7 +112,7 @@ def _last_pass(
     return finer, finer.step(state, memory)[0]
 
 
-@eqx.filter_jit
+@compiled
 def _free_energy(
     model: AbstractModel, bits: Array, counts: dict[Vertex, int], damping: Array, informed: bool
 ) -> tuple[Array, Array]:

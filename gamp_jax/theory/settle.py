@@ -37,7 +37,11 @@ def settle(update: Map, start: Array, low: Array | float, high: Array | float) -
         point = state.point
         images = jax.vmap(lambda x: jnp.clip(update(point + x), low, high))(nudges)
         gap, jacobian = images[0] - point, (images[1:] - images[:1]).T / nudge
-        growth = jacobian[0, 0] if len(point) == 1 else jnp.linalg.eigvals(jnp.nan_to_num(jacobian)).real.max()
+        growth = (
+            jacobian[0, 0]
+            if len(point) == 1
+            else jnp.linalg.eigvals(jnp.nan_to_num(jacobian)).real.max()
+        )
         shift = jnp.clip(2 * growth - 1, 1, jnp.maximum(growth + 1, 1)) + 16 * precision
         system = add_to_diagonal(-jacobian, shift)
         step = gap / system[0] if len(point) == 1 else jnp.linalg.solve(system, gap)
@@ -50,10 +54,14 @@ def settle(update: Map, start: Array, low: Array | float, high: Array | float) -
     def is_running(state: Settled) -> Array:
         return ~state.converged & (state.steps < _MOST_STEPS) & jnp.all(jnp.isfinite(state.point))
 
-    return lax.while_loop(is_running, advance, Settled(jnp.clip(start, low, high), jnp.array(False), jnp.int32(0)))
+    return lax.while_loop(
+        is_running, advance, Settled(jnp.clip(start, low, high), jnp.array(False), jnp.int32(0))
+    )
 
 
-def settle_implicitly(update: Map, start: Array, low: Array | float, high: Array | float) -> Settled:
+def settle_implicitly(
+    update: Map, start: Array, low: Array | float, high: Array | float
+) -> Settled:
     """`settle`, with the derivative that the implicit function theorem gives."""
 
     def solve(residual: Map, start: Array) -> tuple[Array, Array]:

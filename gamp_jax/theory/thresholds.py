@@ -8,7 +8,6 @@ that error is a fixed point. Transitions are the folds and the ends of this curv
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.functions import as_pytree, captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
@@ -32,7 +32,9 @@ Family = Callable[[Array], BayesMap]
 """From a position in the bracket, 0 to 1."""
 
 
-def threshold(build: Build, bracket: tuple[ArrayLike, ArrayLike], *, kind: Kind = "algorithmic") -> Array:
+def threshold(
+    build: Build, bracket: tuple[ArrayLike, ArrayLike], *, kind: Kind = "algorithmic"
+) -> Array:
     """The value of a parameter, within `bracket`, at which `build(parameter)` changes phase.
 
     The parameter must make the problem steadily easier, or steadily harder. With no threshold in
@@ -50,10 +52,10 @@ def threshold(build: Build, bracket: tuple[ArrayLike, ArrayLike], *, kind: Kind 
     checks.instance("build", build, Callable, "a function from a number to a model")
     ends = checks.vector("bracket", bracket, 2)
     checks.require("bracket", ends, lambda x: x[0] != x[::-1][0], "two different numbers")
-    models = [build(end) for end in ends]
-    _check_model(models[0], kind)
+    for end in ends:
+        _check_model(build(end), kind)
     build, dtype = as_pytree(build), jax.dtypes.canonicalize_dtype(float)
-    if checks.is_traced((ends, models, jnp.zeros(()))):
+    if is_transforming():
         return _search(build, jnp.asarray(ends, dtype), kind, captured(build))
     with jax.enable_x64():  # Folds are flat, so finding one takes more digits than stating it.
         found = np.asarray(_search(build, jnp.asarray(ends, float), kind, captured(build)))
@@ -78,7 +80,7 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
         )
 
 
-@eqx.filter_jit
+@compiled
 def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
     def parameter(position: Array) -> Array:
         return ends[0] + position * (ends[1] - ends[0])
@@ -87,13 +89,21 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         return bayes_map(build(parameter(position)), ends.dtype)
 
     if kind == "donoho_tanner":
-        return parameter(_root(lambda s: _l1_margin(cast(build(parameter(s)), ends.dtype)), ends.dtype).position)
+        return parameter(
+            _root(lambda s: _l1_margin(cast(build(parameter(s)), ends.dtype)), ends.dtype).position
+        )
     low, high = log_ratio_bounds(ends.dtype)
     if kind == "weak":
-        return parameter(_root(lambda s: _drift(family(s), jnp.asarray(high - 2, ends.dtype)), ends.dtype).position)
+        return parameter(
+            _root(
+                lambda s: _drift(family(s), jnp.asarray(high - 2, ends.dtype)), ends.dtype
+            ).position
+        )
 
     # The curve, from no information to exact recovery, as ease: 0 at the hard end of the bracket.
-    ratios = jnp.sinh(jnp.linspace(np.arcsinh(high - 2), np.arcsinh(0.7 * low), 44, dtype=ends.dtype))
+    ratios = jnp.sinh(
+        jnp.linspace(np.arcsinh(high - 2), np.arcsinh(0.7 * low), 44, dtype=ends.dtype)
+    )
     roots = _curve(family, ratios)
     rises = roots.fall[jnp.argmin(jnp.abs(ratios))] > 0
 
@@ -101,7 +111,11 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         return jnp.where(rises, position, 1 - position)
 
     def ease_of(roots: Root) -> Array:
-        return jnp.where(jnp.isnan(roots.position), (roots.first > 0).astype(ends.dtype), oriented(roots.position))
+        return jnp.where(
+            jnp.isnan(roots.position),
+            (roots.first > 0).astype(ends.dtype),
+            oriented(roots.position),
+        )
 
     ease = ease_of(roots)
     drops = lax.cummax(ease) - ease
@@ -118,7 +132,9 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         def refine(span: Array, _: None) -> tuple[Array, Array]:
             grid = jnp.linspace(span[0], span[1], 7)
             values = sign * ease_of(_curve(family, grid))
-            return grid[jnp.clip(jnp.argmax(values) + jnp.array([-1, 1]), 0, 6)], sign * values.max()
+            return grid[
+                jnp.clip(jnp.argmax(values) + jnp.array([-1, 1]), 0, 6)
+            ], sign * values.max()
 
         folded = lax.scan(refine, span, length=3)[1][-1]
     found = jnp.where(is_folded, folded, ease[-1])
@@ -148,7 +164,9 @@ def _root(function: Callable[[Array], Array], dtype: Any, halvings: int = 12) ->
     start = jnp.zeros(2, dtype), jnp.zeros(2, dtype)
     (ends, values), seen = lax.scan(probe, start, jnp.arange(halvings + 2))
     position = ends[0] + (ends[1] - ends[0]) * divide(values[0], values[0] - values[1])
-    return Root(jnp.where((seen[0] > 0) != (seen[1] > 0), position, jnp.nan), seen[0], seen[0] - seen[1])
+    return Root(
+        jnp.where((seen[0] > 0) != (seen[1] > 0), position, jnp.nan), seen[0], seen[0] - seen[1]
+    )
 
 
 def _curve(family: Family, ratios: Array) -> Root:
@@ -174,10 +192,14 @@ def _crossing(family: Family, divider: Array) -> Array:
 
         def branch(informed: Array) -> tuple[Array, Array]:
             point = settle(bayes.update, bayes.start(informed), *bayes.bounds).point
-            return point[len(bayes.priors[bayes.carried()[0]].error) // 2] < divider, bayes.free_energy(point)
+            return point[
+                len(bayes.priors[bayes.carried()[0]].error) // 2
+            ] < divider, bayes.free_energy(point)
 
         beyond, energies = lax.map(branch, jnp.array([False, True]))
-        return jnp.where(beyond[1] & (beyond[0] | (energies[1] < energies[0])), 1, -jnp.ones_like(ease))
+        return jnp.where(
+            beyond[1] & (beyond[0] | (energies[1] < energies[0])), 1, -jnp.ones_like(ease)
+        )
 
     return _root(is_good, divider.dtype, 18).position
 

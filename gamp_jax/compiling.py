@@ -1,0 +1,38 @@
+"""`jit` for the library's entry points."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+from jax.core import eval_context
+from jax.extend import core
+
+Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+
+_NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
+def is_transforming() -> bool:
+    """Whether the caller runs inside a `jit`, `vmap`, `grad` or the like."""
+    current = core.get_opaque_trace_state()
+    with eval_context():
+        return current != core.get_opaque_trace_state()
+
+
+def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`equinox.filter_jit`, with sums kept away from YNNPACK.
+
+    On several CPU threads its sum of a tiled array is silently wrong, in jax 0.10.2 and 0.11.2.
+    The library's own code avoids that pattern; this guards users' rules too. JAX accepts compiler
+    options only on the outermost transform.
+    """
+    inner, outer = eqx.filter_jit(function), eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS)
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        is_guarded = jax.default_backend() == "cpu" and not is_transforming()
+        return (outer if is_guarded else inner)(*args, **kwargs)
+
+    return call
