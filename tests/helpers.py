@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 from scipy import stats
 
+import gamp_jax as gj
 from gamp_jax import channels, models, priors
 
 
@@ -23,3 +25,21 @@ def largest_deviation(trials, expected, expected_error=0.0):
 def assert_follows(runs, theory, metric="mse"):
     error = theory.standard_error.metrics[metric]
     assert largest_deviation(runs.metrics[metric], theory.metrics[metric], error) < 1
+
+
+def deviation_from_theory(graph, transport, size, **options):
+    """`largest_deviation` over the two-time covariances of all edges."""
+
+    def flat(covariance, lead):
+        return np.concatenate([np.reshape(c, (*lead, -1)) for c in covariance.values()], axis=-1)
+
+    theory = gj.state_evolution(graph, steps=4, samples=2**17, **options)
+    runs = gj.simulate(
+        graph, jax.random.key(1), size=size, trials=24, steps=4, transport=transport, **options
+    )
+    error = flat(theory.standard_error.covariance, ())
+    return largest_deviation(flat(runs.covariance, (24,)), flat(theory.covariance, ()), error)
+
+
+def correlations(size, neighbours):
+    return neighbours ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))

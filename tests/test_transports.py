@@ -10,9 +10,8 @@ import gamp_jax as gj
 from gamp_jax.engine import iteration
 from gamp_jax.engine.transports.basis import Basis
 from gamp_jax.engine.vertex import Rows
-from tests.helpers import largest_deviation, sparse_recovery
+from tests.helpers import deviation_from_theory, sparse_recovery
 
-STEPS = 4
 
 
 def random_graph(seed, **options):
@@ -30,18 +29,6 @@ def random_graph(seed, **options):
 
     sizes = {v: float(rng.choice([0.5, 1.0, 1.5])) for v in [0, *others]}
     return gj.Graph(sizes, {edge: rule(edge[0]) for edge in edges}, **options)
-
-
-def deviation_from_theory(graph, transport, size, **options):
-    def flat(covariance, lead):
-        return np.concatenate([np.reshape(c, (*lead, -1)) for c in covariance.values()], axis=-1)
-
-    theory = gj.state_evolution(graph, steps=STEPS, samples=2**17, **options)
-    runs = gj.simulate(
-        graph, jax.random.key(1), size=size, trials=24, steps=STEPS, transport=transport, **options
-    )
-    error = flat(theory.standard_error.covariance, ())
-    return largest_deviation(flat(runs.covariance, (24,)), flat(theory.covariance, ()), error)
 
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])

@@ -159,7 +159,8 @@ class Iteration(eqx.Module):
     def _evaluate(self, state: State, edge: Edge) -> Message:
         source, target = edge
         rule, edges = self.network.rules[edge], self.network.edges
-        key = jax.random.fold_in(state.key, state.step * len(edges) + edges.index(edge))
+        step = state.step if self.transport.has_history else 0
+        key = jax.random.fold_in(state.key, step * len(edges) + edges.index(edge))
         rule_key, probe_key = jax.random.split(key)
         at = replace(self._at(state, source), key=rule_key)
         like = state.fields[edge].message

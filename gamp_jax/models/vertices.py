@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array
 
 from gamp_jax.engine.rules import Rule, as_rule
@@ -22,7 +23,10 @@ from gamp_jax.factors.base import (
     AbstractPrior,
 )
 from gamp_jax.factors.coupled import coupled_step
-from gamp_jax.numerics import contract, divide, root, times_rows
+from gamp_jax.numerics import add_to_diagonal, contract, divide, root, times_rows
+
+_MOST_FACTORISED = 2048
+"""With up to this many unknowns, a Cholesky factor is quicker than conjugate gradients."""
 
 
 class AbstractUnknown(eqx.Module):
@@ -193,6 +197,14 @@ def _correlated_step(
     sizes = jnp.abs(precisions) if field.ndim == 1 else jnp.abs(precisions).sum(axis=2).max(axis=1)
     bound = contract(side.norms, sizes)
     if isinstance(student, priors.Gaussian):
-        field = field + student.mean / student.variance
-        return coupled_step(jnp.divide, 1 / student.variance, field, apply, bound)
-    return coupled_step(student.shrink, student.curvature(), field, apply, bound)
+        field, shrink, curvature = field + student.mean / student.variance, jnp.divide, 1 / student.variance
+    else:
+        shrink, curvature = student.shrink, student.curvature()
+    size, width = side.covariances.shape[1], field.size // len(field)
+    if curvature is None or size * width > _MOST_FACTORISED:
+        return coupled_step(shrink, curvature, field, apply, bound)
+    blocks = precisions.reshape(side.terms, width, width)
+    system = jnp.einsum("tij,tkl->ikjl", side.covariances, blocks, precision="highest")
+    factor = cho_factor(add_to_diagonal(system.reshape(size * width, -1), curvature))
+    replicas = field.reshape(size, -1, width).swapaxes(1, 2).reshape(size * width, -1)
+    return cho_solve(factor, replicas).reshape(size, width, -1).swapaxes(1, 2).reshape(field.shape)

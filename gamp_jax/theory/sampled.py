@@ -12,8 +12,9 @@ from gamp_jax.compiling import compiled
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, iterate, spoil
-from gamp_jax.engine.network import Message
+from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
+from gamp_jax.engine.structure import Full
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
@@ -37,19 +38,30 @@ def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Ar
 
 def _plan(model: AbstractModel, samples: int | None) -> tuple[Any, dict[Vertex, int], Any]:
     network = model.outline()
-    counts = sampling.sample_counts(model, samples or 2**17)
-    if samples is None and network.replicated:
-        # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
-        is_smooth = all(rule.regularity == "smooth" for rule in network.rules.values())
-        rows = 2**20 if not network.columns else 2**14 if is_smooth else 2**16
-        counts = dict.fromkeys(counts, 2**16) | {
-            v: sampling.sample_counts(model, rows)[v] for v in network.replicated
-        }
+    counts = {
+        vertex: sampling.sample_counts(model, samples or _usual_rows(network, vertex))[vertex]
+        for vertex in network.vertices
+    }
     entries = 8 * resources.basis_entries(network, counts, 1)
     resources.reserve(entries, working_dtype(model), "This fixed point")
     damping = model.default_damping()
     damping = jnp.maximum(0.0 if damping is None else damping, 0.2)
     return sampling.random_bits(network, 1, 1, None)[0], counts, damping
+
+
+def _usual_rows(network: Network, vertex: Vertex) -> int:
+    """As many as keep a fixed point within seconds."""
+    width = max(network.width(edge) for edge in network.edges)
+    if any(isinstance(part, Full) for part in jax.tree.leaves(network.matrices, lambda x: isinstance(x, Full))):
+        return 2**14 if width <= 4 else 2**13
+    if vertex in network.replicated:
+        # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
+        return 2**14 if _is_smooth(network) else 2**20 if width == 1 else 2**15
+    return 2**17 if width == 1 else 2**16 if width <= 4 else 2**13
+
+
+def _is_smooth(network: Network) -> bool:
+    return all(rule.regularity == "smooth" for rule in network.rules.values())
 
 
 def _run(
@@ -65,7 +77,9 @@ def _run(
         ((edge, first),) = state.pending.items()
         truth = iteration.instance.truth[edge[0]]
         state = replace(state, pending={edge: Message(truth, 1e-6 * first.slope)})
-    tolerance = max(float(jnp.finfo(draws.dtype).eps) * 30, 1e-7)
+    tolerance = max(100 * float(jnp.finfo(draws.dtype).eps), 1e-7)
+    if not _is_smooth(iteration.network):  # One sample crossing a kink moves a slope this much.
+        tolerance = max(tolerance, 1 / min(counts.values()))
     return iteration, iterate(iteration, state, memory, steps=_MOST_STEPS, tolerance=tolerance)[0]
 
 
@@ -105,8 +119,7 @@ def _last_pass(
 ) -> tuple[Iteration, State]:
     """Send the settled message once more, to many more rows."""
     ((edge, _),) = settled.pending.items()
-    width = iteration.network.width(edge)
-    counts = counts | {edge[1]: counts[edge[1]] * max(1, _LAST_PASS // max(1, width // 2) ** 2)}
+    counts = counts | {edge[1]: counts[edge[1]] * _LAST_PASS}
     finer, memory, draws = sampling.limit_iteration(model, bits, counts, 1, False, Damping())
     state = replace(begin(finer, memory, draws)[0], pending=settled.pending, step=settled.step)
     return finer, finer.step(state, memory)[0]

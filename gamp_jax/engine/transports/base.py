@@ -19,6 +19,8 @@ class AbstractTransport(eqx.Module):
 
     structures: eqx.AbstractVar[dict[Edge, Structure]]
     """For the edges whose entries are not all alike."""
+    has_history: ClassVar[bool] = True
+    """Whether steps have a joint law. If not, keys and probes need not be fresh."""
     stride: ClassVar[int] = 1
     """The steps taken between checks for the end of a run. Above 1 they form an inner loop,
     without which XLA would copy a large memory twice at every step."""

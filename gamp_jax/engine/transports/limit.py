@@ -79,6 +79,7 @@ class MarginalLimit(AbstractLimit):
     accurate than `JointLimit`. It needs room for one message an edge.
     """
 
+    has_history: ClassVar[bool] = False
     stride: ClassVar[int] = 1
 
     @classmethod
