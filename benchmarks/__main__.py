@@ -4,13 +4,15 @@ import sys
 
 import jax
 
-from benchmarks import engine
+from benchmarks import engine, theory
 
 SUITES = {
     "simulate": engine.simulate,
     "memory": engine.memory,
     "solve": engine.solve,
     "compile": engine.compilation,
+    "fixed_points": theory.fixed_points,
+    "thresholds": theory.thresholds,
 }
 
 
@@ -22,8 +24,13 @@ def main(names):
     missed = False
     for name in names or SUITES:
         for *cells, met in SUITES[name]():
-            print("|", " | ".join([*cells, "yes" if met else "NO"]), "|", flush=True)
-            missed |= not met
+            print(
+                "|",
+                " | ".join([*cells, {True: "yes", False: "NO", None: ""}[met]]),
+                "|",
+                flush=True,
+            )
+            missed |= met is False
     sys.exit(int(missed))
 
 

@@ -28,7 +28,10 @@ def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     The library's own code avoids that pattern; this guards users' rules too. JAX accepts compiler
     options only on the outermost transform.
     """
-    inner, outer = eqx.filter_jit(function), eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS)
+    inner, outer = (
+        eqx.filter_jit(function),
+        eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS),
+    )
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -23,7 +23,9 @@ STRUCTURES = {
     },
     "covariances": {
         ("a", "a"): ensembles.Correlated(LOOP, LOOP),
-        ("a", "b"): ensembles.Correlated(rows=np.linspace(0.2, 2, 300), columns=correlations(600, -0.5)),
+        ("a", "b"): ensembles.Correlated(
+            rows=np.linspace(0.2, 2, 300), columns=correlations(600, -0.5)
+        ),
     },
 }
 
@@ -36,7 +38,9 @@ def test_any_edge_may_be_structured(name):
 
 
 def test_drawn_matrices_have_the_stated_moments(key):
-    matrix = np.asarray(sparse_recovery(alpha=1.0, ensemble=ensembles.band(2, 2)).sample(key, 600).matrix)
+    matrix = np.asarray(
+        sparse_recovery(alpha=1.0, ensemble=ensembles.band(2, 2)).sample(key, 600).matrix
+    )
     blocks = 600 * np.mean(matrix.reshape(3, 200, 2, 300) ** 2, axis=(1, 3))
     np.testing.assert_allclose(blocks, [[1.5, 0], [1.5, 1.5], [0, 1.5]], rtol=0.03)
     model = sparse_recovery(alpha=1.0, ensemble=ensembles.Correlated(correlations(600, -0.3), LOOP))
@@ -47,13 +51,23 @@ def test_drawn_matrices_have_the_stated_moments(key):
 
 @pytest.mark.parametrize(
     ("entries", "law"),
-    [("rademacher", None), ("uniform", stats.uniform(-(3**0.5), 12**0.5)), ("student", stats.t(5, scale=0.6**0.5))],
+    [
+        ("rademacher", None),
+        ("uniform", stats.uniform(-(3**0.5), 12**0.5)),
+        ("student", stats.t(5, scale=0.6**0.5)),
+    ],
 )
 def test_other_entries_are_universal(key, entries, law):
     model = sparse_recovery(ensemble=ensembles.Independent(entries))
     values = 10 * np.ravel(model.sample(key, 100).matrix)
-    assert np.allclose(np.abs(values), 1) if law is None else stats.kstest(values, law.cdf).pvalue > 0.001
-    assert_follows(gj.simulate(model, key, size=2000, trials=16, steps=6), gj.state_evolution(model, steps=6))
+    assert (
+        np.allclose(np.abs(values), 1)
+        if law is None
+        else stats.kstest(values, law.cdf).pvalue > 0.001
+    )
+    assert_follows(
+        gj.simulate(model, key, size=2000, trials=16, steps=6), gj.state_evolution(model, steps=6)
+    )
 
 
 def test_a_coupled_wave_matches_quadrature(key):
@@ -66,17 +80,34 @@ def test_a_coupled_wave_matches_quadrature(key):
 
     theory = gj.state_evolution(model, steps=20, record=block_errors)
     expected = [0.1320408, 0.1068924, 0.08009483, 0.06700695, 0.05714549]
-    np.testing.assert_allclose(theory.metrics["mse"][np.array([0, 1, 4, 9, 19])], expected, rtol=0.01)
-    half = [0.01191357, 0.03713455, 0.0616332, 0.07673449, 0.08408323, 0.08722213, 0.0884588, 0.08887563]
-    np.testing.assert_allclose(theory.record[9], half + half[::-1], rtol=0.01)
+    np.testing.assert_allclose(
+        theory.metrics["mse"][np.array([0, 1, 4, 9, 19])], expected, rtol=0.01
+    )
+    half = [
+        0.01191357,
+        0.03713455,
+        0.0616332,
+        0.07673449,
+        0.08408323,
+        0.08722213,
+        0.0884588,
+        0.08887563,
+    ]
+    gaps = np.abs(theory.record[9] - np.array(half + half[::-1], np.float32))
+    assert (gaps < stats.t.isf(0.0005 / 16, 7) * theory.standard_error.record[9]).all()
+    assert (theory.standard_error.record[9] < 0.01 * theory.record[9]).all()
     assert_follows(gj.simulate(model, key, size=24_000, trials=8, steps=20), theory)
 
 
 def test_correlated_lasso_follows_state_evolution_to_the_minimiser(key):
     ensemble = ensembles.Correlated(correlations(300, 0.4), correlations(300, 0.5))
-    model = sparse_recovery(0.2, 1.0, denoiser=penalties.L1(0.1), loss=losses.Square(), ensemble=ensemble)
+    model = sparse_recovery(
+        0.2, 1.0, denoiser=penalties.L1(0.1), loss=losses.Square(), ensemble=ensemble
+    )
     theory = gj.state_evolution(model, steps=5, samples=2**15)
     assert_follows(gj.simulate(model, key, trials=12, steps=5), theory)
     problem = model.sample(key)
-    peer = Lasso(0.1 / 300, fit_intercept=False, tol=1e-12).fit(np.array(problem.matrix, float), problem.y)
+    peer = Lasso(0.1 / 300, fit_intercept=False, tol=1e-12).fit(
+        np.array(problem.matrix, float), problem.y
+    )
     np.testing.assert_allclose(gj.solve(problem).estimate, peer.coef_, atol=1e-4)

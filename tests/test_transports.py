@@ -13,7 +13,6 @@ from gamp_jax.engine.vertex import Rows
 from tests.helpers import deviation_from_theory, sparse_recovery
 
 
-
 def random_graph(seed, **options):
     """A hub joined to all, a triangle, two loops, and one more edge at random."""
     rng = np.random.default_rng(seed)

@@ -75,9 +75,9 @@ class FromLogDensity(AbstractPrior):
         checks.require(
             "The length of the support", support[1] - support[0], lambda x: x > 0, "positive"
         )
-        _, (low, high), _ = self._survey()
+        peak, (low, high), _ = self._survey()
         wanted = "finite: the function must fall off within the support, and not be NaN"
-        checks.require("The density's extent", high - low, lambda x: (x > 0) & (x < 1e12), wanted)
+        checks.require("The density's extent", high - low + abs(peak), lambda x: x < 1e12, wanted)
 
     def landmarks(self) -> list[Landmark]:
         peak, (low, high), core = self._survey()

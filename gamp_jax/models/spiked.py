@@ -109,7 +109,7 @@ class Spiked(AbstractModel):
             check_symmetric("Without alpha= or left=, a spiked matrix", stored)
         else:
             rows[LEFT] = Rows(stored.shape[0])
-        excess = cast(self, mean_square.dtype).spike_energy() + (self.left is None)
+        excess = cast(self, mean_square.dtype).spike_energy() + int(self.left is None)
         scale = root(divide((size + excess) / size**2, mean_square))
         links[SPIKE, LEFT if self.left else SPIKE] = Link(
             stored, jnp.full_like(scale, 1 / size), scale

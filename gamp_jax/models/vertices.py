@@ -197,7 +197,11 @@ def _correlated_step(
     sizes = jnp.abs(precisions) if field.ndim == 1 else jnp.abs(precisions).sum(axis=2).max(axis=1)
     bound = contract(side.norms, sizes)
     if isinstance(student, priors.Gaussian):
-        field, shrink, curvature = field + student.mean / student.variance, jnp.divide, 1 / student.variance
+        field, shrink, curvature = (
+            field + student.mean / student.variance,
+            jnp.divide,
+            1 / student.variance,
+        )
     else:
         shrink, curvature = student.shrink, student.curvature()
     size, width = side.covariances.shape[1], field.size // len(field)

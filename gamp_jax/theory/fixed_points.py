@@ -117,7 +117,10 @@ def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPo
         if not plant.observed:
             power, error = (x.mean() for x in estimates[plant.vertex])
             overlap = jnp.where(is_blind, 0, root(power / (power + error)))
-            layers[plant.vertex] = {"mse": error + jnp.where(is_blind, power, 0), "overlap": overlap}
+            layers[plant.vertex] = {
+                "mse": error + jnp.where(is_blind, power, 0),
+                "overlap": overlap,
+            }
             if len(blocks := estimates[plant.vertex].error) > 1:
                 layers[plant.vertex]["block_mse"] = blocks
     metrics, last = dict(layers[model.signal]), bayes.network.teacher[-1]

@@ -111,8 +111,17 @@ class MismatchedMap(eqx.Module):
         new = [(unexplained, fit**2 * power), (power, self.power), (slope, jnp.ones_like(slope))]
 
         # Metrics are quadratic in the truth, so two points a node represent its posterior.
-        index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(weights)  # See `compiled` on tiles.
-        bottom = _at(output.vertex, (signal * observed)[index], back_gain * score_slope, variance, weights[index], None)
+        index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(
+            weights
+        )  # See `compiled` on tiles.
+        bottom = _at(
+            output.vertex,
+            (signal * observed)[index],
+            back_gain * score_slope,
+            variance,
+            weights[index],
+            None,
+        )
         truths = jnp.concatenate([truth - root(doubt), truth + root(doubt)])
         view = {
             source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),

@@ -52,7 +52,10 @@ def _plan(model: AbstractModel, samples: int | None) -> tuple[Any, dict[Vertex, 
 def _usual_rows(network: Network, vertex: Vertex) -> int:
     """As many as keep a fixed point within seconds."""
     width = max(network.width(edge) for edge in network.edges)
-    if any(isinstance(part, Full) for part in jax.tree.leaves(network.matrices, lambda x: isinstance(x, Full))):
+    if any(
+        isinstance(part, Full)
+        for part in jax.tree.leaves(network.matrices, lambda x: isinstance(x, Full))
+    ):
         return 2**14 if width <= 4 else 2**13
     if vertex in network.replicated:
         # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
