@@ -9,7 +9,8 @@ import jax
 from jax.core import eval_context
 from jax.extend import core
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
@@ -28,10 +29,8 @@ def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     The library's own code avoids that pattern; this guards users' rules too. JAX accepts compiler
     options only on the outermost transform.
     """
-    inner, outer = (
-        eqx.filter_jit(function),
-        eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS),
-    )
+    inner = eqx.filter_jit(function)
+    outer = eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS)  # pyright: ignore[reportCallIssue]
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -22,7 +22,7 @@ class Landmark(NamedTuple):
 
 
 def legendre(edges: Float[Array, "*rows edges"], order: int, split: int = 1) -> tuple[Array, Array]:
-    """Nodes and weights, [*rows, nodes], with each panel cut into `split` rules of `order` nodes."""
+    """Nodes and weights, [*rows, nodes], of `split` rules of `order` nodes a panel."""
     nodes, weights = np.polynomial.legendre.leggauss(order)
     nodes = ((np.arange(split)[:, None] + (nodes + 1) / 2) / split).ravel()
     weights = np.tile(weights / 2 / split, split)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import equinox as eqx
@@ -198,7 +199,7 @@ def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Ar
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)
     )
     solution = Solution(
-        **measured.parts() | {"layers": layers},
+        **replace(measured, layers=layers).parts(),
         status=progress.status,
         steps=progress.steps,
         estimate=readout.estimate,

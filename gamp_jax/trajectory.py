@@ -124,7 +124,7 @@ def follow(
         summary = _as_floats(options.summary, path, draws.dtype)
         if options.covariance:
             covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
-    return progress, Measurements(*metrics, covariance, recorded, summary)
+    return progress, Measurements(metrics[0], metrics[1], covariance, recorded, summary)
 
 
 def _per_step(at: At) -> dict[str, Any]:

@@ -31,10 +31,18 @@ def random_graph(seed, **options):
 
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])
-def test_random_graphs_agree_on_every_covariance(seed, options):
+def test_random_graphs_agree_on_every_covariance(monkeypatch, seed, options):
     graph = random_graph(seed, **options)
     assert deviation_from_theory(graph, "stored", 600) < 1
     assert deviation_from_theory(graph, "lazy", 10_000) < 1
+    if seed == 0:
+        drop_the_onsager_term(monkeypatch)
+        assert deviation_from_theory(random_graph(seed, **options), "stored", 600) > 3
+
+
+def drop_the_onsager_term(monkeypatch):
+    with_term = iteration.onsager_term
+    monkeypatch.setattr(iteration, "onsager_term", lambda *parts: 0 * with_term(*parts))
 
 
 def small_graph(**options):
@@ -46,13 +54,9 @@ def small_graph(**options):
     return gj.Graph({"a": 1.0, "b": 0.5}, rules, start=1.0, **options)
 
 
-@pytest.mark.parametrize(
-    ("transport", "build"), [("stored", small_graph), ("lazy", lambda: random_graph(0, start=1.0))]
-)
-def test_the_agreement_needs_the_onsager_term(monkeypatch, transport, build):
-    with_term = iteration.onsager_term
-    monkeypatch.setattr(iteration, "onsager_term", lambda *parts: 0 * with_term(*parts))
-    assert deviation_from_theory(build(), transport, 600) > 3
+def test_a_lazy_matrix_needs_the_onsager_term_too(monkeypatch):
+    drop_the_onsager_term(monkeypatch)
+    assert deviation_from_theory(small_graph(), "lazy", 600) > 3
 
 
 def test_damped_sweeps_agree():

@@ -16,7 +16,8 @@ def load_photograph(side: int) -> np.ndarray:
     colour = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     grey = colour[: colour.shape[1]].mean(axis=2) / 255
     zoom = side / len(grey)
-    return ndimage.zoom(ndimage.gaussian_filter(grey, 0.4 / zoom), zoom, order=1).astype(np.float32)
+    small = ndimage.zoom(ndimage.gaussian_filter(grey, 0.4 / zoom), zoom, order=1)
+    return np.asarray(small, np.float32)
 
 
 def patch_denoiser(noisy: Array, variance: Array) -> Array:

@@ -17,6 +17,8 @@ _REVERSAL = 0.7
 """An update flips if its cosine with the last one is below minus this ..."""
 _PERSISTENCE = 0.85
 """... and it is at least this share of the last one's size."""
+_PATIENCE = 2
+"""This many flips pass: a transient may overshoot at infinite size too."""
 _INCREMENT, _MOST = 0.1, 0.7
 
 
@@ -41,10 +43,14 @@ class Damping(eqx.Module):
 
 
 class Watch(eqx.Module):
-    damping: Float[Array, ""]
+    flips: Float[Array, ""]
     update: Array
     """The estimate's last update."""
     power: Float[Array, ""]
+
+    @property
+    def damping(self) -> Float[Array, ""]:
+        return jnp.clip(_INCREMENT * (self.flips - _PATIENCE), 0, _MOST)
 
     @classmethod
     def start(cls, estimate: Array) -> "Watch":
@@ -57,5 +63,4 @@ class Watch(eqx.Module):
         agreement = jnp.sum(rows.mean(update * self.update))
         flips = agreement < -_REVERSAL * jnp.sqrt(power) * jnp.sqrt(self.power)
         flips &= power > _PERSISTENCE**2 * self.power
-        damping = jnp.where(flips, jnp.minimum(self.damping + _INCREMENT, _MOST), self.damping)
-        return Watch(damping, update, power)
+        return Watch(self.flips + flips.astype(power.dtype), update, power)

@@ -156,7 +156,7 @@ def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
     if not checks.is_traced(mean_square):
         if not np.isfinite(mean_square):
             checks.finite(name, values)
-        if mean_square != 0 or np.any(values):
+        if float(mean_square) != 0 or np.any(values):
             checks.scale(name, float(mean_square) ** 0.5, mean_square.dtype)
     return matrix, mean_square
 

@@ -116,7 +116,7 @@ class Laplace(AbstractAdditive):
     law: priors.Laplace
 
     def __init__(self, scale: ArrayLike) -> None:
-        self.law = priors.Laplace(scale)
+        self.law = priors.Laplace(checks.positive("scale", scale))
 
     def noise(self) -> AbstractPrior:
         return self.law

@@ -28,7 +28,7 @@ def choose(
     uniform = uniform_from(normal)
     if not weighted:
         passed = [(uniform >= edge).astype(jnp.int32) for edge in accumulate(probabilities[:-1])]
-        return sum(passed[1:], passed[0]), None
+        return jnp.asarray(sum(passed)), None
     # A Sobol coordinate splits evenly into a power of two strata.
     strata = 2 ** (count - 1).bit_length()
     index = jnp.minimum((uniform * strata).astype(jnp.int32), strata - 1) % count

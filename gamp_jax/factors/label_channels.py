@@ -21,6 +21,7 @@ from gamp_jax.numerics import root
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
 
 _MOST_LEVELS = 256
+TEACHER_ONLY = "Softmax is a teacher only: fit it with loss=losses.CrossEntropy()."
 
 
 class AbstractFinite(AbstractLayer):
@@ -254,7 +255,11 @@ class Softmax(AbstractChannel):
         label = jnp.argmax(z + self.temperature * gumbel, axis=1)
         return jax.nn.one_hot(label, z.shape[1], dtype=z.dtype), None
 
-    def score(self, *_: Any) -> Any:
-        raise TypeError("Softmax is a teacher only: fit it with loss=losses.CrossEntropy().")
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        raise TypeError(TEACHER_ONLY)
 
-    log_evidence = outcomes = score  # pyright: ignore[reportIncompatibleMethodOverride]
+    def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
+        raise TypeError(TEACHER_ONLY)
+
+    def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
+        raise TypeError(TEACHER_ONLY)

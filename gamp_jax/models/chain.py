@@ -121,7 +121,7 @@ class Chain(eqx.Module):
         return Spectral(*symmetry, variance, odd_moments, self.edges[0], warm_up)
 
 
-def _is_centred(prior: AbstractPrior) -> Array:
+def _is_centred(prior: Any) -> Array:
     mean, variance = prior.moments()
     return jnp.sum(mean**2) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
 

@@ -23,7 +23,7 @@ from gamp_jax.factors.base import (
     AbstractPenalty,
     AbstractPrior,
 )
-from gamp_jax.factors.label_channels import Softmax
+from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
 from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.functions import as_pytree
@@ -85,7 +85,7 @@ class GLM(AbstractModel):
                 f"{type(self.channel).__name__} channel does not give."
             )
         if isinstance(self.output, Softmax):
-            raise TypeError("Softmax is a teacher only: fit it with loss=losses.CrossEntropy().")
+            raise TypeError(TEACHER_ONLY)
         if isinstance(self.output, Abs) and not isinstance(self.input, AbstractPrior):
             raise TypeError("With Abs a zero start never moves, and only a prior can give another.")
 

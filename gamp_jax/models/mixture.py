@@ -84,7 +84,10 @@ class GaussianMixture(AbstractModel):
         if alpha is not None:
             checks.positive("alpha", alpha)
         self.alpha, self.labels = alpha, OneHot(checks.probabilities("weights", weights, count))
-        self.denoiser, self.loss = denoiser or L2(1.0), loss or CrossEntropy()
+        self.denoiser, self.loss = (
+            denoiser or L2(checks.positive("lam", 1.0)),
+            loss or CrossEntropy(),
+        )
         checks.instance("denoiser", self.denoiser, AbstractPenalty, "a penalty")
         checks.instance("loss", self.loss, AbstractLoss, "a loss")
         self.ensemble = entries if type(entries) is Independent else Independent(entries)  # pyright: ignore[reportArgumentType]
@@ -115,7 +118,8 @@ class GaussianMixture(AbstractModel):
         means = np.array([group.mean(axis=0) for group in groups])
         covariances = [np.atleast_2d(np.cov(group, rowvar=False)) for group in groups]
         alpha = len(values) / values.shape[1] if alpha is None else alpha
-        return cls(means, covariances, alpha, **{"weights": counts / len(values)} | options)
+        options.setdefault("weights", counts / len(values))
+        return cls(means, covariances, alpha, **options)
 
     def observe(self, samples: ArrayLike, labels: ArrayLike) -> Problem:
         """Pair the model with `samples`, [n, d], and their clusters, numbered from 0."""

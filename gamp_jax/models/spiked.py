@@ -97,9 +97,10 @@ class Spiked(AbstractModel):
     def observe(
         self, matrix: ArrayLike, truth: ArrayLike | None = None, *, layers: Sequence[ArrayLike] = ()
     ) -> Problem:
-        """Pair the model with Y, whose noise level is measured, and a generative prior's `layers`."""
+        """Pair the model with Y, whose noise is measured, and a generative prior's `layers`."""
         stored, mean_square = measure("The matrix", matrix)
-        links, rows = {}, {SPIKE: Rows(stored.shape[1])}
+        links: dict[Edge, Link] = {}
+        rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
         if isinstance(self.prior, Multilayer):
             links, rows = self.prior.observe_layers(layers, SPIKE)
         size = rows[SPIKE].count

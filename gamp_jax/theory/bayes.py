@@ -31,6 +31,11 @@ class Estimate(NamedTuple):
     power: Float[Array, " blocks"]
     error: Float[Array, " blocks"]
 
+    @property
+    def total(self) -> Float[Array, " blocks"]:
+        """The truth's power."""
+        return self.power + self.error
+
 
 class Sweep(NamedTuple):
     estimates: dict[Vertex, Estimate]
@@ -38,7 +43,7 @@ class Sweep(NamedTuple):
 
 
 def has_scalar_blocks(network: Network) -> bool:
-    """Whether each vertex splits into blocks of alike scalars, in the same way for all its edges."""
+    """Whether each vertex splits into blocks of alike scalars, the same for all its edges."""
     blocks: dict[Vertex, int] = {}
     for edge, matrix in network.matrices.items():
         if type(matrix.ensemble) not in (Independent, Profile):
@@ -62,7 +67,7 @@ class BayesMap(eqx.Module):
                 blocks = self._mixing((plant.vertex, self._child(plant.vertex))).shape[1]
                 mean, variance = (jnp.full(blocks, x, dtype) for x in plant.law.moments())
             elif not plant.observed:
-                power = self._carry((plant.parent, plant.vertex), sum(priors[plant.parent]))
+                power = self._carry((plant.parent, plant.vertex), priors[plant.parent].total)
                 mean, variance, _ = plant.law.layer(0 * power, 0 * power, 0 * power, power)
             else:
                 continue
@@ -72,6 +77,11 @@ class BayesMap(eqx.Module):
     @property
     def bounds(self) -> tuple[float, float]:
         return log_ratio_bounds(self.start(False).dtype)
+
+    @property
+    def middle(self) -> int:
+        """The index of one unknown that stands for all: the first estimate's central block."""
+        return len(self.priors[self.carried()[0]].error) // 2
 
     def start(self, informed: Array | bool) -> Array:
         """From a faint overlap or the priors' means, or from the truth."""
@@ -86,7 +96,9 @@ class BayesMap(eqx.Module):
         """Visit the vertices from the observations back to the signal."""
         ratios = ravel_pytree([self.priors[v].error for v in self.carried()])[1](point)
         known = {
-            v: Estimate(sum(self.priors[v]) * sigmoid(-ratio), sum(self.priors[v]) * sigmoid(ratio))
+            v: Estimate(
+                self.priors[v].total * sigmoid(-ratio), self.priors[v].total * sigmoid(ratio)
+            )
             for v, ratio in zip(self.carried(), ratios, strict=True)
         }
         precisions, energy = {}, jnp.zeros((), point.dtype)
@@ -100,10 +112,10 @@ class BayesMap(eqx.Module):
                 child = self._child(vertex)
                 if (strength := self._spike_strength((vertex, child))) is not None:
                     precisions[vertex] = strength * self.sizes[child] * known[child].power
-                inputs["noise"] = resolvable_noise(precisions[vertex], sum(self.priors[vertex]))
+                inputs["noise"] = resolvable_noise(precisions[vertex], self.priors[vertex].total)
             estimate, score_power, entropy = jax.vmap(lambda x, p=plant: _integrate(p, **x))(inputs)
             energy += self.sizes[vertex] * entropy.mean()
-            if parent is not None:
+            if parent is not None and score_power is not None:
                 precisions[parent] = self._carry((vertex, parent), score_power)
                 energy -= (
                     self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
@@ -113,7 +125,9 @@ class BayesMap(eqx.Module):
         for edge in self.network.matrices:
             if (strength := self._spike_strength(edge)) is not None:
                 (v, w), pair = edge, 1 if edge[0] == edge[1] else 2
-                errors = known[v].error * known[w].error - sum(self.priors[v]) * sum(self.priors[w])
+                errors = (
+                    known[v].error * known[w].error - self.priors[v].total * self.priors[w].total
+                )
                 energy += pair * strength * self.sizes[v] * self.sizes[w] * errors.mean() / 4
         return Sweep(known, energy)
 
@@ -129,11 +143,11 @@ class BayesMap(eqx.Module):
         offset = 0
         for plant in self.network.teacher:
             if plant.observed and plant.parent is not None:
-                power = self._carry((plant.parent, plant.vertex), sum(self.priors[plant.parent]))
+                power = self._carry((plant.parent, plant.vertex), self.priors[plant.parent].total)
                 offset -= self.sizes[plant.vertex] * jax.vmap(plant.law.noise_entropy)(power).mean()
         for v, w in self.network.matrices:
             if (strength := self._spike_strength((v, w))) is not None:
-                powers = jnp.mean(sum(self.priors[v]) * sum(self.priors[w]))
+                powers = jnp.mean(self.priors[v].total * self.priors[w].total)
                 offset += (
                     (1 if v == w else 2) * strength * self.sizes[v] * self.sizes[w] * powers / 4
                 )

@@ -103,7 +103,11 @@ def _result(settled: Settled, metrics: dict[str, Array], layers: Any) -> FixedPo
     status = Status.where(settled.converged, Status.converged, Status.out_of_steps)
     metrics, layers = jax.tree.map(lambda x: spoil(diverged, x), (metrics, layers))
     return FixedPoint(
-        metrics, layers, None, Status.where(diverged, Status.diverged, status), settled.steps
+        metrics=metrics,
+        layers=layers,
+        covariance=None,
+        status=Status.where(diverged, Status.diverged, status),
+        steps=settled.steps,
     )
 
 
@@ -125,7 +129,7 @@ def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPo
                 layers[plant.vertex]["block_mse"] = blocks
     metrics, last = dict(layers[model.signal]), bayes.network.teacher[-1]
     if len(layers) == 1 and last.observed and "block_mse" not in metrics:
-        error = last.law.test_error(metrics["overlap"], sum(bayes.priors[model.signal])[0])
+        error = last.law.test_error(metrics["overlap"], bayes.priors[model.signal].total[0])
         metrics |= {} if error is None else {"test_error": error}
     return _result(settled, metrics, tuple(layers.values()) if len(layers) > 1 else ())
 

@@ -103,14 +103,20 @@ def _fixed_point(
         finer, state = _last_pass(model, bits, counts, iteration, progress.state)
         training = model.metrics(finer.view(state))[0]
         metrics |= {name: training[name] for name in ("train_error", "train_loss")}
-    spoiled = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers))
+    metrics, layers = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers))
     covariance = None
     if not metrics:
         covariance = {
             (v, w): view[w].rows.gram(view[w].x[v], view[w].x[v])
             for v, w in iteration.network.edges
         }
-    return FixedPoint(*spoiled, covariance, progress.status, progress.steps)
+    return FixedPoint(
+        metrics=metrics,
+        layers=layers,
+        covariance=covariance,
+        status=progress.status,
+        steps=progress.steps,
+    )
 
 
 def _last_pass(

@@ -174,10 +174,10 @@ def _curve(family: Family, ratios: Array) -> Root:
 
 
 def _drift(bayes: BayesMap, ratio: Array) -> Array:
-    """How a sweep moves log(error/power) of one unknown, held at `ratio` while the others settle."""
+    """How a sweep moves log(error/power) of one unknown, held at `ratio` as the rest settle."""
     point = jnp.full_like(bayes.start(False), ratio)
     if len(point) > 1:
-        held = len(bayes.priors[bayes.carried()[0]].error) // 2
+        held = bayes.middle
         low, high = bayes.bounds
         point = settle(lambda x: bayes.update(x).at[held].set(ratio), point, low, high + 4).point
         return bayes.update(point)[held] - ratio
@@ -192,9 +192,7 @@ def _crossing(family: Family, divider: Array) -> Array:
 
         def branch(informed: Array) -> tuple[Array, Array]:
             point = settle(bayes.update, bayes.start(informed), *bayes.bounds).point
-            return point[
-                len(bayes.priors[bayes.carried()[0]].error) // 2
-            ] < divider, bayes.free_energy(point)
+            return point[bayes.middle] < divider, bayes.free_energy(point)
 
         beyond, energies = lax.map(branch, jnp.array([False, True]))
         return jnp.where(
@@ -205,7 +203,7 @@ def _crossing(family: Family, divider: Array) -> Array:
 
 
 def _l1_margin(model: Any) -> Array:
-    """alpha, less the least that L1 minimisation needs: its descent cone's statistical dimension."""
+    """alpha, less what L1 minimisation needs: the statistical dimension of its descent cone."""
     density = model.prior.density()
     cut = jnp.linspace(0, 8, 8001, dtype=density.dtype)
     tail = (1 + cut**2) * norm.cdf(-cut) - cut * norm.pdf(cut)
