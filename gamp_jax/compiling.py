@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.core import eval_context
 from jax.extend import core
 
@@ -38,3 +40,14 @@ def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
         return (outer if is_guarded else inner)(*args, **kwargs)
 
     return call
+
+
+def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result:
+    """`function(dtype)` in float64, rounded to `dtype`. Under a transform it is all in `dtype`."""
+    if is_transforming():
+        return function(dtype)
+    with jax.enable_x64():
+        result = jax.device_get(function(np.dtype(np.float64)))
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, dtype if eqx.is_inexact_array(x) else None), result
+    )

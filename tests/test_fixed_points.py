@@ -162,6 +162,10 @@ FAMILIES = {
 }
 
 
+IN_FLOAT32 = jax.jit(gj.fixed_point)
+"""Outside a transform, quadrature would run in float64."""
+
+
 def value(result, name):
     assert result.converged
     return result.layers[name]["mse"] if isinstance(name, int) else result.metrics[name]
@@ -190,7 +194,7 @@ def test_fixed_points_in_float64(float64, family):
 )
 def test_fixed_points_in_float32(family):
     for model, expected in FAMILIES[family]:
-        result = gj.fixed_point(model)
+        result = IN_FLOAT32(model)
         for name, reference in expected.items():
             np.testing.assert_allclose(value(result, name), reference, rtol=0.01, err_msg=name)
 
@@ -394,3 +398,39 @@ def test_the_information_of_a_gaussian_spike_adds_over_its_rank():
 def test_the_gradient_of_a_fixed_point():
     slope = jax.grad(lambda snr: gj.fixed_point(models.Spiked(GAUSSIAN, snr)).metrics["mse"])(2.0)
     np.testing.assert_allclose(slope, -1 / 4, rtol=1e-3)
+
+
+def test_information_has_its_slope_below_the_threshold():
+    slope = jax.grad(lambda snr: gj.mutual_information(models.Spiked(RADEMACHER, snr)))(0.5)
+    np.testing.assert_allclose(slope, 1 / 4, rtol=1e-3)
+
+
+def test_a_discrete_signal_holds_only_its_entropy_however_faint_the_noise():
+    for noise, alpha in ((0.0, 0.3), (1e-9, 1.0)):
+        model = models.GLM(RADEMACHER, channels.Gaussian(noise), alpha)
+        np.testing.assert_allclose(gj.mutual_information(model), np.log(2), rtol=1e-5)
+    with pytest.raises(ValueError, match="could not be resolved"):
+        gj.mutual_information(models.GLM(RADEMACHER, channels.Gaussian(1e-25), 1.0))
+
+
+def test_a_faint_overlap_is_kept():
+    overlap = IN_FLOAT32(sparse_recovery(1.0, 1e-4, 0.1)).metrics["overlap"]
+    np.testing.assert_allclose(overlap**2, 1e-4 / 1.1, rtol=1e-2)
+
+
+def test_a_threshold_does_not_depend_on_the_bracket():
+    def perceptron(alpha):
+        return models.GLM(RADEMACHER, SIGN, alpha)
+
+    for bracket in ((1.48, 1.5), (0.01, 1000), (2, 1)):
+        np.testing.assert_allclose(gj.threshold(perceptron, bracket), 1.4926318, rtol=1e-4)
+
+
+def test_an_error_that_fades_smoothly_has_no_threshold():
+    with pytest.raises(ValueError, match="no algorithmic threshold"):
+        gj.threshold(lambda snr: models.Spiked(RADEMACHER, snr), (0.1, 100))
+
+
+def test_thresholds_under_a_transform_in_float32():
+    search = jax.jit(lambda rho: gj.threshold(noiseless(rho), (0.05, 1), kind="information"))
+    np.testing.assert_allclose([search(0.1), search(0.4)], [0.1, 0.4], rtol=0.01)

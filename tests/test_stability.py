@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from gamp_jax import channels, losses, penalties, priors
 from gamp_jax.factors.tails import mills_ratio
@@ -65,3 +65,12 @@ def test_the_soft_threshold_has_slope_one_at_zero_penalty():
 
 def test_the_gaussian_score_keeps_its_slope_at_tiny_variance():
     assert jax.grad(cast(channels.Gaussian(1.0), float).score, 1)(0.3, 0.1, 1e-8) == -1
+
+
+@pytest.mark.parametrize("rate", [0.3, 39.0, 41.0, 5000.0])
+def test_poisson_counts_have_their_law(rate):
+    normals = special.ndtri((np.arange(100_000) + 0.5) / 100_000).astype(np.float32)
+    counts = np.sort(cast(channels.Poisson(rate), float).draw(normals[None], 0 * normals, False)[0])
+    levels = np.unique(counts)
+    reached = np.searchsorted(counts, levels, side="right") / len(counts)
+    np.testing.assert_allclose(reached, stats.poisson.cdf(levels, rate), atol=1e-4)

@@ -35,6 +35,17 @@ class Independent(eqx.Module):
         self.entries = entries
         self.degrees = float(checks.number("degrees", degrees, lambda x: x > 2, "above 2"))
 
+    @staticmethod
+    def of(entries: "str | Independent") -> "Independent":
+        """From the name of a law, or from `Independent("student", degrees)`."""
+        if isinstance(entries, str):
+            return Independent(entries)
+        if type(entries) is not Independent:
+            raise TypeError(
+                f"entries must be a name or an Independent ensemble, not {entries!r:.80}."
+            )
+        return entries
+
     @property
     def terms(self) -> int:
         return 1

@@ -12,7 +12,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaincc, gammaln
+from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
@@ -273,14 +273,25 @@ class Poisson(AbstractLikelihood):
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
         rate, uniform = lax.stop_gradient(self.scale * jnp.exp(z)), uniform_from(normals[0])
-        # Cornish and Fisher's quantile is within a few counts; then step to the exact one.
-        guess = rate + jnp.sqrt(rate) * normals[0] + (normals[0] ** 2 - 1) / 6
-        first = jnp.maximum(jnp.round(guess) - 6, 0)
-        counts = first[:, None] + jnp.arange(12, dtype=z.dtype)[None]
-        passed = gammaincc(counts + 1, jnp.minimum(rate, 1e4)[:, None]) < uniform[:, None]
-        return jnp.where(
-            rate < 1e4, first + passed.sum(axis=1).astype(z.dtype), jnp.round(guess)
-        ), None
+        small, normal = jnp.minimum(rate, 40), normals[0]
+
+        def count(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            chance, total, passed = carry
+            passed += (total + chance < uniform - 1e-6).astype(z.dtype)
+            return chance * small / (index + 1).astype(z.dtype), total + chance, passed
+
+        exact = lax.fori_loop(
+            jnp.int32(0), jnp.int32(90), count, (jnp.exp(-small), 0 * small, 0 * small)
+        )[2]
+        # Above a rate of 40, Cornish and Fisher's quantile is off by less than 1e-4 in probability.
+        deviation = jnp.sqrt(rate)
+        guess = (
+            rate
+            + deviation * normal
+            + (normal**2 - 1) / 6
+            - (normal**3 + 2 * normal) / (72 * deviation)
+        )
+        return jnp.where(rate < 40, exact, jnp.round(guess)), None
 
     def panel_edges(self, y: Array, mean: Array, deviation: Array) -> tuple[Array, bool]:
         shifted = mean + jnp.log(self.scale)

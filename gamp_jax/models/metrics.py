@@ -15,7 +15,7 @@ from gamp_jax.numerics import contract, divide, root
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
     norms = root(at.rows.power(estimate)) * root(at.rows.power(truth))
-    return divide(jnp.sum(at.mean(estimate * truth)), norms)
+    return jnp.clip(divide(jnp.sum(at.mean(estimate * truth)), norms), -1, 1)
 
 
 def estimate_metrics(

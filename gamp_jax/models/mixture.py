@@ -90,7 +90,7 @@ class GaussianMixture(AbstractModel):
         )
         checks.instance("denoiser", self.denoiser, AbstractPenalty, "a penalty")
         checks.instance("loss", self.loss, AbstractLoss, "a loss")
-        self.ensemble = entries if type(entries) is Independent else Independent(entries)  # pyright: ignore[reportArgumentType]
+        self.ensemble = Independent.of(entries)
         self.intercept, self.binary = bool(intercept), bool(binary) or 2 not in self.loss.shapes
         if self.binary and (count != 2 or 1 not in self.loss.shapes):
             raise ValueError(

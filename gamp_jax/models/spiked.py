@@ -83,7 +83,7 @@ class Spiked(AbstractModel):
             checks.positive("alpha", alpha)
         self.prior, self.alpha, self.left = prior, alpha, left and with_columns(left, rank)
         self.snr = checks.non_negative("snr", snr)
-        self.ensemble = entries if type(entries) is Independent else Independent(entries)  # pyright: ignore[reportArgumentType]
+        self.ensemble = Independent.of(entries)
         self.warm_up = checks.count("warm_up", warm_up)
 
     @property
@@ -103,6 +103,8 @@ class Spiked(AbstractModel):
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
         if isinstance(self.prior, Multilayer):
             links, rows = self.prior.observe_layers(layers, SPIKE)
+        elif len(layers) > 0:
+            raise ValueError("layers= are the matrices of a generative prior, and this is none.")
         size = rows[SPIKE].count
         shape = (None if self.left else size, size)
         checks.shape("The spiked matrix", jax.ShapeDtypeStruct(stored.shape, float), shape)

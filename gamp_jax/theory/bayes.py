@@ -40,6 +40,8 @@ class Estimate(NamedTuple):
 class Sweep(NamedTuple):
     estimates: dict[Vertex, Estimate]
     free_energy: Array
+    energy_above: Array
+    """The terms of the free energy that belong to the observations and their matrix."""
 
 
 def has_scalar_blocks(network: Network) -> bool:
@@ -52,6 +54,15 @@ def has_scalar_blocks(network: Network) -> bool:
             if blocks.setdefault(vertex, count) != count:
                 return False
     return not network.columns
+
+
+def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Array]:
+    """The information in a spiked matrix for each unit of error on the spike's entries."""
+    return {
+        (v, w): matrix.spike**2 / matrix.variance * sizes[v] * sizes[w] / (4 if v == w else 2)
+        for (v, w), matrix in network.matrices.items()
+        if matrix.spike is not None
+    }
 
 
 class BayesMap(eqx.Module):
@@ -101,7 +112,7 @@ class BayesMap(eqx.Module):
             )
             for v, ratio in zip(self.carried(), ratios, strict=True)
         }
-        precisions, energy = {}, jnp.zeros((), point.dtype)
+        precisions, energy, above = {}, jnp.zeros((), point.dtype), jnp.zeros((), point.dtype)
         for plant in reversed(self.network.teacher):
             vertex, parent, inputs = plant.vertex, plant.parent, {}
             if parent is not None:
@@ -120,37 +131,43 @@ class BayesMap(eqx.Module):
                 energy -= (
                     self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
                 )
-            if estimate is not None:
+            if estimate is None:
+                above = energy
+            else:
                 known[vertex] = estimate
-        for edge in self.network.matrices:
-            if (strength := self._spike_strength(edge)) is not None:
-                (v, w), pair = edge, 1 if edge[0] == edge[1] else 2
-                errors = (
-                    known[v].error * known[w].error - self.priors[v].total * self.priors[w].total
-                )
-                energy += pair * strength * self.sizes[v] * self.sizes[w] * errors.mean() / 4
-        return Sweep(known, energy)
+        for (v, w), weight in spike_weights(self.network, self.sizes).items():
+            errors = known[v].error * known[w].error - self.priors[v].total * self.priors[w].total
+            energy += weight * errors.mean()
+        return Sweep(known, energy, above)
 
-    def free_energy(self, point: Array) -> Array:
-        """It is −∞ at exact recovery if it still falls as the error vanishes."""
-        is_exact = point <= self.bounds[0] + 1e-3
-        points = jnp.stack([point, jnp.where(is_exact, point + 2, point)])
-        energy, nearby = jax.vmap(lambda x: self.sweep(x).free_energy)(points)
-        return jnp.where(energy < nearby - 3 * jnp.finfo(point.dtype).eps ** 0.4, -jnp.inf, energy)
+    def potentials(self, point: Array) -> tuple[Array, Array]:
+        """The free energy and the mutual information that this fixed point stands for.
 
-    def information_offset(self) -> Array:
+        They are NaN if noise is too faint to resolve. Noiseless data that determine the last
+        unknown have free energy −∞, and the information that all the unknowns hold.
+        """
+        at_floor = point <= self.bounds[0] + 1e-3
+        sweeps = jax.vmap(self.sweep)(jnp.stack([point, jnp.where(at_floor, point + 2, point)]))
+        energy, below = sweeps.free_energy, sweeps.free_energy - sweeps.energy_above
+        slack = 3 * jnp.finfo(point.dtype).eps ** 0.4
+        offset = self._information_offset()
+        is_noiseless, is_exact = jnp.isposinf(offset), at_floor[self.middle]
+        noisy = jnp.where(jnp.abs(energy[0] - energy[1]) > slack, jnp.nan, energy[0])
+        held = jnp.where(is_exact & (jnp.abs(below[0] - below[1]) < slack), below[0], jnp.inf)
+        return (
+            jnp.where(is_noiseless, jnp.where(is_exact, -jnp.inf, energy[0]), noisy),
+            jnp.where(is_noiseless, held, noisy + offset),
+        )
+
+    def _information_offset(self) -> Array:
         """The mutual information less the free energy."""
         offset = 0
         for plant in self.network.teacher:
             if plant.observed and plant.parent is not None:
                 power = self._carry((plant.parent, plant.vertex), self.priors[plant.parent].total)
                 offset -= self.sizes[plant.vertex] * jax.vmap(plant.law.noise_entropy)(power).mean()
-        for v, w in self.network.matrices:
-            if (strength := self._spike_strength((v, w))) is not None:
-                powers = jnp.mean(self.priors[v].total * self.priors[w].total)
-                offset += (
-                    (1 if v == w else 2) * strength * self.sizes[v] * self.sizes[w] * powers / 4
-                )
+        for (v, w), weight in spike_weights(self.network, self.sizes).items():
+            offset += weight * jnp.mean(self.priors[v].total * self.priors[w].total)
         return jnp.asarray(offset)
 
     def _child(self, vertex: Vertex) -> Vertex:

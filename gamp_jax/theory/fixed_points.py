@@ -1,13 +1,15 @@
 """`fixed_point`, `free_energy` and `mutual_information`."""
 
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from gamp_jax import checks, sampling
-from gamp_jax.compiling import compiled
+from gamp_jax.compiling import compiled, in_double_precision
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
@@ -37,14 +39,16 @@ def fixed_point(
         samples: for each vertex, if the model is sampled.
     """
     model, informed = _checked(model), _is_informed(start)
-    network = model.outline()
+    network, dtype = model.outline(), working_dtype(model)
+    if samples is not None:
+        checks.count("samples", samples, least=256)
     if model.is_bayes_optimal and has_scalar_blocks(network):
-        return _bayes_fixed_point(model, jnp.array(informed), captured(model))
-    if is_one_scalar_edge(network):
-        return _mismatched_fixed_point(model, informed, captured(model))
-    return sampled_fixed_point(
-        model, informed, samples and checks.count("samples", samples, least=256)
-    )
+        integrate = partial(_bayes_fixed_point, model, np.array(informed), captured(model))
+    elif is_one_scalar_edge(network):
+        integrate = partial(_mismatched_fixed_point, model, informed, captured(model))
+    else:
+        return sampled_fixed_point(model, informed, samples)
+    return in_double_precision(integrate, dtype)
 
 
 def free_energy(model: AbstractModel, *, start: Start | None = None) -> Array:
@@ -52,17 +56,15 @@ def free_energy(model: AbstractModel, *, start: Start | None = None) -> Array:
 
     It is the lower of the values at the two fixed points, unless `start` picks one.
     """
-    return _free_energy_and_offset(model, start)[0]
+    return _potentials(model, start)[0]
 
 
 def mutual_information(model: AbstractModel) -> Array:
     """Between the unknowns and the data, in nats, divided by `size`. It may be infinite."""
-    energy, offset = _free_energy_and_offset(model, None)
-    return jnp.where(jnp.isposinf(offset), jnp.inf, energy + offset)
+    return _potentials(model, None)[1]
 
 
-def bayes_map(model: AbstractModel, dtype: Any = None) -> BayesMap:
-    dtype = dtype or working_dtype(model)
+def bayes_map(model: AbstractModel, dtype: Any) -> BayesMap:
     model = cast(model, dtype)
     return BayesMap(model.network(), model.sizes(), dtype)
 
@@ -78,7 +80,7 @@ def _is_informed(start: Start) -> bool:
     return start == "informed"
 
 
-def _free_energy_and_offset(model: AbstractModel, start: Start | None) -> tuple[Array, Array]:
+def _potentials(model: AbstractModel, start: Start | None) -> tuple[Array, Array]:
     model, starts = _checked(model), [False, True] if start is None else [_is_informed(start)]
     network = model.outline()
     if not model.is_bayes_optimal:
@@ -86,16 +88,21 @@ def _free_energy_and_offset(model: AbstractModel, start: Start | None) -> tuple[
             "A free energy needs a Bayes-optimal model: one with no denoiser= or loss=."
         )
     if has_scalar_blocks(network):
-        return _bayes_free_energy(model, jnp.array(starts), captured(model))
-    if any(type(matrix.ensemble) is not Independent for matrix in network.matrices.values()):
+        integrate = partial(_bayes_potentials, model, np.array(starts), captured(model))
+        energies, informations = in_double_precision(integrate, working_dtype(model))
+    elif all(type(matrix.ensemble) is Independent for matrix in network.matrices.values()):
+        energies, informations = jnp.array([sampled_free_energy(model, s) for s in starts]).T
+    else:
         raise ValueError(
             "A free energy needs matrices with no covariances, and profiles that cut each vertex "
             "into the same blocks from both sides."
         )
-    energies, offsets = zip(
-        *(sampled_free_energy(model, informed) for informed in starts), strict=True
-    )
-    return jnp.min(jnp.stack(energies)), offsets[0]
+    if not checks.is_traced(energies) and np.isnan(energies).any():
+        raise ValueError(
+            "The free energy could not be resolved. Noise must be above 1e-17 of the signal's "
+            "power, or exactly 0 in a model with one column."
+        )
+    return energies.min(), informations.min()
 
 
 def _result(settled: Settled, metrics: dict[str, Array], layers: Any) -> FixedPoint:
@@ -112,19 +119,16 @@ def _result(settled: Settled, metrics: dict[str, Array], layers: Any) -> FixedPo
 
 
 @compiled
-def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPoint:
-    bayes = bayes_map(model)
+def _bayes_fixed_point(model: AbstractModel, informed: Any, _: Any, dtype: Any) -> FixedPoint:
+    bayes = bayes_map(model, dtype)
     settled = settle_implicitly(bayes.update, bayes.start(informed), *bayes.bounds)
-    estimates, layers = bayes.sweep(settled.point).estimates, {}
-    is_blind = jnp.all(settled.point >= bayes.bounds[1] - 1e-3)
+    # An overlap at its lower bound is really 0, or faint enough to follow from 0 in one sweep.
+    point = jnp.where(settled.point >= bayes.bounds[1] - 1e-3, 2 * bayes.bounds[1], settled.point)
+    estimates, layers = bayes.sweep(point).estimates, {}
     for plant in bayes.network.teacher:
         if not plant.observed:
             power, error = (x.mean() for x in estimates[plant.vertex])
-            overlap = jnp.where(is_blind, 0, root(power / (power + error)))
-            layers[plant.vertex] = {
-                "mse": error + jnp.where(is_blind, power, 0),
-                "overlap": overlap,
-            }
+            layers[plant.vertex] = {"mse": error, "overlap": root(power / (power + error))}
             if len(blocks := estimates[plant.vertex].error) > 1:
                 layers[plant.vertex]["block_mse"] = blocks
     metrics, last = dict(layers[model.signal]), bayes.network.teacher[-1]
@@ -135,19 +139,21 @@ def _bayes_fixed_point(model: AbstractModel, informed: Array, _: Any) -> FixedPo
 
 
 @compiled
-def _bayes_free_energy(model: AbstractModel, informed: Array, _: Any) -> tuple[Array, Array]:
-    bayes = bayes_map(model)
+def _bayes_potentials(
+    model: AbstractModel, informed: Any, _: Any, dtype: Any
+) -> tuple[Array, Array]:
+    bayes = bayes_map(model, dtype)
 
-    def energy(informed: Array) -> Array:
+    def at_fixed_point(informed: Array) -> tuple[Array, Array]:
         settled = settle_implicitly(bayes.update, bayes.start(informed), *bayes.bounds)
-        return bayes.free_energy(settled.point)
+        return bayes.potentials(settled.point)
 
-    return jnp.min(jax.lax.map(energy, informed)), bayes.information_offset()
+    return jax.lax.map(at_fixed_point, informed)
 
 
 @compiled
-def _mismatched_fixed_point(model: AbstractModel, informed: bool, _: Any) -> FixedPoint:
-    model = cast(model, working_dtype(model))
+def _mismatched_fixed_point(model: AbstractModel, informed: bool, _: Any, dtype: Any) -> FixedPoint:
+    model = cast(model, dtype)
     mismatched = MismatchedMap(model.network(), model.sizes())
     settled = settle_implicitly(mismatched.update, mismatched.start(informed), *mismatched.bounds)
     # At the upper bound of its power the estimate has no finite limit.

@@ -21,6 +21,7 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import add_to_diagonal, cast, contract, working_dtype
 from gamp_jax.quadrature import normal_log_density
 from gamp_jax.results import FixedPoint
+from gamp_jax.theory.bayes import spike_weights
 
 _MOST_STEPS = 1000
 _LAST_PASS = 16
@@ -32,7 +33,7 @@ def sampled_fixed_point(model: AbstractModel, informed: bool, samples: int | Non
 
 
 def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Array]:
-    """The free energy of a Bayes-optimal model with columns, and the information less that."""
+    """The free energy of a Bayes-optimal model with columns, and the mutual information."""
     return _free_energy(model, *_plan(model, None), informed)
 
 
@@ -168,12 +169,11 @@ def _free_energy(
         errors[plant.vertex] = powers[plant.vertex] - _explained(at, neighbour)
         if spike is None:
             energy -= size * jnp.sum(precision * view[neighbour].onsager[plant.vertex]) / 2
-    for (v, w), matrix in network.matrices.items():
-        if matrix.spike is not None:
-            weight = (1 if v == w else 2) * matrix.spike**2 * sizes[v] * sizes[w] / 4
-            offset += weight * jnp.sum(powers[v] * powers[w])
-            energy += weight * jnp.sum(errors[v] * errors[w] - powers[v] * powers[w])
-    return spoil(progress.diverged, energy), offset
+    for (v, w), weight in spike_weights(network, sizes).items():
+        offset += weight * jnp.sum(powers[v] * powers[w])
+        energy += weight * jnp.sum(errors[v] * errors[w] - powers[v] * powers[w])
+    energy = spoil(progress.diverged | jnp.isinf(offset), energy)
+    return energy, energy + offset
 
 
 def _explained(at: At, neighbour: Vertex) -> Array:

@@ -69,7 +69,7 @@ def settle_implicitly(
         return point, jnp.stack([x.astype(start.dtype) for x in report])
 
     point, report = lax.custom_root(
-        lambda x: jnp.clip(update(x), low - 1, high + 1) - x,
+        lambda x: jnp.clip(update(x), low, high) - x,
         lax.stop_gradient(start),
         solve,
         lambda linear, b: jnp.linalg.solve(jax.jacfwd(linear)(b), b),

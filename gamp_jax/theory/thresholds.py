@@ -16,7 +16,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax.compiling import compiled, in_double_precision, is_transforming
 from gamp_jax.functions import as_pytree, captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
@@ -54,17 +54,17 @@ def threshold(
     checks.require("bracket", ends, lambda x: x[0] != x[::-1][0], "two different numbers")
     for end in ends:
         _check_model(build(end), kind)
-    build, dtype = as_pytree(build), jax.dtypes.canonicalize_dtype(float)
-    if is_transforming():
-        return _search(build, jnp.asarray(ends, dtype), kind, captured(build))
-    with jax.enable_x64():  # Folds are flat, so finding one takes more digits than stating it.
-        found = np.asarray(_search(build, jnp.asarray(ends, float), kind, captured(build)))
-    if np.isnan(found):
+    build = as_pytree(build)
+    found = in_double_precision(
+        lambda dtype: _search(build, jnp.asarray(ends, dtype), kind, captured(build)),
+        jax.dtypes.canonicalize_dtype(float),
+    )
+    if not is_transforming() and np.isnan(found):
         raise ValueError(
             f"There is no {kind} threshold between {ends[0]:g} and {ends[1]:g}. Widen the "
             "bracket, or check that this model has such a transition."
         )
-    return jnp.asarray(found, dtype)
+    return found
 
 
 def _check_model(model: AbstractModel, kind: Kind) -> None:
@@ -83,7 +83,11 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
 @compiled
 def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
     def parameter(position: Array) -> Array:
-        return ends[0] + position * (ends[1] - ends[0])
+        """Geometric if the bracket allows, since a noise level's may span decades."""
+        is_positive = jnp.all(ends > 0)
+        low, high = jnp.where(is_positive, jnp.log(jnp.where(is_positive, ends, 1)), ends)
+        value = low + position * (high - low)
+        return jnp.where(is_positive, jnp.exp(jnp.where(is_positive, value, 0)), value)
 
     def family(position: Array) -> BayesMap:
         return bayes_map(build(parameter(position)), ends.dtype)
@@ -137,7 +141,10 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
             ], sign * values.max()
 
         folded = lax.scan(refine, span, length=3)[1][-1]
-    found = jnp.where(is_folded, folded, ease[-1])
+    # With no fold, only a curve that levels off ends in exact recovery; another just goes on.
+    before, last = (parameter(oriented(x)) for x in ease[-2:])
+    levels_off = jnp.abs(before - last) < 0.02 * jnp.abs(last)
+    found = jnp.where(is_folded, folded, jnp.where(levels_off, ease[-1], jnp.nan))
     return jnp.where((found > 0) & (found < 1), parameter(oriented(found)), jnp.nan)
 
 
@@ -150,27 +157,55 @@ class Root(NamedTuple):
     """That, less the function at position 1."""
 
 
-def _root(function: Callable[[Array], Array], dtype: Any, halvings: int = 12) -> Root:
-    """Bisect from 0 to 1, then interpolate. One loop, so that `function` is compiled once."""
+def _root(function: Callable[[Array], Array], dtype: Any, is_sign: bool = False) -> Root:
+    """Search 0 to 1 by the Illinois method, or by halving if `function` gives only a sign.
 
-    def probe(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
-        ends, values = carry
-        position = jnp.where(index < 2, index.astype(dtype), ends.mean())
+    The ends are probed in the same loop, so that `function` is compiled once.
+    """
+    precision = jnp.finfo(dtype).eps
+
+    def probe(search: _Search) -> _Search:
+        (low, high), values, count = search.ends, search.values, search.count
+        share = jnp.where(is_sign | (count % 4 == 1), 0.5, divide(values[0], values[0] - values[1]))
+        position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
         value = function(position)
-        side = jnp.where(index < 2, index == 1, (value > 0) != (values[0] > 0))
+        side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
         replaced = jnp.array([False, True]) == side
-        return (jnp.where(replaced, position, ends), jnp.where(replaced, value, values)), value
+        kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
+        values = jnp.where(replaced, value, kept)
+        outer = jnp.where(count < 2, values, search.outer)
+        return _Search(jnp.where(replaced, position, search.ends), values, outer, side, count + 1)
 
-    start = jnp.zeros(2, dtype), jnp.zeros(2, dtype)
-    (ends, values), seen = lax.scan(probe, start, jnp.arange(halvings + 2))
-    position = ends[0] + (ends[1] - ends[0]) * divide(values[0], values[0] - values[1])
-    return Root(
-        jnp.where((seen[0] > 0) != (seen[1] > 0), position, jnp.nan), seen[0], seen[0] - seen[1]
+    def is_bracketed(search: _Search) -> Array:
+        return (search.outer[0] > 0) != (search.outer[1] > 0)
+
+    def is_open(search: _Search) -> Array:
+        is_wide = search.ends[1] - search.ends[0] > (
+            max(1e-7, precision) if is_sign else 4 * precision
+        )
+        is_far = jnp.abs(search.values[search.side.astype(jnp.int32)]) > precision**0.5 / 10
+        return (search.count < 2) | is_bracketed(search) & is_wide & is_far & (search.count < 80)
+
+    zeros = jnp.zeros(2, dtype)
+    search = lax.while_loop(
+        is_open, probe, _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0))
     )
+    position = jnp.where(is_bracketed(search), search.ends[search.side.astype(jnp.int32)], jnp.nan)
+    return Root(position, search.outer[0], search.outer[0] - search.outer[1])
+
+
+class _Search(NamedTuple):
+    ends: Array
+    values: Array
+    outer: Array
+    """The values at 0 and 1."""
+    side: Array
+    """Whether the last probe replaced the upper end."""
+    count: Any
 
 
 def _curve(family: Family, ratios: Array) -> Root:
-    return lax.map(lambda ratio: _root(lambda s: _drift(family(s), ratio), ratios.dtype, 9), ratios)
+    return lax.map(lambda ratio: _root(lambda s: _drift(family(s), ratio), ratios.dtype), ratios)
 
 
 def _drift(bayes: BayesMap, ratio: Array) -> Array:
@@ -192,14 +227,14 @@ def _crossing(family: Family, divider: Array) -> Array:
 
         def branch(informed: Array) -> tuple[Array, Array]:
             point = settle(bayes.update, bayes.start(informed), *bayes.bounds).point
-            return point[bayes.middle] < divider, bayes.free_energy(point)
+            return point[bayes.middle] < divider, bayes.potentials(point)[0]
 
         beyond, energies = lax.map(branch, jnp.array([False, True]))
         return jnp.where(
-            beyond[1] & (beyond[0] | (energies[1] < energies[0])), 1, -jnp.ones_like(ease)
+            beyond[1] & (beyond[0] | ~(energies[1] >= energies[0])), 1, -jnp.ones_like(ease)
         )
 
-    return _root(is_good, divider.dtype, 18).position
+    return _root(is_good, divider.dtype, is_sign=True).position
 
 
 def _l1_margin(model: Any) -> Array:
