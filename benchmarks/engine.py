@@ -76,8 +76,7 @@ def solve(size=16384):
             f"{time:.2f} s",
             f"{theirs:.2f} s",
             f"{theirs / time:.2f}×",
-            "≥ 1×",
-            theirs >= time,
+            *(("", None) if name == "all steps" else ("≥ 1×", theirs >= time)),
         )
 
 

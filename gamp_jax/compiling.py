@@ -14,7 +14,12 @@ from jax.extend import core
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+if jax.__version_info__ < (0, 11):
+    # The older emitters compile a quarter sooner, and their code is as quick.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def is_transforming() -> bool:
@@ -32,7 +37,7 @@ def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     options only on the outermost transform.
     """
     inner = eqx.filter_jit(function)
-    outer = eqx.filter_jit(function, compiler_options=_NO_FUSED_SUMS)  # pyright: ignore[reportCallIssue]
+    outer = eqx.filter_jit(function, compiler_options=_CPU_OPTIONS)  # pyright: ignore[reportCallIssue]
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -187,7 +187,7 @@ def state_evolution(
 
 
 @compiled
-def _solve(problem: Problem, key: Array, options: Options) -> tuple[Solution, Array]:
+def _solve(problem: Problem, key: Array | None, options: Options) -> tuple[Solution, Array]:
     options = cast(options, problem.dtype)
     model, iteration = stored_iteration(problem, options.damping)
     draws = stored_draws(problem, iteration, key)

@@ -38,7 +38,7 @@ def step(problem: Problem, state: State, *, damping: ArrayLike | None = None) ->
 
 
 @compiled
-def _init(problem: Problem, key: Array, _: Any) -> State:
+def _init(problem: Problem, key: Array | None, _: Any) -> State:
     _, iteration = stored_iteration(problem, Damping())
     return begin(iteration, None, stored_draws(problem, iteration, key))[0]
 

@@ -68,9 +68,9 @@ def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
     return Damping.of(model.default_damping() if damping is None else damping)
 
 
-def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array]:
+def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array | None]:
     checks.instance("problem", problem, Problem, "from model.observe(...) or model.sample(...)")
-    return problem, jax.random.key(0) if key is None else checks.key(key)
+    return problem, None if key is None else checks.key(key)
 
 
 def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel, Iteration]:
@@ -81,9 +81,11 @@ def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel,
     return problem.model, Iteration(network, problem.instance, transport, damping)
 
 
-def stored_draws(problem: Problem, iteration: Iteration, key: Array) -> Draws:
+def stored_draws(problem: Problem, iteration: Iteration, key: Array | None) -> Draws:
     counts = {vertex: rows.count for vertex, rows in problem.instance.rows.items()}
-    return Draws(key, iteration.network, counts, problem.dtype)
+    return Draws(
+        jax.random.key(0) if key is None else key, iteration.network, counts, problem.dtype
+    )
 
 
 def follow(

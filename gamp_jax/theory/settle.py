@@ -1,7 +1,7 @@
 """The fixed point that plain iteration of a map would reach, found in far fewer steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,9 @@ class Settled(NamedTuple):
     steps: Int[Array, ""]
 
 
-def settle(update: Map, start: Array, low: Array | float, high: Array | float) -> Settled:
+def settle(
+    update: Map, start: Array, low: Array | float, high: Array | float, tolerance: Any = None
+) -> Settled:
     """Follow `update` from `start`, within bounds, by Newton steps that keep to its basin.
 
     Close to a transition plain iteration crawls, and a plain Newton step is drawn to unstable
@@ -30,7 +32,7 @@ def settle(update: Map, start: Array, low: Array | float, high: Array | float) -
     extrapolates far enough to jump over a pair of fixed points.
     """
     precision = jnp.finfo(start.dtype).eps
-    nudge, tolerance = precision ** (1 / 3), 3 * precision**0.5
+    nudge, tolerance = precision ** (1 / 3), tolerance or 3 * precision**0.5
     nudges = jnp.pad(nudge * jnp.eye(len(start), dtype=start.dtype), ((1, 0), (0, 0)))
 
     def advance(state: Settled) -> Settled:

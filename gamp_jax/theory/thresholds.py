@@ -183,7 +183,9 @@ def _root(function: Callable[[Array], Array], dtype: Any, is_sign: bool = False)
         is_wide = search.ends[1] - search.ends[0] > (
             max(1e-7, precision) if is_sign else 4 * precision
         )
-        is_far = jnp.abs(search.values[search.side.astype(jnp.int32)]) > precision**0.5 / 10
+        is_far = jnp.abs(search.values[search.side.astype(jnp.int32)]) > min(
+            4 * precision**0.5, 3e-5
+        )
         return (search.count < 2) | is_bracketed(search) & is_wide & is_far & (search.count < 80)
 
     zeros = jnp.zeros(2, dtype)
@@ -210,13 +212,17 @@ def _curve(family: Family, ratios: Array) -> Root:
 
 def _drift(bayes: BayesMap, ratio: Array) -> Array:
     """How a sweep moves log(error/power) of one unknown, held at `ratio` as the rest settle."""
-    point = jnp.full_like(bayes.start(False), ratio)
-    if len(point) > 1:
-        held = bayes.middle
-        low, high = bayes.bounds
-        point = settle(lambda x: bayes.update(x).at[held].set(ratio), point, low, high + 4).point
-        return bayes.update(point)[held] - ratio
-    return bayes.update(point)[0] - ratio
+    held, (low, high) = bayes.middle, bayes.bounds
+
+    def update(others: Array) -> Array:
+        return bayes.update(jnp.insert(others, held, ratio))
+
+    others = jnp.full_like(bayes.start(False)[1:], ratio)
+    if len(others) > 0:
+        # A last Newton step of this length leaves about its square.
+        length = jnp.finfo(ratio.dtype).eps ** 0.25
+        others = settle(lambda x: jnp.delete(update(x), held), others, low, high + 4, length).point
+    return update(others)[held] - ratio
 
 
 def _crossing(family: Family, divider: Array) -> Array:
