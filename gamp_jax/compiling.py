@@ -14,12 +14,8 @@ from jax.extend import core
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-}
-if jax.__version_info__ < (0, 11):
-    # The older emitters compile a quarter sooner, and their code is as quick.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+_NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 def is_transforming() -> bool:
@@ -29,15 +25,21 @@ def is_transforming() -> bool:
         return current != core.get_opaque_trace_state()
 
 
-def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def compiled(
+    function: Callable[Parameters, Result], is_memory_bound: bool = False
+) -> Callable[Parameters, Result]:
     """`equinox.filter_jit`, with sums kept away from YNNPACK.
 
     On several CPU threads its sum of a tiled array is silently wrong, in jax 0.10.2 and 0.11.2.
     The library's own code avoids that pattern; this guards users' rules too. JAX accepts compiler
     options only on the outermost transform.
+
+    A program that `is_memory_bound` uses emitters that compile a quarter sooner. On one that is
+    bound by arithmetic, their code takes up to twice as long.
     """
+    options = _NO_FUSED_SUMS | (_OLDER_EMITTERS if is_memory_bound else {})
     inner = eqx.filter_jit(function)
-    outer = eqx.filter_jit(function, compiler_options=_CPU_OPTIONS)  # pyright: ignore[reportCallIssue]
+    outer = eqx.filter_jit(function, compiler_options=options)  # pyright: ignore[reportCallIssue]
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

@@ -186,8 +186,7 @@ def state_evolution(
     return _predict(traced, bits, options, counts, sends, joint, batch)
 
 
-@compiled
-def _solve(problem: Problem, key: Array | None, options: Options) -> tuple[Solution, Array]:
+def _solve_traced(problem: Problem, key: Array | None, options: Options) -> tuple[Solution, Array]:
     options = cast(options, problem.dtype)
     model, iteration = stored_iteration(problem, options.damping)
     draws = stored_draws(problem, iteration, key)
@@ -207,6 +206,9 @@ def _solve(problem: Problem, key: Array | None, options: Options) -> tuple[Solut
         intercept=readout.intercept,
     )
     return solution, progress.not_finite
+
+
+_solve = compiled(_solve_traced, is_memory_bound=True)
 
 
 @compiled

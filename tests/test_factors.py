@@ -158,7 +158,9 @@ def expected_message(kind, definition, y, location, scale):
         best = zoomed[np.argmin(objective(zoomed))]
         return best if kind == "penalty" else (best - location) / scale
 
-    return step(location), (step(location + 0.003) - step(location - 0.003)) / 0.006
+    # A loss's score divides the grid's error by V, so its difference needs a longer stride.
+    stride = 0.003 if kind == "penalty" else 0.01
+    return step(location), (step(location + stride) - step(location - stride)) / (2 * stride)
 
 
 def check_law(prior, density):

@@ -78,7 +78,7 @@ def iterate(
         running = ~(diverged | (converged & stop_early & ~is_unsure)) & (state.step < steps)
         recorded = jax.tree.map(lambda value: spoil(diverged, value), record(state))
         new = Progress(state, recorded, status, running, firsts, not_finite)
-        # Runs that have stopped keep their state. Their memory no longer matters.
+        # Runs that have stopped keep their state. Their memory is never read again.
         stopped = ~old.running if stride > 1 else only_in_batch(~old.running)
         new = select(stopped, old, new)
         return (new, memory), new.recorded

@@ -92,17 +92,14 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
     def family(position: Array) -> BayesMap:
         return bayes_map(build(parameter(position)), ends.dtype)
 
+    def margin(position: Array, _: None) -> tuple[Array, None]:
+        return _l1_margin(cast(build(parameter(position)), ends.dtype)), None
+
     if kind == "donoho_tanner":
-        return parameter(
-            _root(lambda s: _l1_margin(cast(build(parameter(s)), ends.dtype)), ends.dtype).position
-        )
+        return parameter(_root(margin, ends.dtype).position)
     low, high = log_ratio_bounds(ends.dtype)
     if kind == "weak":
-        return parameter(
-            _root(
-                lambda s: _drift(family(s), jnp.asarray(high - 2, ends.dtype)), ends.dtype
-            ).position
-        )
+        return parameter(_position(family, jnp.asarray(high - 2, ends.dtype)).position)
 
     # The curve, from no information to exact recovery, as ease: 0 at the hard end of the bracket.
     ratios = jnp.sinh(
@@ -157,10 +154,16 @@ class Root(NamedTuple):
     """That, less the function at position 1."""
 
 
-def _root(function: Callable[[Array], Array], dtype: Any, is_sign: bool = False) -> Root:
+def _root(
+    function: Callable[[Array, Any], tuple[Array, Any]],
+    dtype: Any,
+    guess: Any = None,
+    is_sign: bool = False,
+) -> Root:
     """Search 0 to 1 by the Illinois method, or by halving if `function` gives only a sign.
 
-    The ends are probed in the same loop, so that `function` is compiled once.
+    `function(position, guess)` also returns the guess for its next call. The ends are probed in
+    the same loop, so that it is compiled once.
     """
     precision = jnp.finfo(dtype).eps
 
@@ -168,13 +171,15 @@ def _root(function: Callable[[Array], Array], dtype: Any, is_sign: bool = False)
         (low, high), values, count = search.ends, search.values, search.count
         share = jnp.where(is_sign | (count % 4 == 1), 0.5, divide(values[0], values[0] - values[1]))
         position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
-        value = function(position)
+        value, guess = function(position, search.guess)
         side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
         replaced = jnp.array([False, True]) == side
         kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
         values = jnp.where(replaced, value, kept)
         outer = jnp.where(count < 2, values, search.outer)
-        return _Search(jnp.where(replaced, position, search.ends), values, outer, side, count + 1)
+        return _Search(
+            jnp.where(replaced, position, search.ends), values, outer, side, count + 1, guess
+        )
 
     def is_bracketed(search: _Search) -> Array:
         return (search.outer[0] > 0) != (search.outer[1] > 0)
@@ -190,7 +195,7 @@ def _root(function: Callable[[Array], Array], dtype: Any, is_sign: bool = False)
 
     zeros = jnp.zeros(2, dtype)
     search = lax.while_loop(
-        is_open, probe, _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0))
+        is_open, probe, _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), guess)
     )
     position = jnp.where(is_bracketed(search), search.ends[search.side.astype(jnp.int32)], jnp.nan)
     return Root(position, search.outer[0], search.outer[0] - search.outer[1])
@@ -204,31 +209,38 @@ class _Search(NamedTuple):
     side: Array
     """Whether the last probe replaced the upper end."""
     count: Any
+    guess: Any
 
 
 def _curve(family: Family, ratios: Array) -> Root:
-    return lax.map(lambda ratio: _root(lambda s: _drift(family(s), ratio), ratios.dtype), ratios)
+    return lax.map(lambda ratio: _position(family, ratio), ratios)
 
 
-def _drift(bayes: BayesMap, ratio: Array) -> Array:
-    """How a sweep moves log(error/power) of one unknown, held at `ratio` as the rest settle."""
-    held, (low, high) = bayes.middle, bayes.bounds
+def _position(family: Family, ratio: Array) -> Root:
+    """Where one unknown's log(error/power) stays at `ratio`, once the others have settled."""
 
-    def update(others: Array) -> Array:
-        return bayes.update(jnp.insert(others, held, ratio))
+    def drift(position: Array, others: Array) -> tuple[Array, Array]:
+        bayes = family(position)
+        held, (low, high) = bayes.middle, bayes.bounds
 
-    others = jnp.full_like(bayes.start(False)[1:], ratio)
-    if len(others) > 0:
-        # A last Newton step of this length leaves about its square.
-        length = jnp.finfo(ratio.dtype).eps ** 0.25
-        others = settle(lambda x: jnp.delete(update(x), held), others, low, high + 4, length).point
-    return update(others)[held] - ratio
+        def update(others: Array) -> Array:
+            return bayes.update(jnp.insert(others, held, ratio))
+
+        if len(others) > 0:
+            # A last Newton step of this length leaves about its square.
+            length = jnp.finfo(ratio.dtype).eps ** 0.25
+            others = settle(
+                lambda x: jnp.delete(update(x), held), others, low, high + 4, length
+            ).point
+        return update(others)[held] - ratio, others
+
+    return _root(drift, ratio.dtype, jnp.full_like(family(0 * ratio).start(False)[1:], ratio))
 
 
 def _crossing(family: Family, divider: Array) -> Array:
     """Where the fixed point beyond the fold, below `divider`, gets the lowest free energy."""
 
-    def is_good(ease: Array) -> Array:
+    def is_good(ease: Array, _: None) -> tuple[Array, None]:
         bayes = family(ease)
 
         def branch(informed: Array) -> tuple[Array, Array]:
@@ -238,7 +250,7 @@ def _crossing(family: Family, divider: Array) -> Array:
         beyond, energies = lax.map(branch, jnp.array([False, True]))
         return jnp.where(
             beyond[1] & (beyond[0] | ~(energies[1] >= energies[0])), 1, -jnp.ones_like(ease)
-        )
+        ), None
 
     return _root(is_good, divider.dtype, is_sign=True).position
 
