@@ -169,9 +169,9 @@ def state_evolution(
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
     options = eqx.tree_at(lambda o: o.damping, options, Damping(options.damping.share))
     joint = options.keeps_path or options.damping.share is not None
-    usual = round((2**20 if joint else 2**18) * model.sample_share())
-    samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
     traced, replicas = sampling.with_traced_ratios(model), _REPLICAS
+    usual = round((2**20 if joint else 2**18) * traced.sample_share())
+    samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
     if size is not None or (isinstance(model, Graph) and traced.lengths()):
         counts, _ = model.dimensions(size)
         replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))

@@ -93,9 +93,7 @@ def test_a_coupled_wave_matches_quadrature(key):
         0.0884588,
         0.08887563,
     ]
-    gaps = np.abs(theory.record[9] - np.array(half + half[::-1], np.float32))
-    assert (gaps < stats.t.isf(0.0005 / 16, 7) * theory.standard_error.record[9]).all()
-    assert (theory.standard_error.record[9] < 0.01 * theory.record[9]).all()
+    np.testing.assert_allclose(theory.record[9], half + half[::-1], rtol=0.01)
     assert_follows(gj.simulate(model, key, size=24_000, trials=8, steps=20), theory)
 
 

@@ -78,7 +78,8 @@ class AbstractModel(eqx.Module):
 
     def sample_share(self) -> float:
         """The share of the usual samples that state evolution takes by default."""
-        return 1.0
+        terms = max(matrix.ensemble.terms for matrix in self.outline().matrices.values())
+        return 1.0 if terms <= 4 else 4.0  # Many blocks leave each with few samples.
 
     def dimensions(self, size: int | None) -> tuple[dict[Vertex, int], float]:
         """The number of rows of each vertex, and the size."""
