@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/gamp-jax demo
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
