@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from gamp_jax import channels as channels
+    from gamp_jax import denoisers as denoisers
     from gamp_jax import ensembles as ensembles
     from gamp_jax import losses as losses
     from gamp_jax import models as models
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from gamp_jax.engine.rules import Rule as Rule
     from gamp_jax.engine.status import Status as Status
     from gamp_jax.engine.vertex import At as At
+    from gamp_jax.gradients import GradientError as GradientError
+    from gamp_jax.learning.images import tune_on_images as tune_on_images
+    from gamp_jax.learning.objectives import Data as Data
+    from gamp_jax.learning.tuning import Tuned as Tuned
+    from gamp_jax.learning.tuning import tune as tune
     from gamp_jax.models.base import Problem as Problem
     from gamp_jax.models.graph import Graph as Graph
     from gamp_jax.results import ConvergenceWarning as ConvergenceWarning
@@ -28,13 +34,15 @@ if TYPE_CHECKING:
     from gamp_jax.run import state_evolution as state_evolution
     from gamp_jax.stepping import init as init
     from gamp_jax.stepping import step as step
+    from gamp_jax.storage import load as load
+    from gamp_jax.storage import save as save
     from gamp_jax.theory.fixed_points import fixed_point as fixed_point
     from gamp_jax.theory.fixed_points import free_energy as free_energy
     from gamp_jax.theory.fixed_points import mutual_information as mutual_information
     from gamp_jax.theory.thresholds import threshold as threshold
 
 # Names load on first use, so that `gamp-jax --help` does not wait for JAX.
-_SUBMODULES = ("channels", "ensembles", "losses", "models", "penalties", "priors")
+_SUBMODULES = ("channels", "denoisers", "ensembles", "losses", "models", "penalties", "priors")
 _EXPORTS = {
     "engine.rules": ("Rule",),
     "engine.status": ("Status",),
@@ -53,6 +61,17 @@ _EXPORTS = {
     "stepping": ("init", "step"),
     "theory.fixed_points": ("fixed_point", "free_energy", "mutual_information"),
     "theory.thresholds": ("threshold",),
+    "gradients": ("GradientError",),
+    "learning.tuning": (
+        "Tuned",
+        "tune",
+    ),
+    "learning.objectives": ("Data",),
+    "learning.images": ("tune_on_images",),
+    "storage": (
+        "load",
+        "save",
+    ),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

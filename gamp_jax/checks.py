@@ -132,6 +132,11 @@ def shape(name: str, value: Any, expected: tuple[int | None, ...]) -> None:
         raise ValueError(f"{name} must have shape {wanted}, not {np.shape(value)}.") from None
 
 
+def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {options}, not {value!r}.")
+
+
 def instance(name: str, value: Any, kinds: Any, wanted: str) -> None:
     if not isinstance(value, kinds):
         raise TypeError(f"{name} must be {wanted}, not {value!r:.80}.")

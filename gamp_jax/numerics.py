@@ -19,6 +19,7 @@ def contract(left: Array, right: Array, axes: Any = 1) -> Array:
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     """The quotient, or 0 where the denominator is 0, with finite gradients. NaN passes through."""
     vanishes = jnp.equal(denominator, 0)
+    numerator = float(numerator) if isinstance(numerator, int) else numerator
     return jnp.where(vanishes, 0, _quotient(numerator, jnp.where(vanishes, 1, denominator)))
 
 
@@ -40,6 +41,21 @@ def root(value: ArrayLike) -> Array:
     """The square root, or 0 at and below 0, with finite gradients. NaN passes through."""
     vanishes = jnp.less_equal(value, 0)
     return jnp.where(vanishes, 0, jnp.sqrt(jnp.where(vanishes, 1, value)))
+
+
+@jax.custom_jvp
+def matrix_root(matrix: Array) -> Array:
+    """Of a positive semi-definite matrix. Its derivative allows equal eigenvalues."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return contract(vectors * root(values)[None], vectors.T)
+
+
+@matrix_root.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(primals[0])
+    turned = contract(contract(vectors.T, tangents[0]), vectors)
+    turned *= divide(1, root(values)[None] + root(values)[:, None])
+    return matrix_root(*primals), contract(contract(vectors, turned), vectors.T)
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:

@@ -2,6 +2,7 @@
 
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.derived import FromLogDensity
+from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
 from gamp_jax.factors.priors import (
     Discrete,
@@ -21,6 +22,7 @@ __all__ = [
     "AbstractPrior",
     "Component",
     "Discrete",
+    "Examples",
     "Exponential",
     "FromLogDensity",
     "GaussBernoulli",

@@ -72,6 +72,8 @@ class Solution(AbstractResult):
     """The posterior variance of each coordinate, if the student has a prior."""
     intercept: Array | None
     """For a mixture that has one."""
+    not_finite: Bool[Array, " edges"]
+    """The edges on which a NaN or an infinity appeared."""
 
 
 class Simulation(AbstractResult):

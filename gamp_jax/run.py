@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, resources, sampling
 from gamp_jax.compiling import compiled
+from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
@@ -23,7 +24,6 @@ from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel, Problem
-from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast, working_dtype
 from gamp_jax.results import (
     ConvergenceWarning,
@@ -54,6 +54,7 @@ def solve(
     covariance: bool | None = None,
     key: Array | None = None,
     throw: bool = True,
+    gradient: Literal["auto", "unrolled", "implicit"] = "auto",
 ) -> Solution:
     """Run AMP on stored matrices.
 
@@ -71,14 +72,23 @@ def solve(
         covariance: whether to measure two-time covariances. By default, only for a `Graph`.
         key: for random starts, trace probes and `at.key`. By default a fixed one.
         throw: whether divergence raises a `DivergenceError`. Under a transform it never does.
+        gradient: that of the steps taken, or that of the fixed point, which needs convergence and
+            no memory for the steps. `"auto"` is implicit unless `steps` is given.
     """
     problem, key = checked(problem, key)
     limit = _SOLVE_STEPS if steps is None else steps
-    options = Options(problem.model, limit, damping, tolerance, record, summary, covariance)
-    solution, not_finite = _solve(problem, key, options)
+    checks.choice("gradient", gradient, ("auto", "unrolled", "implicit"))
+    implicit = gradient == "implicit" or (gradient == "auto" and steps is None)
+    options = Options(
+        problem.model, limit, damping, tolerance, record, summary, covariance, implicit
+    )
+    rows = max(rows.count for rows in problem.instance.rows.values())
+    solution = with_right_gradients(lambda: _solve(problem, key, options), (problem, options), rows)
     if throw and not checks.is_traced(solution):
         if solution.diverged:
-            raise DivergenceError(_explain(problem, int(solution.steps), np.asarray(not_finite)))
+            raise DivergenceError(
+                _explain(problem, int(solution.steps), np.asarray(solution.not_finite))
+            )
         if steps is None and not solution.converged:
             message = (
                 f"The run did not converge in {limit} steps. A rule that jumps or mixes rows never "
@@ -120,8 +130,7 @@ def simulate(
     options. Divergence never raises: see `.status`.
     """
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
-    if transport not in ("auto", "lazy", "stored"):
-        raise ValueError(f"transport must be 'auto', 'lazy' or 'stored', not {transport!r}.")
+    checks.choice("transport", transport, ("auto", "lazy", "stored"))
     counts, scale = model.dimensions(size)
     network, dtype, trials = model.outline(), working_dtype(model), checks.count("trials", trials)
     sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
@@ -136,8 +145,9 @@ def simulate(
     entries += bases if options.keeps_path else 0
     resources.reserve(entries, dtype, f"A simulation of size {scale:g} and {steps} steps")
     batch = resources.batch_size(trials, entries, dtype)
-    sends = sends if lazy else None
-    return _simulate(model, checks.key(key), options, counts, scale, sends, trials, batch)
+    plan = checks.key(key), options, counts, scale, sends if lazy else None, trials, batch
+    rows = trials * max(counts.values())
+    return with_right_gradients(lambda: _simulate(model, *plan), (model, options), rows)
 
 
 def state_evolution(
@@ -172,7 +182,7 @@ def state_evolution(
     traced, replicas = sampling.with_traced_ratios(model), _REPLICAS
     usual = round((2**20 if joint else 2**18) * traced.sample_share())
     samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
-    if size is not None or (isinstance(model, Graph) and traced.lengths()):
+    if size is not None or traced.has_whole_vectors():
         counts, _ = model.dimensions(size)
         replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
     else:
@@ -183,29 +193,30 @@ def state_evolution(
     resources.reserve(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
     batch = resources.batch_size(replicas, entries, dtype)
     bits = sampling.random_bits(network, sends, replicas, key)
-    return _predict(traced, bits, options, counts, sends, joint, batch)
+    plan = bits, options, counts, sends, joint, batch
+    return with_right_gradients(lambda: _predict(traced, *plan), (traced, options), samples)
 
 
-def _solve_traced(problem: Problem, key: Array | None, options: Options) -> tuple[Solution, Array]:
+def _solve_traced(problem: Problem, key: Array | None, options: Options) -> Solution:
     options = cast(options, problem.dtype)
     model, iteration = stored_iteration(problem, options.damping)
     draws = stored_draws(problem, iteration, key)
-    progress, measured = follow(model, iteration, None, draws, options)
+    progress, measured = follow(model, iteration, None, draws, options, assess=model.assess)
     readout = model.readout(iteration.view(progress.state))
     readout = jax.tree.map(lambda x: spoil(progress.diverged, x), readout)
     layers = tuple(
         metrics | {"estimate": layer.estimate, "variance": layer.variance}
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)
     )
-    solution = Solution(
+    return Solution(
         **replace(measured, layers=layers).parts(),
         status=progress.status,
         steps=progress.steps,
         estimate=readout.estimate,
         variance=readout.variance,
         intercept=readout.intercept,
+        not_finite=progress.not_finite,
     )
-    return solution, progress.not_finite
 
 
 _solve = compiled(_solve_traced, is_memory_bound=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,14 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import is_transforming
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.implicit import settled_state
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, default_tolerance, iterate
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.functions import captured
+from gamp_jax.gradients import withheld, without_gradient
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast
@@ -37,6 +41,8 @@ class Options(eqx.Module):
     summary: Observable | None
     covariance: bool = eqx.field(static=True)
     captured: tuple[Hashable, ...] = eqx.field(static=True)
+    implicit: bool = eqx.field(static=True)
+    """Whether gradients are those of the fixed point, and not of the steps that led to it."""
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Options(eqx.Module):
         record: Observable | None,
         summary: Observable | None,
         covariance: bool | None,
+        implicit: bool = False,
     ) -> None:
         checks.instance("model", model, AbstractModel, "a model or a Graph")
         self.steps = checks.count("steps", steps)
@@ -56,6 +63,7 @@ class Options(eqx.Module):
         for name, function in (("record", record), ("summary", summary)):
             checks.instance(name, function, Callable | None, "a function")
         self.record, self.summary = record, summary
+        self.implicit = implicit and is_transforming()
         self.captured = captured((model, record, summary))
         self.covariance = isinstance(model, Graph) if covariance is None else bool(covariance)
 
@@ -95,31 +103,39 @@ def follow(
     draws: Draws,
     options: Options,
     stop_early: bool = True,
+    assess: Callable[[dict[Vertex, At]], dict[str, Array]] = lambda view: {},
 ) -> tuple[Progress, Measurements]:
-    """Start, iterate and measure."""
-    state, memory = begin(iteration, memory, draws)
-    tolerance = options.tolerance
-    if tolerance is None:
-        tolerance = default_tolerance(draws.dtype)
-        if stop_early and isinstance(model, Graph):
-            stop_early = iteration.is_autonomous(state)
-    else:
-        stop_early = True
+    """Start, iterate and measure. `assess` gives metrics beyond the model's own."""
 
     def record(state: State) -> Any:
         view = iteration.view(state)
         path = {v: _per_step(at) for v, at in view.items()} if options.keeps_path else None
-        return model.metrics(view), _as_floats(options.record, view, draws.dtype), path
+        metrics, layers = model.metrics(view)
+        metrics = metrics | assess(view), layers
+        return metrics, _as_floats(options.record, view, draws.dtype), path
 
-    progress, _, (metrics, recorded, stacked) = iterate(
-        iteration,
-        state,
-        memory,
-        steps=options.steps,
-        tolerance=tolerance,
-        stop_early=stop_early,
-        record=record,
-    )
+    def run() -> tuple[Progress, Any]:
+        state, filled = begin(iteration, memory, draws)
+        tolerance, stops = options.tolerance, True
+        if tolerance is None:
+            tolerance = default_tolerance(draws.dtype)
+            stops = stop_early and (not isinstance(model, Graph) or iteration.is_autonomous(state))
+        progress, _, records = iterate(
+            iteration,
+            state,
+            filled,
+            steps=options.steps,
+            tolerance=tolerance,
+            stop_early=stops,
+            record=record,
+        )
+        return progress, records
+
+    progress, records = without_gradient(run) if options.implicit else run()
+    if options.implicit:
+        progress = replace(progress, state=settled_state(iteration, progress, memory))
+        records = jax.tree.map(partial(_ending_in, progress.steps), records, record(progress.state))
+    (metrics, recorded, stacked), state = records, progress.state
     covariance = summary = None
     if options.keeps_path:
         path = {v: replace(at, **stacked[v]) for v, at in iteration.view(state).items()}
@@ -127,6 +143,22 @@ def follow(
         if options.covariance:
             covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
     return progress, Measurements(metrics[0], metrics[1], covariance, recorded, summary)
+
+
+@jax.custom_jvp
+def _ending_in(steps: Array, series: Array, last: Array) -> Array:
+    """`series`, whose entries from convergence on have the derivative of `last`."""
+    return series
+
+
+@_ending_in.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    steps, series, _ = primals
+    if not eqx.is_inexact_array(series):
+        return series, tangents[1]
+    early = jax.lax.broadcasted_iota(steps.dtype, series.shape, 0) < steps - 1
+    message = "An implicit gradient knows only the converged run. For earlier steps give steps=."
+    return series, withheld(message, early, jnp.broadcast_to(tangents[2], series.shape))
 
 
 def _per_step(at: At) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from gamp_jax import checks
 from gamp_jax.engine.vertex import Rows
+from gamp_jax.ranges import Fraction
 
 _REVERSAL = 0.7
 """An update flips if its cosine with the last one is below minus this ..."""
@@ -23,7 +24,7 @@ _INCREMENT, _MOST = 0.1, 0.7
 
 
 class Damping(eqx.Module):
-    share: Float[Array, ""] | None = None
+    share: Fraction | None = None
     """The share of its old value that a variable keeps."""
     adaptive: bool = eqx.field(static=True, default=False)
     """Whether a `Watch` on the estimate sets the share instead."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.engine.structure import AbstractSide, Diagonal, Full, Structure
+from gamp_jax.ranges import Positive
 
 _ENTRIES = ("gaussian", "rademacher", "uniform", "student")
 _MOST_BLOCKS = 1024
@@ -91,7 +92,7 @@ class Independent(eqx.Module):
 class Profile(Independent):
     """Rows and columns are cut into equal blocks, and block [r, c] has `variances[r, c]`."""
 
-    variances: Array
+    variances: Positive
 
     def __init__(
         self, variances: ArrayLike, entries: str = "gaussian", degrees: float = 5.0

@@ -118,6 +118,7 @@ class Iteration(eqx.Module):
             vertex: replace(
                 self._at(state, vertex),
                 message={w: state.message((v, w)) for v, w in self.network.edges if v == vertex},
+                slope={w: m.slope for (v, w), m in state.pending.items() if v == vertex},
                 truth=self.instance.truth.get(vertex),
             )
             for vertex in self.network.vertices

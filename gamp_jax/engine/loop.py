@@ -1,5 +1,6 @@
 """The one `lax.scan`: it steps, records, and stops when the run converges or diverges."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from gamp_jax.numerics import any_in_batch, divide, only_in_batch, select
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""
+_MOST_STORED = 32
 
 
 class Progress(eqx.Module):
@@ -101,13 +103,29 @@ def iterate(
         firsts=jnp.zeros((2, len(network.estimates)), state.change.dtype),
         not_finite=jnp.zeros(len(network.edges), bool),
     )
-    (progress, memory), records = lax.scan(body, (progress, memory), length=-(-steps // stride))
+    (progress, memory), records = _scan(body, (progress, memory), -(-steps // stride))
     return progress, memory, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:steps], records)
 
 
+def _scan(body: Callable[[Carry, None], Any], carry: Carry, length: int) -> tuple[Carry, Any]:
+    """At least `length` rounds. A gradient stores the carry of each, or of about 2√`length`."""
+    body = jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    if length <= _MOST_STORED:
+        return lax.scan(body, carry, length=length)
+    inner = math.isqrt(length)
+    carry, records = lax.scan(
+        jax.checkpoint(lambda carry, _: lax.scan(body, carry, length=inner), prevent_cse=False),  # pyright: ignore[reportPrivateImportUsage]
+        carry,
+        length=-(-length // inner),
+    )
+    return carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)
+
+
 def spoil(diverged: Bool[Array, ""], value: Array) -> Array:
-    """NaN in place of a diverged run's numbers, so that no average can hide them."""
-    return jnp.where(diverged, jnp.nan, value) if eqx.is_inexact_array(value) else value
+    """NaN in place of a diverged run's numbers and their gradient: no average can hide it."""
+    if not eqx.is_inexact_array(value):
+        return value
+    return value * jnp.where(diverged, jnp.nan, jnp.ones((), value.dtype))
 
 
 def _health(iteration: Iteration, state: State, first: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """The mean derivative of a rule, from `jax.jvp`, corrected where the rule jumps."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,11 +12,19 @@ from jaxtyping import Array, Bool, Float
 from gamp_jax.engine.rules import Rule, proven_regularity
 from gamp_jax.engine.structure import AbstractSide, Full
 from gamp_jax.engine.vertex import Rows
+from gamp_jax.gradients import hoisted, jumping, refused_if, without_gradient
 from gamp_jax.numerics import any_in_batch, divide, root
 
 _MIDPOINTS = 32
 _JUMP_SHARE = 0.02
 """A rule jumps if its derivative misses more than this share of its mean absolute slope."""
+_ROW_SHARE = 0.3
+"""A gradient is wrong if even one row jumps by this share of the steepest row's rise."""
+_DECLARED = "it passes through a rule that jumps"
+_UNDECLARED = (
+    "A rule or denoiser jumps, and autodiff would miss the rows that cross the jump. Wrap it as "
+    'gj.Rule(function, regularity="jumps"), and its gradient is taken by differences.'
+)
 
 MarkedFunction = Callable[[Array, Array | None], Array]
 """`(x, marker) -> message`, where the marker goes into `At.marker`."""
@@ -44,19 +53,26 @@ def message_and_slope(
         probe = _Probe(function, x, rows, signs, column, side)
         width = lax.stop_gradient(deviation) * rows.count**-0.2
         if regularity == "jumps":  # No derivative is taken, so the rule may be a black box.
-            return function(x, None), probe.secant(width)[0]
-        message, slope = probe.derivative(0.0, signed=not rule.rowwise or isinstance(side, Full))
+            message, inputs = hoisted(lambda: function(x, None))
+            return jumping(_DECLARED, message(inputs), inputs), probe.secant(width).mean
+        message, exact = probe.derivative(0.0, signed=not rule.rowwise or isinstance(side, Full))
         if regularity == "smooth":
-            return message, slope
-        difference, magnitude = probe.secant(width)
+            return message, exact.mean
+        slope, secant = exact.mean, probe.secant(width)
         # With no noise on `x` there is nothing to correct, and no scale for a difference.
-        difference = jnp.where(deviation > 0, difference, slope)
+        difference = jnp.where(deviation > 0, secant.mean, slope)
         if regularity is None:
-            differs = jnp.any(jnp.abs(difference - slope) > _JUMP_SHARE / 2 * magnitude)
-            jumps = lax.cond(
-                any_in_batch(differs), lambda: probe.jumps(deviation), lambda: jnp.array(False)
+            differs = jnp.any(jnp.abs(difference - slope) > _JUMP_SHARE / 2 * secant.magnitude)
+            is_steep = jnp.abs(secant.each).max() > 2 * jnp.abs(exact.each).max()
+            jumps, some_row_jumps = lax.cond(
+                any_in_batch(differs | is_steep),
+                lambda: without_gradient(lambda: probe.jumps(deviation)),
+                lambda: (jnp.array(False), jnp.array(False)),
             )
             slope = jnp.where(differs & jumps, difference, slope)
+            is_rough = differs & jumps | is_steep & some_row_jumps
+            inputs = hoisted(lambda: function(x, None))[1]
+            message = refused_if(_UNDECLARED, is_rough, message, inputs)
         return message, _with_gradient_of(slope, difference)
 
     if x.ndim == 1:
@@ -65,6 +81,13 @@ def message_and_slope(
     probe_all = jax.vmap(along, out_axes=(None, int(side is not None)))
     message, slope = probe_all(columns, root(jnp.diagonal(variance)))
     return message, (slope + slope.mT) / 2 if rule.symmetric else slope
+
+
+class _Slopes(NamedTuple):
+    each: Array
+    """Of every row, times its sign."""
+    mean: Array
+    magnitude: Array
 
 
 class _Probe(eqx.Module):
@@ -81,33 +104,42 @@ class _Probe(eqx.Module):
     def direction(self) -> Array:
         return jnp.outer(self.signs, self.column) if self.column.ndim else self.signs
 
-    def weighted(self, slopes: Array) -> Array:
-        return slopes if self.side is None else jnp.swapaxes(self.side.spread(slopes), 0, 1)
+    def summarise(self, each: Array, signed: bool = True) -> _Slopes:
+        slopes = each if self.side is None else jnp.swapaxes(self.side.spread(each), 0, 1)
+        mean = self.rows.gram(self.signs, slopes) if signed else self.rows.mean(slopes)
+        return _Slopes(each, mean, self.rows.mean(jnp.abs(slopes)))
 
-    def derivative(self, offset: Array | float, signed: bool = True) -> tuple[Array, Array]:
-        """The message and its mean slope, `offset` along the line."""
+    def derivative(self, offset: Array | float, signed: bool = True) -> tuple[Array, _Slopes]:
+        """The message and its slopes, `offset` along the line."""
         x = self.x + offset * self.direction if isinstance(offset, jax.Array) else self.x
         direction = self.direction if signed else lax.broadcast(self.column, x.shape[:1])
         marker = jnp.ones((), x.dtype)
         message, tangent = jax.jvp(self.function, (x, marker), (direction, marker))
         # This changes no value. It keeps XLA on CPU from pulling the whole derivative into the
-        # sum below, where it would run one operation at a time.
-        tangent = self.weighted(jnp.where(jnp.isnan(tangent), jnp.nan, tangent))
-        return message, self.rows.gram(self.signs, tangent) if signed else self.rows.mean(tangent)
+        # sum that follows, where it would run one operation at a time.
+        return message, self.summarise(jnp.where(jnp.isnan(tangent), jnp.nan, tangent), signed)
 
-    def secant(self, width: Array) -> tuple[Array, Array]:
-        """The mean slope between ∓`width`, and the mean of its magnitude."""
+    def secant(self, width: Array) -> _Slopes:
+        """The slopes between ∓`width`."""
         shift = width * self.direction
         rise = self.function(self.x + shift, None) - self.function(self.x - shift, None)
-        slopes = self.weighted(divide(rise, 2 * width))
-        return self.rows.gram(self.signs, slopes), self.rows.mean(jnp.abs(slopes))
+        return self.summarise(divide(rise, 2 * width))
 
-    def jumps(self, deviation: Float[Array, ""]) -> Bool[Array, ""]:
-        """Whether the secant across one noise deviation differs from the mean derivative there."""
-        secant, magnitude = self.secant(deviation / 2)
+    def jumps(self, deviation: Float[Array, ""]) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+        """Whether the secant across one noise deviation differs from the mean derivative there:
+        on average, and in some row.
+        """
+        secant = self.secant(deviation / 2)
         offsets = (jnp.arange(_MIDPOINTS, dtype=deviation.dtype) + 0.5) / _MIDPOINTS - 0.5
-        slopes = lax.map(lambda offset: self.derivative(offset)[1], deviation * offsets)
-        return jnp.any(jnp.abs(secant - slopes.mean(axis=0)) > _JUMP_SHARE * magnitude)
+
+        def subtract(missed: Array, offset: Array) -> tuple[Array, None]:
+            return missed - self.derivative(offset)[1].each / _MIDPOINTS, None
+
+        missed = lax.scan(subtract, secant.each, deviation * offsets)[0]
+        return (
+            jnp.any(jnp.abs(self.summarise(missed).mean) > _JUMP_SHARE * secant.magnitude),
+            jnp.abs(missed).max() > _ROW_SHARE * jnp.abs(secant.each).max(),
+        )
 
 
 @jax.custom_jvp

@@ -16,7 +16,7 @@ from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.transports.limit import AbstractLimit
 from gamp_jax.engine.vertex import At, Rows
-from gamp_jax.numerics import contract, divide, root
+from gamp_jax.numerics import contract, divide, matrix_root, root
 
 _SETTLED = 1e-2
 """The relative change of direction that ends the warm-up. The overlap's is about its square."""
@@ -116,8 +116,7 @@ def _whitener(message: Array, rows: Rows) -> Array:
     gram = rows.gram(message, message)
     if message.ndim == 1:
         return divide(1, root(gram))
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(gram))
-    return contract(vectors * divide(1, root(values))[None], vectors.T)
+    return jnp.linalg.pinv(matrix_root(gram), hermitian=True)
 
 
 def _rescaled(state: State, scale: Array) -> State:

@@ -12,9 +12,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from gamp_jax.numerics import contract, root
+from gamp_jax.numerics import contract, matrix_root, root
+from gamp_jax.ranges import Constant, Positive
 
 
 class AbstractSide(eqx.Module):
@@ -50,7 +52,8 @@ class AbstractSide(eqx.Module):
 class Diagonal(AbstractSide):
     """Variances for equal runs of consecutive rows."""
 
-    variances: Float[Array, "terms blocks"]
+    variances: Positive
+    """[terms, blocks]."""
 
     @property
     def terms(self) -> int:
@@ -80,19 +83,21 @@ class Diagonal(AbstractSide):
 class Full(AbstractSide):
     """Covariances of d coordinates. With more rows, each coordinate has a run of replicas."""
 
-    covariances: Float[Array, "terms d d"]
-    roots: Float[Array, "terms d d"]
-    norms: Float[Array, " terms"]
+    covariances: Constant
+    """[terms, d, d], like their square roots."""
+    roots: Constant
+    norms: Constant
     """The largest eigenvalue of each."""
 
     @classmethod
     def of(cls, covariances: Any) -> "Full":
         """Works in NumPy on NumPy input, and so in double precision."""
-        xp = jnp if isinstance(covariances, jax.Array) else covariances.__array_namespace__()
-        values, vectors = xp.linalg.eigh(covariances)
-        halves = xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)
-        with jax.default_matmul_precision("highest"):
-            return cls(covariances, (vectors * halves[:, None]) @ vectors.mT, values[:, -1])
+        if isinstance(covariances, jax.Array):
+            norms = jnp.linalg.eigvalsh(jax.lax.stop_gradient(covariances))[:, -1]
+            return cls(covariances, jax.vmap(matrix_root)(covariances), norms)
+        values, vectors = np.linalg.eigh(covariances)
+        roots = (vectors * np.sqrt(values.clip(0))[:, None]) @ vectors.mT
+        return cls(covariances, roots, values[:, -1])  # pyright: ignore[reportArgumentType]
 
     @property
     def terms(self) -> int:

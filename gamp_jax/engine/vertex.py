@@ -82,6 +82,8 @@ class At(eqx.Module):
     """A random key, fresh for each rule and step. Rules only."""
     message: dict[Vertex, Array] = eqx.field(default_factory=dict)
     """The latest message (m) from this vertex to each neighbour. Records only."""
+    slope: dict[Vertex, Array] = eqx.field(default_factory=dict)
+    """The mean derivative of each message that the next step sends first. Records only."""
     truth: Array | None = None
     """The teacher's value here, where it is known. Records only."""
     marker: Array | None = None

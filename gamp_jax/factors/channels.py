@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Array, ArrayLike
 
@@ -15,8 +14,10 @@ from gamp_jax.factors import priors
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
+from gamp_jax.gradients import without_gradient
 from gamp_jax.numerics import add_to_diagonal, root, solve_rows
 from gamp_jax.quadrature import Landmark
+from gamp_jax.ranges import Fraction, Positive
 
 
 class _Noise(AbstractMixturePrior):
@@ -76,7 +77,7 @@ class AbstractAdditive(AbstractLayer):
 class Gaussian(AbstractAdditive):
     """y = z + N(0, `variance`). Variance 0 is the noiseless channel."""
 
-    variance: Array
+    variance: Positive
 
     def __init__(self, variance: ArrayLike) -> None:
         self.variance = checks.non_negative("variance", variance)
@@ -125,9 +126,9 @@ class Laplace(AbstractAdditive):
 class Outliers(AbstractAdditive):
     """y = z + N(0, `outlier_variance`) with probability `rate`, else z + N(0, `variance`)."""
 
-    rate: Array
-    variance: Array
-    outlier_variance: Array
+    rate: Fraction
+    variance: Positive
+    outlier_variance: Positive
 
     def __init__(self, rate: ArrayLike, variance: ArrayLike, outlier_variance: ArrayLike) -> None:
         self.rate = checks.rate("rate", rate)
@@ -154,7 +155,7 @@ class Missing(AbstractChannel):
     """
 
     channel: AbstractChannel
-    rate: Array
+    rate: Fraction
 
     def __init__(self, channel: AbstractChannel, rate: ArrayLike = 0.0) -> None:
         checks.instance("channel", channel, AbstractChannel, "a channel")
@@ -214,5 +215,5 @@ class Missing(AbstractChannel):
     def _filled(self, y: Array) -> Array:
         """A value that the channel can explain in place of each NaN."""
         zeros = jnp.zeros((self.channel.normals, 1), y.dtype)
-        typical = self.channel.draw(zeros, jnp.ones(1, y.dtype), False)[0][0]
-        return jnp.where(jnp.isnan(y), lax.stop_gradient(typical), y)
+        typical = without_gradient(lambda: self.channel.draw(zeros, jnp.ones(1, y.dtype), False))
+        return jnp.where(jnp.isnan(y), typical[0][0], y)

@@ -16,14 +16,16 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.engine.rules import Regularity
+from gamp_jax.engine.rules import Regularity, proven_regularity
 from gamp_jax.factors.base import AbstractChannel, AbstractLoss, AbstractPenalty, AbstractPrior
 from gamp_jax.factors.discrete import uniform_from
 from gamp_jax.factors.implicit import derivative, proximal_penalty, proximal_score
 from gamp_jax.factors.integration import integrate_likelihood, split_at, weigh, zoom
 from gamp_jax.factors.losses import PoissonLoss
+from gamp_jax.gradients import hoisted, sampled
 from gamp_jax.numerics import last_axis, working_dtype
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.ranges import Positive
 
 
 class FromPenalty(AbstractPenalty):
@@ -228,7 +230,11 @@ class FromLogLikelihood(AbstractLikelihood):
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
         if self.sample is None:
             raise TypeError("To be a teacher, FromLogLikelihood needs sample=.")
-        return jnp.asarray(self.sample(z, normals[0]), z.dtype), None
+        sample, both = self.sample, jnp.stack([z, normals[0]])
+        y = jnp.asarray(sample(*both), z.dtype)
+        if proven_regularity(lambda both: sample(*both), both) is None:
+            y = sampled("an observation", (y, hoisted(lambda: sample(*both))[1]))[0]
+        return y, None
 
     def panel_edges(self, y: Array, mean: Array, deviation: Array) -> tuple[Array, Array]:
         def log_posterior(t: Array) -> Array:
@@ -254,7 +260,7 @@ class FromLogLikelihood(AbstractLikelihood):
 class Poisson(AbstractLikelihood):
     """y is a count with mean `scale` · exp(z)."""
 
-    scale: Array
+    scale: Positive
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = checks.positive("scale", scale)
@@ -272,7 +278,7 @@ class Poisson(AbstractLikelihood):
         return y * excess - level * jnp.expm1(excess) + lax.stop_gradient(peak)
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        rate, uniform = lax.stop_gradient(self.scale * jnp.exp(z)), uniform_from(normals[0])
+        rate, uniform = sampled("a count", self.scale * jnp.exp(z)), uniform_from(normals[0])
         small, normal = jnp.minimum(rate, 40), normals[0]
 
         def count(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:

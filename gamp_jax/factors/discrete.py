@@ -9,6 +9,8 @@ from jax import lax
 from jax.nn import sigmoid
 from jaxtyping import Array, ArrayLike
 
+from gamp_jax.gradients import sampled
+
 
 def uniform_from(normal: Array) -> Array:
     return (1 + lax.erf(normal / 2**0.5)) / 2
@@ -27,7 +29,8 @@ def choose(
         return jnp.zeros(normal.shape, jnp.int32), None
     uniform = uniform_from(normal)
     if not weighted:
-        passed = [(uniform >= edge).astype(jnp.int32) for edge in accumulate(probabilities[:-1])]
+        edges = sampled("a teacher's component or label", list(accumulate(probabilities[:-1])))
+        passed = [(uniform >= edge).astype(jnp.int32) for edge in edges]
         return jnp.asarray(sum(passed)), None
     # A Sobol coordinate splits evenly into a power of two strata.
     strata = 2 ** (count - 1).bit_length()

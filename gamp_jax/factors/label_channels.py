@@ -17,8 +17,10 @@ from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.integration import integrate_likelihood
 from gamp_jax.factors.losses import logistic_pull
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
+from gamp_jax.gradients import sampled
 from gamp_jax.numerics import root
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.ranges import Increasing, Positive
 
 _MOST_LEVELS = 256
 TEACHER_ONLY = "Softmax is a teacher only: fit it with loss=losses.CrossEntropy()."
@@ -90,7 +92,7 @@ class AbstractBinary(AbstractFinite):
 class Probit(AbstractBinary):
     """y = sign(z + N(0, `variance`))."""
 
-    variance: Array
+    variance: Positive
 
     def __init__(self, variance: ArrayLike) -> None:
         self.variance = checks.non_negative("variance", variance)
@@ -128,7 +130,7 @@ class Sign(Probit):
         return 0
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        return jnp.where(z < 0, -1, jnp.ones_like(z)), None
+        return jnp.where(sampled("a sign", z) < 0, -1, jnp.ones_like(z)), None
 
 
 class Logit(AbstractBinary):
@@ -170,9 +172,9 @@ class Quantiser(AbstractFinite):
     There is one more level than thresholds, and both increase. Levels default to 0, 1, 2, …
     """
 
-    thresholds: Array
-    values: Array
-    variance: Array
+    thresholds: Increasing
+    values: Increasing
+    variance: Positive
 
     def __init__(
         self, thresholds: ArrayLike, levels: ArrayLike | None = None, variance: ArrayLike = 0.0
@@ -208,7 +210,8 @@ class Quantiser(AbstractFinite):
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
         noisy = z + root(self.variance) * normals[0]
-        return self.values[jnp.searchsorted(self.thresholds, noisy, method="compare_all")], None
+        thresholds, noisy = sampled("a quantiser's level", (self.thresholds, noisy))
+        return self.values[jnp.searchsorted(thresholds, noisy, method="compare_all")], None
 
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
         return self._cut(y, mean, variance).log_mass
@@ -237,7 +240,7 @@ class Softmax(AbstractChannel):
     Temperature 0 takes the largest. It is a teacher only: fit it with `losses.CrossEntropy()`.
     """
 
-    temperature: Array
+    temperature: Positive
 
     def __init__(self, temperature: ArrayLike = 1.0) -> None:
         self.temperature = checks.non_negative("temperature", temperature)
@@ -252,7 +255,7 @@ class Softmax(AbstractChannel):
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
         gumbel = -jnp.log(-tails.log_mass(jnp.minimum(normals.T, 5)))
-        label = jnp.argmax(z + self.temperature * gumbel, axis=1)
+        label = jnp.argmax(sampled("a class", z + self.temperature * gumbel), axis=1)
         return jax.nn.one_hot(label, z.shape[1], dtype=z.dtype), None
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:

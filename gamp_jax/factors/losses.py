@@ -14,6 +14,7 @@ from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
 from gamp_jax.numerics import add_to_diagonal, divide, solve_rows
+from gamp_jax.ranges import Fraction, Positive
 
 
 class Square(AbstractLoss):
@@ -36,7 +37,7 @@ class Square(AbstractLoss):
 class Huber(AbstractLoss):
     """r²/2 for a residual r = y − z within ±`delta`, and `delta` (|r| − `delta`/2) beyond."""
 
-    delta: Array
+    delta: Positive
     regularity: ClassVar[Regularity] = "continuous"
 
     def __init__(self, delta: ArrayLike = 1.0) -> None:
@@ -65,7 +66,7 @@ class AbstractKinked(AbstractLoss):
 class Quantile(AbstractKinked):
     """`level` · r for a residual r = y − z above 0, and (`level` − 1) r below."""
 
-    level: Array
+    level: Fraction
 
     def __init__(self, level: ArrayLike = 0.5) -> None:
         self.level = checks.number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")

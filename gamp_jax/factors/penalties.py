@@ -9,6 +9,7 @@ from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty
 from gamp_jax.numerics import divide, root
+from gamp_jax.ranges import Location, Positive
 
 
 def soft_threshold(field: Array, threshold: Array) -> Array:
@@ -16,7 +17,7 @@ def soft_threshold(field: Array, threshold: Array) -> Array:
 
 
 class AbstractScaled(AbstractPenalty):
-    lam: Array
+    lam: Positive
 
     def __init__(self, lam: ArrayLike) -> None:
         self.lam = checks.non_negative("lam", lam)
@@ -61,8 +62,8 @@ class GroupL1(AbstractScaled):
 class ElasticNet(AbstractPenalty):
     """`l1` · ‖w‖₁ + `l2`/2 · ‖w‖²."""
 
-    l1: Array
-    l2: Array
+    l1: Positive
+    l2: Positive
 
     def __init__(self, l1: ArrayLike, l2: ArrayLike) -> None:
         self.l1, self.l2 = checks.non_negative("l1", l1), checks.non_negative("l2", l2)
@@ -90,8 +91,8 @@ class NonNegative(AbstractScaled):
 class Box(AbstractPenalty):
     """The constraint `low` ≤ w ≤ `high`."""
 
-    low: Array
-    high: Array
+    low: Location
+    high: Location
 
     def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         self.low, self.high = checks.number("low", low), checks.number("high", high)

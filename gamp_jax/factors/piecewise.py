@@ -12,8 +12,10 @@ from gamp_jax.factors.base import AbstractLayer
 from gamp_jax.factors.discrete import log_total, normalise
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
 from gamp_jax.factors.tails import cut_normal
+from gamp_jax.gradients import sampled
 from gamp_jax.numerics import root
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.ranges import Increasing, Positive
 
 _MOST_KNOTS = 31
 
@@ -42,7 +44,7 @@ class Piece(NamedTuple):
 
 
 class AbstractPiecewise(AbstractLayer):
-    variance: Array | None
+    variance: Positive | None
     """Of the Gaussian noise. None is no noise, for which there are exact and quicker formulas."""
 
     @property
@@ -59,6 +61,11 @@ class AbstractPiecewise(AbstractLayer):
     def normals(self) -> int:
         return int(self.variance is not None)
 
+    @property
+    def has_jumps(self) -> bool:
+        """Whether y, or the score that it leads to, may jump as z crosses a knot."""
+        return self.variance is None
+
     def blur(self) -> Any:
         return 0.0 if self.variance is None else self.variance
 
@@ -73,6 +80,8 @@ class AbstractPiecewise(AbstractLayer):
         return value
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
+        if self.has_jumps:
+            z = sampled("the piece on which z falls", (z, self.kinks()))[0]
         value = self.apply(z)
         return value if self.variance is None else value + root(self.variance) * normals[0], None
 
@@ -224,7 +233,7 @@ class PiecewiseLinear(AbstractPiecewise):
     There is one more piece than there are knots. The map may jump.
     """
 
-    knots: Array
+    knots: Increasing
     slopes: Array
     intercepts: Array
 
@@ -236,6 +245,10 @@ class PiecewiseLinear(AbstractPiecewise):
         self.slopes = checks.vector("slopes", slopes, len(self.knots) + 1)
         self.intercepts = checks.vector("intercepts", intercepts, len(self.knots) + 1)
         self.variance = _noise_or_none(variance)
+
+    @property
+    def has_jumps(self) -> bool:
+        return True
 
     def pieces(self) -> list[Piece]:
         ends = [None, *self.knots, None]

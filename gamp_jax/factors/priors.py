@@ -11,6 +11,7 @@ from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import log_total, normalise, uniform_from
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component, mixture_moments
 from gamp_jax.quadrature import Landmark, normal_log_density
+from gamp_jax.ranges import Fraction, Location, Positive, Probabilities
 
 _MOST_COMPONENTS = 64
 
@@ -18,8 +19,8 @@ _MOST_COMPONENTS = 64
 class Gaussian(AbstractMixturePrior):
     """N(`mean`, `variance`)."""
 
-    mean: Array
-    variance: Array
+    mean: Location
+    variance: Positive
 
     def __init__(self, mean: ArrayLike = 0.0, variance: ArrayLike = 1.0) -> None:
         self.mean = checks.number("mean", mean)
@@ -32,9 +33,9 @@ class Gaussian(AbstractMixturePrior):
 class GaussBernoulli(AbstractMixturePrior):
     """N(`mean`, `variance`) with probability `rho`, and otherwise 0."""
 
-    rho: Array
-    mean: Array
-    variance: Array
+    rho: Fraction
+    mean: Location
+    variance: Positive
 
     def __init__(self, rho: ArrayLike, mean: ArrayLike = 0.0, variance: ArrayLike = 1.0) -> None:
         self.rho = checks.fraction("rho", rho)
@@ -55,7 +56,7 @@ class Rademacher(AbstractMixturePrior):
 class SparseRademacher(AbstractMixturePrior):
     """−1 or +1 with probability `rho`/2 each, and otherwise 0."""
 
-    rho: Array
+    rho: Fraction
 
     def __init__(self, rho: ArrayLike) -> None:
         self.rho = checks.fraction("rho", rho)
@@ -68,9 +69,9 @@ class SparseRademacher(AbstractMixturePrior):
 class GaussianMixture(AbstractMixturePrior):
     """N(`means[k]`, `variances[k]`) with probability `weights[k]`. Variance 0 is an atom."""
 
-    weights: Array
-    means: Array
-    variances: Array
+    weights: Probabilities
+    means: Location
+    variances: Positive
 
     def __init__(self, weights: ArrayLike, means: ArrayLike, variances: ArrayLike) -> None:
         self.weights = checks.probabilities("weights", weights)
@@ -85,8 +86,8 @@ class GaussianMixture(AbstractMixturePrior):
 class Discrete(AbstractMixturePrior):
     """`values[k]` with probability `probabilities[k]`, by default all alike."""
 
-    values: Array
-    probabilities: Array
+    values: Location
+    probabilities: Probabilities
 
     def __init__(self, values: ArrayLike, probabilities: ArrayLike | None = None) -> None:
         self.values = checks.vector("values", values, most=_MOST_COMPONENTS)
@@ -99,7 +100,7 @@ class Discrete(AbstractMixturePrior):
 class AbstractExponentialSides(AbstractPrior):
     """A density ∝ exp(−|x|/`scale`) on one side of 0, or on both."""
 
-    scale: Array
+    scale: Positive
     sides: ClassVar[tuple[int, ...]]
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
@@ -162,8 +163,8 @@ class Exponential(AbstractExponentialSides):
 class Uniform(AbstractPrior):
     """Uniform between `low` and `high`."""
 
-    low: Array
-    high: Array
+    low: Location
+    high: Location
 
     def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> None:
         self.low, self.high = checks.number("low", low), checks.number("high", high)

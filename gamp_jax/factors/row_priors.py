@@ -13,6 +13,7 @@ from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
 from gamp_jax.numerics import add_to_diagonal, contract, root, solve_rows, working_dtype
+from gamp_jax.ranges import Fraction, Positive, Probabilities
 
 _MOST_COMPONENTS = 64
 
@@ -78,8 +79,8 @@ class AbstractRowMixture(AbstractPrior):
 class RowSparse(AbstractRowMixture):
     """A row of `columns` entries is N(0, `variance` I) with probability `rho`, and otherwise 0."""
 
-    rho: Array
-    variance: Array
+    rho: Fraction
+    variance: Positive
     width: int = eqx.field(static=True)
 
     def __init__(self, rho: ArrayLike, columns: int, variance: ArrayLike = 1.0) -> None:
@@ -105,7 +106,7 @@ class OneHot(AbstractRowMixture):
     A whole number stands for that many equally likely communities.
     """
 
-    probabilities: Array
+    probabilities: Probabilities
 
     def __init__(self, probabilities: int | ArrayLike) -> None:
         if isinstance(probabilities, int):

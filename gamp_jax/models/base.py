@@ -72,6 +72,14 @@ class AbstractModel(eqx.Module):
             if length is not None
         }
 
+    def has_whole_vectors(self) -> bool:
+        """Whether the limit must keep the model's `lengths`, and cannot repeat their rows."""
+        return False
+
+    def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
+        """Estimates of the error that need no truth."""
+        return {}
+
     def default_damping(self) -> ArrayLike | None:
         """None leaves it to the run."""
         return None

@@ -16,6 +16,7 @@ from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Full
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
+from gamp_jax.factors import channels
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,
@@ -23,7 +24,9 @@ from gamp_jax.factors.base import (
     AbstractPenalty,
     AbstractPrior,
 )
+from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
+from gamp_jax.factors.losses import Square
 from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.functions import as_pytree
@@ -32,6 +35,8 @@ from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import cosine, training_metrics
 from gamp_jax.models.observing import known_truth, measured_link, observations, observed_link
 from gamp_jax.models.vertices import Output, Source
+from gamp_jax.numerics import divide
+from gamp_jax.ranges import Ratio
 
 SIGNAL, OUTPUT = "signal", "output"
 
@@ -55,7 +60,7 @@ class GLM(AbstractModel):
 
     prior: AbstractPrior | None = None
     channel: AbstractChannel | None = None
-    alpha: ArrayLike | None = None
+    alpha: Ratio | None = None
     denoiser: Denoiser | None = eqx.field(default=None, kw_only=True, converter=as_pytree)
     loss: AbstractOutput | None = eqx.field(default=None, kw_only=True)
     columns: int | None = eqx.field(default=None, kw_only=True, static=True)
@@ -84,6 +89,8 @@ class GLM(AbstractModel):
                 f"{type(self.output).__name__} needs labels, which the teacher's "
                 f"{type(self.channel).__name__} channel does not give."
             )
+        if isinstance(self.input, Examples):
+            raise TypeError("Examples is a teacher only: give the student as denoiser=.")
         if isinstance(self.output, Softmax):
             raise TypeError(TEACHER_ONLY)
         if isinstance(self.output, Abs) and not isinstance(self.input, AbstractPrior):
@@ -163,6 +170,26 @@ class GLM(AbstractModel):
             error = self.channel.test_error(alignment, signal.rows.power(signal.truth))
             metrics |= {} if error is None else {"test_error": error}
         return metrics, ()
+
+    def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
+        """Stein's unbiased risk estimate, where the denoiser sees the signal plus white noise."""
+        is_linear = isinstance(self.output, channels.Gaussian | Square) and (
+            self.channel is None or self.channel.is_additive
+        )
+        if not is_linear or self.width or type(self.ensemble) is not Independent:
+            return {}
+        at = view[SIGNAL]
+        gain = divide(-1, at.onsager[OUTPUT])
+        noise, slope = gain * at.variance[OUTPUT] * gain, divide(at.slope[OUTPUT], gain)
+        misfit = at.rows.power(at.message[OUTPUT] - gain * at.x[OUTPUT])
+        return {"sure": misfit + noise * (2 * slope - 1)}
+
+    def lengths(self) -> dict[Vertex, int]:
+        examples = {SIGNAL: self.prior.length} if isinstance(self.prior, Examples) else {}
+        return super().lengths() | examples
+
+    def has_whole_vectors(self) -> bool:
+        return isinstance(self.prior, Examples)
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
         return self._chain().readouts(view)[0]

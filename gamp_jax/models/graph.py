@@ -22,6 +22,7 @@ from gamp_jax.functions import as_pytree
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.observing import observed_link
 from gamp_jax.numerics import working_dtype
+from gamp_jax.ranges import Ratio
 
 Phases = tuple[tuple[Edge, ...], ...]
 
@@ -49,7 +50,7 @@ class Graph(AbstractModel):
             variance. Name one edge of a pair: its target has the rows, its source the columns.
     """
 
-    shares: dict[Vertex, ArrayLike]
+    shares: dict[Vertex, Ratio]
     rules: dict[Edge, Rule]
     start: dict[Edge, Any]
     data: dict[Vertex, Any]
@@ -154,6 +155,9 @@ class Graph(AbstractModel):
             for leaf in ([] if callable(source) else jax.tree.leaves(source))
             if np.ndim(leaf) > 0
         }
+
+    def has_whole_vectors(self) -> bool:
+        return bool(self.lengths())
 
     def network(self) -> Network:
         variance = 1 / sum(self.shares[target] for _, target in self.rules)  # pyright: ignore[reportArgumentType, reportCallIssue]

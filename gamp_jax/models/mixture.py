@@ -30,6 +30,7 @@ from gamp_jax.models.metrics import training_metrics
 from gamp_jax.models.scores import balancing_intercept, error_rates
 from gamp_jax.models.vertices import Output, Source
 from gamp_jax.numerics import contract, root
+from gamp_jax.ranges import Positive, Ratio
 
 WEIGHTS, SAMPLES = "weights", "samples"
 
@@ -54,8 +55,8 @@ class GaussianMixture(AbstractModel):
     """
 
     means: Array
-    covariances: AbstractSide | Array
-    alpha: ArrayLike | None
+    covariances: AbstractSide | Positive
+    alpha: Ratio | None
     labels: OneHot
     denoiser: AbstractPenalty
     loss: AbstractLoss
@@ -178,8 +179,7 @@ class GaussianMixture(AbstractModel):
             )
             whitened = means.T / (pooled[:, None] + ridge)
         ratio = xp.sqrt(xp.maximum(2 * xp.linalg.eigvalsh(means @ whitened)[-1], 1))
-        damping = (ratio - 1) / (ratio + 1)
-        return jax.lax.stop_gradient(damping) if xp is jnp else damping
+        return (ratio - 1) / (ratio + 1)
 
     def network(self) -> Network:
         side, chain = self.covariances, self._chain()

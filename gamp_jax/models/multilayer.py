@@ -20,6 +20,7 @@ from gamp_jax.models.chain import Chain
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.observing import known_truth, observations, observed_link
 from gamp_jax.models.vertices import Hidden, Output, Source
+from gamp_jax.ranges import Ratio
 
 
 class Multilayer(AbstractModel):
@@ -33,7 +34,7 @@ class Multilayer(AbstractModel):
     """
 
     prior: AbstractPrior
-    alphas: tuple[ArrayLike, ...]
+    alphas: tuple[Ratio, ...]
     channels: tuple[Any, ...]
     ensembles: tuple[Independent, ...]
     signal: ClassVar[Vertex] = SIGNAL

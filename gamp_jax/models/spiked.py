@@ -25,6 +25,7 @@ from gamp_jax.models.multilayer import Multilayer, check_hidden
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.vertices import Source
 from gamp_jax.numerics import cast, divide, root
+from gamp_jax.ranges import Positive, Ratio
 
 SPIKE, LEFT = "spike", "left"
 
@@ -48,8 +49,8 @@ class Spiked(AbstractModel):
     """
 
     prior: AbstractPrior | Multilayer
-    snr: Array
-    alpha: ArrayLike | None
+    snr: Positive
+    alpha: Ratio | None
     left: AbstractPrior | None
     ensemble: Independent
     warm_up: int = eqx.field(static=True)

@@ -23,6 +23,7 @@ from gamp_jax.factors.base import (
     AbstractPrior,
 )
 from gamp_jax.factors.coupled import coupled_step
+from gamp_jax.factors.denoisers import AbstractDenoiser
 from gamp_jax.numerics import add_to_diagonal, contract, divide, root, times_rows
 
 _MOST_FACTORISED = 2048
@@ -67,6 +68,8 @@ class Source(AbstractUnknown):
         declared = self.student
         if isinstance(declared, AbstractInput):
             declared = Rule(self.estimate, True, declared.regularity, symmetric=True)
+        if isinstance(declared, AbstractDenoiser):
+            declared = Rule(self.estimate, declared.rowwise, declared.regularity)
         declared = as_rule(declared)
         rowwise = declared.rowwise and self.covariances is None
         return {(self.name, self.child): replace(declared, function=self.estimate, rowwise=rowwise)}
@@ -92,6 +95,8 @@ class Source(AbstractUnknown):
         else:
             gain = divide(1, precision)
             arguments = gain * field, gain * variance * gain
+        if isinstance(student, AbstractDenoiser):
+            student = student.at_step(at.step - 1)
         return as_rule(student).function(*arguments), None
 
 

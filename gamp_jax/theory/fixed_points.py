@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from gamp_jax import checks, sampling
 from gamp_jax.compiling import compiled, in_double_precision
+from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
@@ -23,6 +24,8 @@ from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
 from gamp_jax.theory.settle import Settled, settle_implicitly
 
 Start = Literal["uninformed", "informed"]
+_NODES = 2**22
+"""The samples that quadrature is worth, for the step of a difference."""
 
 
 def fixed_point(
@@ -48,7 +51,7 @@ def fixed_point(
         integrate = partial(_mismatched_fixed_point, model, informed, captured(model))
     else:
         return sampled_fixed_point(model, informed, samples)
-    return in_double_precision(integrate, dtype)
+    return with_right_gradients(lambda: in_double_precision(integrate, dtype), model, _NODES)
 
 
 def free_energy(model: AbstractModel, *, start: Start | None = None) -> Array:

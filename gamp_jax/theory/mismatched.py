@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.network import Network
+from gamp_jax.engine.onsager import message_and_slope
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
@@ -103,7 +104,7 @@ class MismatchedMap(eqx.Module):
         if rule.regularity == "smooth":
             estimate, slope = _with_slope(rule, bottom)
         else:
-            estimate = rule.function(bottom)
+            estimate = _message(rule, bottom)
             slope = bottom.mean(estimate * prior.residual(*tilt)) / signal
         power = bottom.mean(estimate**2)
         fit = divide(bottom.mean(estimate * truth), power)
@@ -135,7 +136,18 @@ def _at(
 ) -> At:
     fields = ({neighbour: value} for value in (x, onsager, variance, jnp.zeros_like(variance)))
     rows = Rows(len(x), weights / weights.mean(), is_exact=True)
-    return At(*fields, step=jnp.int32(1), data=data, rows=rows)  # pyright: ignore[reportCallIssue]
+    return At(*fields, step=jnp.int32(2**30), data=data, rows=rows)  # pyright: ignore[reportCallIssue]
+
+
+def _message(rule: Rule, at: At) -> Array:
+    """By way of the engine, which marks any jump for the sake of gradients."""
+    ((neighbour, x),) = at.x.items()
+
+    def function(x: Array, marker: Array | None) -> Array:
+        return rule.function(replace(at, x={neighbour: x}, marker=marker))
+
+    variance, key = at.variance[neighbour], jax.random.key(0)
+    return message_and_slope(function, rule, x, variance, at.rows, key)[0]
 
 
 def _with_slope(rule: Rule, at: At) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax import checks
 from gamp_jax.compiling import compiled, in_double_precision, is_transforming
 from gamp_jax.functions import as_pytree, captured
+from gamp_jax.gradients import hoisted, jumping
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.numerics import cast, divide
@@ -55,11 +56,16 @@ def threshold(
     for end in ends:
         _check_model(build(end), kind)
     build = as_pytree(build)
-    found = in_double_precision(
-        lambda dtype: _search(build, jnp.asarray(ends, dtype), kind, captured(build)),
-        jax.dtypes.canonicalize_dtype(float),
-    )
-    if not is_transforming() and np.isnan(found):
+
+    def search(dtype: Any) -> Array:
+        return _search(build, jnp.asarray(ends, dtype), kind, captured(build))
+
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if is_transforming():
+        searched, inputs = hoisted(lambda: search(dtype))
+        return searched(jumping("a threshold is found by a search", inputs))
+    found = in_double_precision(search, dtype)
+    if np.isnan(found):
         raise ValueError(
             f"There is no {kind} threshold between {ends[0]:g} and {ends[1]:g}. Widen the "
             "bracket, or check that this model has such a transition."

@@ -1,0 +1,90 @@
+"""The derivative of a settled run, from the implicit function theorem.
+
+With F one step, the state's derivative u solves u = (∂F/∂state) u + ∂F/∂parameters. That equation
+is iterated like the run itself, so it settles where the run did, and holds one state at a time.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.loop import Progress
+from gamp_jax.engine.status import Status
+from gamp_jax.gradients import fail_if, refused_if
+
+_MOST_STEPS = 5000
+_RELAXATION = 0.8
+"""Below 1, so that a mode which flips its sign at every step dies out."""
+_UNSETTLED = (
+    "The run did not converge, so it has no implicit gradient. Allow more steps, or give steps= "
+    "and differentiate the unrolled run."
+)
+_SINGULAR = "The fixed point is not isolated, or all but unstable, so it has no gradient."
+
+
+def settled_state(iteration: Iteration, progress: Progress, memory: Any) -> State:
+    """`progress.state`, with its implicit derivative. `memory` is that before the first step."""
+    state = progress.state
+
+    def step(moving: Any) -> Any:
+        return _moving(iteration.step(_with_moving(state, moving), memory)[0])
+
+    moving = implicit(step, _moving(state), progress.status == Status.converged)
+    return _with_moving(state, moving)
+
+
+def implicit(step: Callable[[Any], Any], point: Any, is_settled: Array) -> Any:
+    """`point`, which is a fixed point of `step` and has no derivative yet, with its derivative."""
+    # Every part counts alike in the norm, whatever its units.
+    sizes = jax.tree.map(lambda x: jnp.linalg.norm(x.ravel()), point)
+    scales = jax.tree.map(
+        lambda x, size: jnp.full_like(x, jnp.where(size > 0, size, 1)), point, sizes
+    )
+    (flat, unravel), scale = ravel_pytree(point), ravel_pytree(scales)[0]
+
+    def residual(flat: Array) -> Array:
+        return ravel_pytree(step(unravel(flat)))[0] - flat
+
+    def tangent_solve(linear: Callable[[Array], Array], b: Array) -> Array:
+        def scaled(u: Array) -> Array:
+            return linear(scale * u) / scale
+
+        return scale * lax.custom_linear_solve(scaled, b / scale, _relax, _relax)
+
+    flat = lax.custom_root(residual, flat, lambda _, root: root, tangent_solve)
+    return unravel(refused_if(_UNSETTLED, ~is_settled, flat))
+
+
+def _relax(linear: Callable[[Array], Array], b: Array) -> Array:
+    tolerance = float(jnp.finfo(b.dtype).eps) ** 0.65
+
+    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        gap = linear(carry[0]) - b
+        u = carry[0] + _RELAXATION * gap
+        return u, jnp.linalg.norm(gap) > tolerance * jnp.linalg.norm(u), carry[2] + 1
+
+    u, is_moving, _ = lax.while_loop(
+        lambda carry: carry[1] & (carry[2] < _MOST_STEPS),
+        advance,
+        (jnp.zeros_like(b), jnp.array(True), jnp.int32(0)),
+    )
+    return fail_if(_SINGULAR, is_moving | ~jnp.all(jnp.isfinite(u)), u)
+
+
+def _moving(state: State) -> Any:
+    """The rest only counts steps, or measures changes, which vanish at a fixed point."""
+    return {
+        edge: replace(field, change=None) for edge, field in state.fields.items()
+    }, state.pending
+
+
+def _with_moving(state: State, moving: Any) -> State:
+    fields = {edge: replace(f, change=state.fields[edge].change) for edge, f in moving[0].items()}
+    return replace(state, fields=fields, pending=moving[1])

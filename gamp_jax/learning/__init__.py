@@ -1,0 +1,1 @@
+"""Choosing parameters: by gradient, or from the data alone."""

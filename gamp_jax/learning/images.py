@@ -1,0 +1,85 @@
+"""Training an image denoiser on patches of photographs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.learning.tuning import Tuned, adam, tune
+
+_SIDE, _BATCH, _PATCHES = 40, 8, 8192
+
+
+def tune_on_images(
+    denoiser: Any,
+    images: Sequence[ArrayLike],
+    *,
+    noise: tuple[float, float] = (0.02, 0.6),
+    iterations: int = 5000,
+    key: Array | None = None,
+    progress: bool | None = None,
+) -> Tuned:
+    """Train `denoiser` to remove white noise from patches of grey `images`, of any sizes.
+
+    Within AMP a denoiser sees just that, so a better one at every level of noise makes a better
+    run. This costs far less than tuning through all the steps. The history is in dB.
+
+    Args:
+        noise: the least and the greatest deviation. The default suits pixels from 0 to 1.
+    """
+    key = jax.random.key(0) if key is None else checks.key(key)
+    levels = checks.increasing("noise", checks.vector("noise", noise, 2), 2)
+    checks.positive("The least noise", levels[0])
+    return tune(
+        denoiser,
+        lambda whole: whole,
+        through=_Denoising(jnp.asarray(_patches(images), float), jnp.log(levels)),
+        optimiser=adam(5e-3, checks.count("iterations", iterations)),
+        iterations=iterations,
+        key=key,
+        progress=progress,
+    )
+
+
+class _Denoising(eqx.Module):
+    patches: Array
+    log_noise: Array
+
+    def __call__(self, denoiser: Any, key: Array) -> Array:
+        keys, dtype = jax.random.split(key, 3), self.patches.dtype
+        clean = jax.random.choice(keys[0], self.patches, (_BATCH,))
+        deviations = jnp.exp(jax.random.uniform(keys[1], (_BATCH,), dtype, *self.log_noise))
+        noisy = clean + deviations[:, None, None] * jax.random.normal(keys[2], clean.shape, dtype)
+        errors = jnp.mean((jax.vmap(denoiser)(noisy, deviations**2) - clean) ** 2, axis=(1, 2))
+        # The floor keeps flat patches, whose error can be tiny, from taking over.
+        return jnp.mean(10 * jnp.log10(errors / deviations**2 + 0.03))
+
+
+def _patches(images: Sequence[ArrayLike]) -> np.ndarray:
+    """Drawn from each image at up to three scales, turned and mirrored at random."""
+    checks.count("The number of images", len(images))
+    sources = []
+    for index, values in enumerate(images):
+        image = np.asarray(checks.finite(f"images[{index}]", values), float)
+        checks.shape(f"images[{index}], a grey image,", image, (None, None))
+        checks.count(f"The shorter side of images[{index}]", min(image.shape), least=_SIDE)
+        sources += [shrunk(image, k) for k in (1, 2, 4) if min(image.shape) >= k * _SIDE]
+    rng, patches = np.random.default_rng(0), []
+    for index in range(_PATCHES):
+        image = sources[index % len(sources)]
+        top, left = rng.integers(np.array(image.shape) - _SIDE + 1)
+        patch = np.rot90(image[top : top + _SIDE, left : left + _SIDE], int(rng.integers(4)))
+        patches.append(patch.T if rng.random() < 0.5 else patch)
+    return np.array(patches)
+
+
+def shrunk(image: np.ndarray, factor: int) -> np.ndarray:
+    """The means of squares of `factor` pixels a side."""
+    rows, columns = (side // factor for side in image.shape)
+    squares = image[: rows * factor, : columns * factor].reshape(rows, factor, columns, factor)
+    return squares.mean(axis=(1, 3))

@@ -1,0 +1,81 @@
+"""The chosen leaves of a model, in coordinates that keep them within their ranges."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gamp_jax import checks
+from gamp_jax.ranges import Range, ranges, with_ordered_ends
+
+Where = Callable[[Any], Any]
+
+
+class Parameters(eqx.Module):
+    model: Any
+    chosen: tuple[int, ...] = eqx.field(static=True)
+    """Among the model's leaves."""
+
+    def __init__(self, model: Any, where: Where) -> None:
+        checks.instance("where", where, Callable, "a function such as lambda model: model.denoiser")
+        leaves, structure = jax.tree.flatten(model)
+        marks = jax.tree.leaves(where(structure.unflatten(map(_Mark, range(len(leaves))))))
+        found = list(ranges(model))
+        self.model = model
+        self.chosen = tuple(
+            index
+            for index in sorted({mark.index for mark in marks if isinstance(mark, _Mark)})
+            if _can_move(leaves[index], found[index])
+        )
+        if not self.chosen:
+            raise ValueError(
+                "There is nothing to tune: where= must pick parts of the model that hold arrays. "
+                "A plain function has none, and a positive parameter cannot leave exactly 0."
+            )
+
+    def start(self, dtype: Any) -> list[Array]:
+        """The free coordinates of the model as it is."""
+        return [found.coordinates(jnp.asarray(value, dtype)) for value, found in self._chosen()]
+
+    def at(self, free: list[Array]) -> Any:
+        """The model at these free coordinates."""
+        moved = [
+            found.moved(jnp.asarray(value, place.dtype), place)
+            for (value, found), place in zip(self._chosen(), free, strict=True)
+        ]
+        leaves, structure = jax.tree.flatten(self.model)
+        new = dict(zip(self.chosen, moved, strict=True))
+        return with_ordered_ends(structure.unflatten(new.get(i, x) for i, x in enumerate(leaves)))
+
+    def on_host(self, free: list[Array]) -> Any:
+        """`at`, with each leaf of the type that the user gave."""
+        return jax.tree.map(
+            lambda old, new: old if old is new else like(old, new), self.model, self.at(free)
+        )
+
+    def _chosen(self) -> list[tuple[Any, Range]]:
+        pairs = list(zip(jax.tree.leaves(self.model), ranges(self.model), strict=True))
+        return [pairs[index] for index in self.chosen]
+
+
+def like(old: Any, new: Any) -> Any:
+    if isinstance(old, float):
+        return float(new)
+    return np.asarray(new, old.dtype) if isinstance(old, np.ndarray | np.generic) else new
+
+
+class _Mark:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _can_move(leaf: Any, found: Range) -> bool:
+    if not (eqx.is_inexact_array(leaf) or isinstance(leaf, float)) or found.kind == "constant":
+        return False
+    if found.kind == "fraction":
+        return bool(np.any((leaf > 0) & (leaf < 1)))
+    return found.kind != "positive" or bool(np.any(leaf))

@@ -1,0 +1,155 @@
+"""`tune`: descend a loss in the chosen parameters of a model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from gamp_jax import checks
+from gamp_jax.compiling import compiled
+from gamp_jax.functions import captured
+from gamp_jax.gradients import plain_refusals
+from gamp_jax.learning.objectives import Data, Objective, Runs, stacked_problem
+from gamp_jax.learning.parameters import Parameters, Where
+from gamp_jax.numerics import working_dtype
+
+_SOURCES = ("state_evolution", "fixed_point", "simulation")
+
+
+class Tuned(eqx.Module):
+    model: Any
+    """After the last update or, if the loss was not finite, the last for which it was."""
+    history: np.ndarray
+    """The objective before each update; of several runs, the median metric."""
+    status: Literal["finished", "not finite", "interrupted"] = eqx.field(static=True)
+    message: str = eqx.field(static=True)
+
+
+def tune(
+    model: Any,
+    where: Where | None = None,
+    *,
+    through: str | Data | Callable[[Any, Array], Array] = "state_evolution",
+    objective: Objective = None,
+    optimiser: optax.GradientTransformation | None = None,
+    iterations: int = 300,
+    steps: int = 10,
+    trials: int = 8,
+    size: int | None = None,
+    samples: int | None = None,
+    damping: float | None = None,
+    key: Array | None = None,
+    progress: bool | None = None,
+) -> Tuned:
+    """Tune some of a model's parameters by gradient, keeping each within its range.
+
+    Args:
+        where: picks the parts to tune, such as `lambda m: m.denoiser.lam`. By default the denoiser.
+        through: `"state_evolution"`, `"fixed_point"`, `"simulation"`, your own `Data`, or a
+            function `(model, key) -> loss`. Each iteration has fresh samples, matrices or a fresh
+            batch of the data.
+        objective: the name of a metric, whose logarithm at the last step is descended, or a
+            function of one run's result. By default `mse`, or else `test_error` or `sure`.
+        optimiser: from optax. By default Adam, with a rate that falls from 0.03 to 0.
+        iterations: of the optimiser.
+        steps, size, samples, damping: of each run. State evolution takes 4096 samples by default.
+        trials: the simulations, or vectors of data, in each iteration.
+        progress: whether to show a bar. By default, on a terminal or in a notebook.
+    """
+    iterations, trials = checks.count("iterations", iterations), checks.count("trials", trials)
+    optimiser = adam(0.03, iterations) if optimiser is None else optimiser
+    checks.instance("optimiser", optimiser, optax.GradientTransformation, "an optax optimiser")
+    checks.instance("objective", objective, str | Callable | None, "a metric's name or a function")
+    options: dict[str, Any] = {"steps": steps, "damping": damping}
+    if isinstance(through, Data):
+        problem = stacked_problem(model, through)
+        model, loss = problem.model, Runs(problem, objective, options, trials)
+    elif callable(through):
+        loss = _Own(through)
+    else:
+        checks.choice("through, unless it is Data or a function,", through, _SOURCES)
+        if through == "state_evolution":
+            options["samples"] = 4096 if samples is None else samples
+        elif through == "fixed_point":
+            options["samples"] = samples
+        loss = Runs(through, objective, options | {"size": size}, trials)
+    parameters = Parameters(model, where or (lambda m: getattr(m, "denoiser", None)))
+    key = jax.random.key(0) if key is None else checks.key(key)
+    with tqdm(
+        total=iterations, desc="Tuning", disable=None if progress is None else not progress
+    ) as bar:
+        return _descend(parameters, loss, optimiser, iterations, key, bar)
+
+
+@functools.cache
+def adam(rate: float, iterations: int) -> optax.GradientTransformation:
+    """Cached, so that a second tuning does not compile again."""
+    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, iterations // 20, iterations)
+    return optax.chain(optax.clip_by_global_norm(10.0), optax.adam(schedule, b2=0.99))
+
+
+class _Own(eqx.Module):
+    function: Callable[[Any, Array], Array]
+
+    def __call__(self, model: Any, key: Array) -> tuple[Array, Array]:
+        return (self.function(model, key),) * 2
+
+
+def _descend(
+    parameters: Parameters, loss: Any, optimiser: Any, iterations: int, key: Array, bar: tqdm
+) -> Tuned:
+    last = free = parameters.start(working_dtype(parameters.model))
+    state, history, fingerprint = optimiser.init(free), [], captured((parameters, loss))
+    status, message = "finished", f"Took {iterations} iterations."
+    try:
+        for index in range(iterations):
+            count = np.array(index, np.uint32)
+            with plain_refusals():
+                new, state, value, is_finite = _update(
+                    parameters, loss, optimiser, free, state, key, count, fingerprint
+                )
+            history.append(float(value))
+            if not is_finite:
+                free, status = last, "not finite"
+                message = (
+                    f"The loss or its gradient was not finite at iteration {index + 1}. Runs may "
+                    "have diverged: try a lower rate, fewer steps or damping."
+                )
+                break
+            last, free = free, new
+            bar.set_postfix_str(f"objective {history[-1]:.4g}", refresh=False)
+            bar.update()
+    except KeyboardInterrupt:
+        status, message = "interrupted", f"Interrupted after {len(history)} iterations."
+    return Tuned(parameters.on_host(free), np.array(history), status, message)
+
+
+@compiled
+def _update(
+    parameters: Parameters,
+    loss: Any,
+    optimiser: Any,
+    free: list[Array],
+    state: Any,
+    key: Array,
+    count: Any,
+    _: Any,
+) -> tuple[list[Array], Any, Array, Array]:
+    def evaluate(free: list[Array]) -> tuple[Array, Array]:
+        return loss(parameters.at(free), jax.random.fold_in(key, count))
+
+    (value, shown), gradient = jax.value_and_grad(evaluate, has_aux=True)(free)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        updates, state = optax.with_extra_args_support(optimiser).update(
+            gradient, state, free, value=value, grad=gradient, value_fn=lambda x: evaluate(x)[0]
+        )
+    new: Any = optax.apply_updates(free, updates)
+    is_finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in (value, *gradient, *new)]))
+    return new, state, shown, is_finite

@@ -1,0 +1,136 @@
+"""`save` and `load`: a model as a NumPy archive of its arrays and a JSON outline.
+
+Version 1. The entry `outline` holds {"format", "version", "tree"}. A node of the tree is a JSON
+scalar, or an object with one of the keys "array", "tuple", "list", "dict", "module" and "own".
+Reading makes only the classes in `_classes`, and runs none of their code.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import zipfile
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.structure import Diagonal, Full
+from gamp_jax.files import written_atomically
+from gamp_jax.models.graph import Graph
+
+_FORMAT, _VERSION = "gamp_jax model", 1
+
+
+def save(path: str | os.PathLike[str], model: Any) -> None:
+    """Write a model, or a part of one such as its denoiser. An earlier file is replaced whole.
+
+    Of your own functions and Modules only the arrays are stored, and `load` needs `like=`.
+    """
+    if type(model) not in _classes().values() and type(model).__module__.startswith("gamp_jax"):
+        raise TypeError(f"Save a model, not a {type(model).__name__}: pass its .model.")
+    arrays: list[np.ndarray] = []
+    outline = {"format": _FORMAT, "version": _VERSION, "tree": _encode(model, arrays)}
+    with written_atomically(path) as file:
+        np.savez(file, *arrays, outline=np.array(json.dumps(outline)), allow_pickle=False)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Read what `save` wrote.
+
+    Args:
+        like: a model of the same form, which supplies the code of any parts of your own.
+    """
+    try:
+        with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+            outline, arrays = json.loads(archive["outline"].item()), dict(archive)
+        version, tree = outline["version"], outline["tree"]
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise ValueError(f"{path} is not a file from gj.save, or it is damaged.") from None
+    if version != _VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this gamp_jax reads {_VERSION}. Upgrade it."
+        )
+    try:
+        return _decode(tree, arrays, like)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or holds an unknown part: {error}.") from None
+
+
+@functools.cache
+def _classes() -> dict[str, type]:
+    """By their public names, which stay the same when code moves."""
+    found = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
+    for module in (channels, denoisers, ensembles, losses, models, penalties, priors):
+        for name in module.__all__:
+            if isinstance(kind := getattr(module, name), type) and issubclass(kind, eqx.Module):
+                found[f"{module.__name__.rpartition('.')[2]}.{name}"] = kind
+    return found
+
+
+def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
+    if eqx.is_array(node):
+        arrays.append(np.asarray(node))
+        return {"array": f"arr_{len(arrays) - 1}"}
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if type(node) in (tuple, list):
+        return {type(node).__name__: [_encode(item, arrays) for item in node]}
+    if type(node) is dict:
+        return {"dict": [[_encode(part, arrays) for part in item] for item in node.items()]}
+    for name, kind in _classes().items():
+        if type(node) is kind:
+            fields = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
+            return {"module": name, "fields": {k: _encode(v, arrays) for k, v in fields.items()}}
+    values = [_encode(leaf, arrays) for leaf in jax.tree.leaves(node) if eqx.is_array_like(leaf)]
+    return {"own": _name(node), "values": values}
+
+
+def _decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
+    def decode(node: Any, like: Any = None) -> Any:
+        return _decode(node, arrays, like)
+
+    match node:
+        case {"array": name}:
+            return arrays[name]
+        case {"tuple": items} | {"list": items}:
+            likes = dict(enumerate(like)) if isinstance(like, tuple | list) else {}
+            items = [decode(item, likes.get(index)) for index, item in enumerate(items)]
+            return tuple(items) if "tuple" in node else items
+        case {"dict": items}:
+            likes = like if isinstance(like, dict) else {}
+            return {decode(k): decode(v, likes.get(decode(k))) for k, v in items}
+        case {"module": name, "fields": fields}:
+            module = object.__new__(_classes()[name])
+            for field in dataclasses.fields(module):
+                value = decode(fields[field.name], getattr(like, field.name, None))
+                object.__setattr__(module, field.name, value)
+            return module
+        case {"own": name, "values": values}:
+            return _filled(name, [decode(value) for value in values], like)
+    return node
+
+
+def _filled(name: str, values: list[Any], like: Any) -> Any:
+    if like is None:
+        raise ValueError(
+            f"The file holds your own {name}, whose code is not stored. Pass a model of the same "
+            "form as like=."
+        )
+    numbers, rest = eqx.partition(like, eqx.is_array_like)
+    old, structure = jax.tree.flatten(numbers)
+    wanted, given = ([np.shape(x) for x in side] for side in (values, old))
+    if wanted != given:
+        raise ValueError(
+            f"The file's {name} has arrays of shapes {wanted}, but the {_name(like)} in like= "
+            f"has {given}."
+        )
+    return eqx.combine(structure.unflatten(values), rest)
+
+
+def _name(node: Any) -> str:
+    node = getattr(node, "func", node)
+    return getattr(node, "__name__", type(node).__name__)
