@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import engine, theory
+from benchmarks import engine, learning, theory
 
 SUITES = {
     "simulate": engine.simulate,
@@ -13,6 +13,9 @@ SUITES = {
     "compile": engine.compilation,
     "fixed_points": theory.fixed_points,
     "thresholds": theory.thresholds,
+    "tuning": learning.tuning,
+    "gradients": learning.gradients,
+    "photographs": learning.photographs,
 }
 
 

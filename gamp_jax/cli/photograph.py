@@ -1,6 +1,7 @@
-"""The demo's photograph, and a denoiser for it."""
+"""Reading photographs, and the demo's denoiser for them."""
 
 import math
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +12,21 @@ from scipy import fft, ndimage
 _PATCH = 8
 
 
+def read_grey(path: Path) -> np.ndarray:
+    """An image file's brightness, from 0 to 1."""
+    try:
+        pixels = image.imread(path)
+    except (SyntaxError, OSError) as error:  # Pillow reports a broken PNG as bad syntax.
+        raise ValueError(f"{path} is not an image that can be read: {error}.") from None
+    if np.issubdtype(pixels.dtype, np.integer):
+        pixels = pixels / np.iinfo(pixels.dtype).max
+    return pixels if pixels.ndim == 2 else pixels[..., :3].mean(axis=2)
+
+
 def load_photograph(side: int) -> np.ndarray:
     """The portrait of Grace Hopper that matplotlib ships, square and grey, from 0 to 1."""
-    colour = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
-    grey = colour[: colour.shape[1]].mean(axis=2) / 255
+    grey = read_grey(Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))))
+    grey = grey[: grey.shape[1]]
     zoom = side / len(grey)
     small = ndimage.zoom(ndimage.gaussian_filter(grey, 0.4 / zoom), zoom, order=1)
     return np.asarray(small, np.float32)

@@ -13,10 +13,14 @@ from jaxtyping import Array, Bool, Float, Int
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.status import Status
 from gamp_jax.numerics import any_in_batch, divide, only_in_batch, select
+from functools import partial
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""
 _MOST_STORED = 32
+_checkpoint = partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+"""Within the `cond` it lets a backward step fuse with its forward one. Around the `cond`, it keeps
+the matrix from being stored once a step."""
 
 
 class Progress(eqx.Module):
@@ -86,7 +90,7 @@ def iterate(
         return (new, memory), new.recorded
 
     def take_stride(carry: Carry) -> tuple[Carry, Any]:
-        return lax.scan(advance, carry, length=stride)
+        return lax.scan(_checkpoint(advance), carry, length=stride)
 
     def rest(carry: Carry) -> tuple[Carry, Any]:
         return carry, jax.tree.map(lambda x: lax.broadcast(x, (stride,)), carry[0].recorded)
@@ -109,15 +113,12 @@ def iterate(
 
 def _scan(body: Callable[[Carry, None], Any], carry: Carry, length: int) -> tuple[Carry, Any]:
     """At least `length` rounds. A gradient stores the carry of each, or of about 2√`length`."""
-    body = jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    body = _checkpoint(body)
     if length <= _MOST_STORED:
         return lax.scan(body, carry, length=length)
     inner = math.isqrt(length)
-    carry, records = lax.scan(
-        jax.checkpoint(lambda carry, _: lax.scan(body, carry, length=inner), prevent_cse=False),  # pyright: ignore[reportPrivateImportUsage]
-        carry,
-        length=-(-length // inner),
-    )
+    rounds = _checkpoint(lambda carry, _: lax.scan(body, carry, length=inner))
+    carry, records = lax.scan(rounds, carry, length=-(-length // inner))
     return carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)
 
 

@@ -115,11 +115,11 @@ class MLP(AbstractDenoiser):
         ratio, level = divide(noisy, deviation), jnp.log(deviation / self.scale + 1e-6) / 3
         evidence = jnp.log1p(ratio**2)
         features = jnp.arcsinh(ratio), evidence - 1, jnp.arcsinh(noisy / self.scale), level + 0.5
-        units = jnp.stack(jnp.broadcast_arrays(*features), axis=-1)
+        units = jnp.stack(jnp.broadcast_arrays(*features))  # Rows last, where they vectorise.
         for index, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
-            units = contract(jnp.tanh(units) if index else units, weights)
-            units += lax.broadcast_to_rank(biases, units.ndim)
-        return noisy * jax.nn.sigmoid(3 * evidence - 5 + units[..., 0]) + deviation * units[..., 1]
+            units = contract(weights.T, jnp.tanh(units) if index else units)
+            units += biases.reshape((-1,) + (1,) * noisy.ndim)
+        return noisy * jax.nn.sigmoid(3 * evidence - 5 + units[0]) + deviation * units[1]
 
 
 class Convolutional(AbstractDenoiser):
