@@ -6,7 +6,6 @@ from pathlib import Path
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.scipy.fft import dctn, idctn
 from typer.testing import CliRunner
@@ -30,37 +29,34 @@ def _measured(matrix, count, seed):
     signals = np.asarray(priors.GaussBernoulli(0.1).sample(jax.random.key(seed), count * SIZE))
     signals = signals.reshape(count, SIZE)
     noise = np.random.default_rng(seed).normal(0, 1e-3**0.5, (count, len(matrix)))
-    return signals @ matrix.T + noise.astype(np.float32), signals
+    return matrix @ signals.T + noise.astype(np.float32).T, signals.T
 
 
 def tuning():
     """Each way gets its best batch, and the fewest iterations that reach the error."""
     model = _model(denoiser=denoisers.MLP(KEY))
     matrix = np.asarray(model.sample(KEY, SIZE).matrix)
-    data, test = gj.Data(matrix, *_measured(matrix, 1024, 1)), _measured(matrix, 32, 2)
+    data, test = model.observe(matrix, *_measured(matrix, 1024, 1)), _measured(matrix, 32, 2)
 
-    @eqx.filter_jit
     def error(model):
-        def one(y, truth):
-            return gj.solve(model.observe(matrix, y, truth), steps=STEPS).metrics["mse"][-1]
-
-        return jnp.mean(10 * jnp.log10(jax.vmap(one)(*test)))
+        errors = gj.solve(model.observe(matrix, *test), steps=STEPS).metrics["mse"][:, -1]
+        return np.mean(10 * np.log10(errors))
 
     goal = error(_model()) + 0.1
 
-    def soonest(**options):
+    def soonest(subject, **options):
         for iterations in (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320):
 
             def job(iterations=iterations):
-                return gj.tune(model, steps=STEPS, iterations=iterations, **options).model
+                return gj.tune(subject, steps=STEPS, iterations=iterations, **options).model
 
             first, tuned = timed(job)
             if error(tuned) <= goal:
                 return medians([job], 3)[0], first, iterations
         return np.inf, np.inf, None
 
-    ours = min(soonest(samples=samples) for samples in (512, 2048))
-    theirs = min(soonest(through=data, trials=batch) for batch in (1, 4))
+    ours = min(soonest(model, samples=samples) for samples in (512, 2048))
+    theirs = min(soonest(data, trials=batch) for batch in (1, 4))
     cells = [f"{s:.2f} s, {n} iterations (first call {f:.1f} s)" for s, f, n in (ours, theirs)]
     ratio = theirs[0] / ours[0]
     job = "an MLP to 0.1 dB of Bayes: through state evolution; unrolled on a stored matrix"
@@ -76,10 +72,8 @@ def gradients():
     runs = {
         "`state_evolution`": lambda m: gj.state_evolution(m, steps=STEPS),
         "`simulate`": lambda m: gj.simulate(m, KEY, size=20_000, steps=STEPS),
-        "unrolled `solve`": lambda m, p: gj.solve(
-            eqx.tree_at(lambda p: p.model, p, m), steps=STEPS
-        ),
-        "implicit `solve`": lambda m, p: gj.solve(eqx.tree_at(lambda p: p.model, p, m)),
+        "unrolled `solve`": lambda m, p: gj.solve(p.with_model(m), steps=STEPS),
+        "implicit `solve`": lambda m, p: gj.solve(p.with_model(m)),
     }
     for student, parts in students.items():
         for name, run in runs.items():

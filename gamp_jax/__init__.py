@@ -11,14 +11,17 @@ if TYPE_CHECKING:
     from gamp_jax import ensembles as ensembles
     from gamp_jax import losses as losses
     from gamp_jax import models as models
+    from gamp_jax import operators as operators
     from gamp_jax import penalties as penalties
     from gamp_jax import priors as priors
     from gamp_jax.engine.rules import Rule as Rule
     from gamp_jax.engine.status import Status as Status
     from gamp_jax.engine.vertex import At as At
     from gamp_jax.gradients import GradientError as GradientError
+    from gamp_jax.learning.evidence import Learned as Learned
+    from gamp_jax.learning.evidence import learn as learn
+    from gamp_jax.learning.evidence import recover as recover
     from gamp_jax.learning.images import tune_on_images as tune_on_images
-    from gamp_jax.learning.objectives import Data as Data
     from gamp_jax.learning.tuning import Tuned as Tuned
     from gamp_jax.learning.tuning import tune as tune
     from gamp_jax.models.base import Problem as Problem
@@ -30,8 +33,10 @@ if TYPE_CHECKING:
     from gamp_jax.results import Simulation as Simulation
     from gamp_jax.results import Solution as Solution
     from gamp_jax.run import simulate as simulate
-    from gamp_jax.run import solve as solve
     from gamp_jax.run import state_evolution as state_evolution
+    from gamp_jax.solvers.intervals import Intervals as Intervals
+    from gamp_jax.solvers.intervals import debias as debias
+    from gamp_jax.solvers.ladder import solve as solve
     from gamp_jax.stepping import init as init
     from gamp_jax.stepping import step as step
     from gamp_jax.storage import load as load
@@ -42,7 +47,16 @@ if TYPE_CHECKING:
     from gamp_jax.theory.thresholds import threshold as threshold
 
 # Names load on first use, so that `gamp-jax --help` does not wait for JAX.
-_SUBMODULES = ("channels", "denoisers", "ensembles", "losses", "models", "penalties", "priors")
+_SUBMODULES = (
+    "channels",
+    "denoisers",
+    "ensembles",
+    "losses",
+    "models",
+    "operators",
+    "penalties",
+    "priors",
+)
 _EXPORTS = {
     "engine.rules": ("Rule",),
     "engine.status": ("Status",),
@@ -57,7 +71,7 @@ _EXPORTS = {
         "Simulation",
         "Solution",
     ),
-    "run": ("simulate", "solve", "state_evolution"),
+    "run": ("simulate", "state_evolution"),
     "stepping": ("init", "step"),
     "theory.fixed_points": ("fixed_point", "free_energy", "mutual_information"),
     "theory.thresholds": ("threshold",),
@@ -66,11 +80,20 @@ _EXPORTS = {
         "Tuned",
         "tune",
     ),
-    "learning.objectives": ("Data",),
     "learning.images": ("tune_on_images",),
     "storage": (
         "load",
         "save",
+    ),
+    "solvers.ladder": ("solve",),
+    "learning.evidence": (
+        "Learned",
+        "learn",
+        "recover",
+    ),
+    "solvers.intervals": (
+        "Intervals",
+        "debias",
     ),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -2,6 +2,7 @@
 
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer
 from gamp_jax.factors.channels import Gaussian, Laplace, Linear, Missing, Outliers
+from gamp_jax.factors.complex_factors import Modulus
 from gamp_jax.factors.derived import FromLogLikelihood, Poisson
 from gamp_jax.factors.label_channels import Logit, Probit, Quantiser, Sign, Softmax
 from gamp_jax.factors.piecewise import Abs, PiecewiseLinear, ReLU
@@ -16,6 +17,7 @@ __all__ = [
     "Linear",
     "Logit",
     "Missing",
+    "Modulus",
     "Outliers",
     "PiecewiseLinear",
     "Poisson",

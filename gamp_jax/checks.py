@@ -17,21 +17,32 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
 
 
-def real_array(name: str, value: Any) -> Array:
-    """Return `value` as an array of real floats, with no copy where it is one already.
+def numeric_array(name: str, value: Any) -> Array:
+    """Return `value` as an array of real or complex floats, with no copy where it is one already.
 
     Host data stays in NumPy: it is traced by `jit` like any array, keeps double precision until
     a run picks its dtype, and can be checked even while a transform is tracing.
     """
+    if np.ma.isMaskedArray(value):
+        value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
+    if hasattr(value, "to_numpy") and np.asarray(value).dtype == object:  # Mixed pandas columns.
+        try:
+            value = value.astype("Float64").to_numpy(float, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must hold numbers: {error}.") from None
     if not isinstance(value, jax.Array):
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    if jnp.issubdtype(value.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} is complex, and only real values are supported.")
-    if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize >= 4:
+    if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.itemsize >= 4:
         return value
     if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
         raise TypeError(f"{name} must hold numbers, not {value.dtype} values.")
     return value.astype(float)
+
+
+def real_array(name: str, value: Any) -> Array:
+    if jnp.iscomplexobj(value := numeric_array(name, value)):
+        raise TypeError(f"{name} is complex, and here it must be real.")
+    return value
 
 
 def require(name: str, value: Any, holds: Callable[[Any], Any], wanted: str) -> None:
@@ -46,9 +57,9 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], wanted: str) -> 
         raise ValueError(f"{name} must be {wanted}, but {where} is {value[index]}.")
 
 
-def finite(name: str, value: Any) -> Array:
-    """Return `value` as a real array with no NaN or infinity."""
-    value = real_array(name, value)
+def finite(name: str, value: Any, allow_complex: bool = False) -> Array:
+    """Return `value` as an array with no NaN or infinity."""
+    value = (numeric_array if allow_complex else real_array)(name, value)
     require(name, value, np.isfinite, "finite")
     return value
 

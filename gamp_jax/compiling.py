@@ -58,3 +58,23 @@ def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result
     return jax.tree.map(
         lambda x: jnp.asarray(x, dtype if eqx.is_inexact_array(x) else None), result
     )
+
+
+def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`function`, run so that float64 data stay float64 whatever JAX's mode."""
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with jax.enable_x64(jax.enable_x64.value or not is_transforming()):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def portable(tree: Result) -> Result:
+    """Outside JAX's 64-bit mode, float64 arrays become NumPy's, which JAX would not round."""
+
+    def is_wide(x: Any) -> bool:
+        return eqx.is_inexact_array(x) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+
+    return jax.tree.map(lambda x: np.array(x) if is_wide(x) else x, tree)

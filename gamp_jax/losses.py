@@ -5,6 +5,7 @@ from gamp_jax.factors.cross_entropy import CrossEntropy
 from gamp_jax.factors.derived import FromLoss as FromFunction
 from gamp_jax.factors.losses import Hinge, Huber, Logistic, Quantile, Square
 from gamp_jax.factors.losses import PoissonLoss as Poisson
+from gamp_jax.factors.weighted import WeightedLoss as Weighted
 
 __all__ = [
     "AbstractLoss",
@@ -16,4 +17,5 @@ __all__ = [
     "Poisson",
     "Quantile",
     "Square",
+    "Weighted",
 ]

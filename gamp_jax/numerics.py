@@ -1,5 +1,6 @@
 """Array helpers that every layer shares."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -58,16 +59,45 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return matrix_root(*primals), contract(contract(vectors, turned), vectors.T)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
-    """Make every floating array in `tree` a JAX array of `dtype`."""
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+def squared(values: Array) -> Array:
+    """|values|², which for complex values is real."""
+    return values.real**2 + values.imag**2 if jnp.iscomplexobj(values) else values**2
+
+
+def by_row(values: Array, like: Array) -> Array:
+    """One value a row, ready to broadcast against the columns of `like`."""
+    return values.reshape((-1,) + (1,) * (like.ndim - 1))
+
+
+def derivative_of_sum(function: Callable[[Array], Array], x: Array) -> Array:
+    """The direction of steepest ascent, also for complex `x`."""
+    return jnp.conj(jax.grad(lambda x: function(x).sum())(x))
+
+
+def complex_of(dtype: Any) -> Any:
+    return np.result_type(dtype, np.complex64)
+
+
+def cast(tree: Tree, dtype: Any, xp: Any = jnp) -> Tree:
+    """Give every floating array in `tree` the precision of the real `dtype`."""
+
+    def convert(x: Any) -> Any:
+        if not eqx.is_inexact_array(x):
+            return x
+        return xp.asarray(x, complex_of(dtype) if jnp.iscomplexobj(x) else dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def widest_dtype(tree: Any) -> Any:
+    """The real dtype of the most precise floating array in `tree`; float64 if there is none."""
+    dtypes = [jnp.finfo(x.dtype).dtype for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
+    return max(dtypes, key=lambda dtype: dtype.itemsize, default=np.dtype(float))
 
 
 def working_dtype(tree: Any) -> Any:
-    """The widest floating dtype in `tree` that JAX has enabled; its default if there is none."""
-    dtypes = [x.dtype for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
-    widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=float)
-    return jax.dtypes.canonicalize_dtype(widest)
+    """`widest_dtype`, as far as JAX has it enabled."""
+    return jax.dtypes.canonicalize_dtype(widest_dtype(tree))
 
 
 def select(condition: Bool[Array, ""], new: Tree, old: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """Laws of a signal's coordinates, or of its rows."""
 
 from gamp_jax.factors.base import AbstractPrior
+from gamp_jax.factors.complex_factors import QAM, ComplexGaussBernoulli, ComplexGaussian
 from gamp_jax.factors.derived import FromLogDensity
 from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
@@ -12,14 +13,18 @@ from gamp_jax.factors.priors import (
     GaussianMixture,
     Laplace,
     Rademacher,
+    SparseMixture,
     SparseRademacher,
     Uniform,
 )
 from gamp_jax.factors.row_priors import Independent, OneHot, RowSparse
 
 __all__ = [
+    "QAM",
     "AbstractMixturePrior",
     "AbstractPrior",
+    "ComplexGaussBernoulli",
+    "ComplexGaussian",
     "Component",
     "Discrete",
     "Examples",
@@ -33,6 +38,7 @@ __all__ = [
     "OneHot",
     "Rademacher",
     "RowSparse",
+    "SparseMixture",
     "SparseRademacher",
     "Uniform",
 ]

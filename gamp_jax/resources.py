@@ -14,18 +14,23 @@ _HEADROOM = 3
 
 
 def stored_entries(network: Network, counts: dict[Vertex, int]) -> int:
-    return sum(counts[source] * counts[target] for source, target in network.matrices)
+    entries = sum(counts[source] * counts[target] for source, target in network.matrices)
+    return (1 + network.is_complex) * entries
 
 
 def basis_entries(network: Network, counts: dict[Vertex, int], sends: int) -> int:
     """The numbers in the bases of a lazy or limit run with room for `sends` messages an edge."""
-    return (sends + 1) * sum(
-        network.width(edge)
-        * (
-            network.matrix(edge).ensemble.terms * counts[edge[0]]
-            + network.noise_copies(edge) * counts[edge[1]]
+    return (
+        (1 + network.is_complex)
+        * (sends + 1)
+        * sum(
+            network.width(edge)
+            * (
+                network.matrix(edge).ensemble.terms * counts[edge[0]]
+                + network.noise_copies(edge) * counts[edge[1]]
+            )
+            for edge in network.edges
         )
-        for edge in network.edges
     )
 
 
@@ -43,6 +48,10 @@ def reserve(entries: int, dtype: Any, job: str) -> None:
             f"{job} needs about {needed / 1e9:,.1f} GB, and the device has "
             f"{available / 1e9:,.1f} GB. Use a smaller size or fewer steps."
         )
+
+
+def fits(entries: int, dtype: Any) -> bool:
+    return _peak_bytes(entries, dtype) <= _device_bytes()
 
 
 def batch_size(runs: int, entries: int, dtype: Any) -> int:

@@ -4,18 +4,22 @@ from dataclasses import fields
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from gamp_jax import checks
+from gamp_jax.engine.design import DOUBTS, Design
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import Edge
+from gamp_jax.models.base import Cavity
 
 
 class DivergenceError(ArithmeticError):
-    """`solve` diverged."""
+    """`solve` diverged, or the problem has no finite optimum."""
 
 
 class ConvergenceWarning(UserWarning):
-    """`solve` used up its default number of steps."""
+    """`solve` did not converge, or its answer does not fit the model."""
 
 
 class Measurements(eqx.Module):
@@ -68,12 +72,39 @@ class FixedPoint(AbstractOutcome):
 class Solution(AbstractResult):
     estimate: Any
     """The estimate of the signal; for a `Graph`, the last variable of each edge."""
-    variance: Array | None
-    """The posterior variance of each coordinate, if the student has a prior."""
+    approximate_variance: Array | None
+    """`variance`, whether or not it can be trusted."""
     intercept: Array | None
     """For a mixture that has one."""
     not_finite: Bool[Array, " edges"]
     """The edges on which a NaN or an infinity appeared."""
+    gap: Array | None
+    """For a convex GLM, a bound on the objective's relative excess over its minimum."""
+    cavity: Cavity | None
+    """For a GLM, what each factor was last told. A warm start goes on from it."""
+    method: str = eqx.field(static=True, default="amp")
+    """The one that gave this result: `"amp"`, `"vamp"` or `"admm"`."""
+    design: Design = eqx.field(static=True, default="unchecked")
+
+    @property
+    def state_evolution_applies(self) -> bool:
+        """Whether plain AMP ran, on matrices that showed nothing against their stated law."""
+        return self.method == "amp" and self.design in ("independent", "unchecked")
+
+    @property
+    def variance(self) -> Array | None:
+        """The posterior variance of each coordinate, if the student has a prior."""
+        if self.approximate_variance is None:
+            return None
+        doubt = DOUBTS.get(self.design)
+        if not checks.is_traced(self.status) and np.all(self.status == Status.misfit):
+            doubt = "the residuals do not fit the model"
+        if doubt:
+            raise ValueError(
+                f"Posterior variances do not hold here, since {doubt}. The solver's own figures "
+                "are in .approximate_variance."
+            )
+        return self.approximate_variance
 
 
 class Simulation(AbstractResult):

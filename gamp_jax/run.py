@@ -1,8 +1,6 @@
-"""`solve`, `simulate` and `state_evolution`: choose a transport and call the engine."""
+"""`simulate` and `state_evolution`: choose a transport and call the engine."""
 
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Literal
 
 import equinox as eqx
@@ -18,95 +16,20 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
-from gamp_jax.engine.loop import BLOW_UP, spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy
 from gamp_jax.engine.vertex import Vertex
-from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast, working_dtype
 from gamp_jax.results import (
-    ConvergenceWarning,
-    DivergenceError,
     Prediction,
     Simulation,
-    Solution,
 )
-from gamp_jax.trajectory import Observable, Options, checked, follow, stored_draws, stored_iteration
+from gamp_jax.trajectory import Observable, Options, follow
 
-_SOLVE_STEPS = 500
 _REPLICAS = 8
 _MOST_REPLICAS = 512
-_REMEDY = (
-    "AMP needs matrices whose entries are close to independent, centred and of one variance. "
-    "Centre and scale the columns, check the model against the data, or try damping=0.5."
-)
-
-
-def solve(
-    problem: Problem,
-    *,
-    steps: int | None = None,
-    damping: ArrayLike | None = None,
-    tolerance: ArrayLike | None = None,
-    record: Observable | None = None,
-    summary: Observable | None = None,
-    covariance: bool | None = None,
-    key: Array | None = None,
-    throw: bool = True,
-    gradient: Literal["auto", "unrolled", "implicit"] = "auto",
-) -> Solution:
-    """Run AMP on stored matrices.
-
-    Args:
-        problem: from `model.observe(...)` or `model.sample(...)`.
-        steps: the most steps to take. By default 500, with a warning if they run out.
-        damping: the share of its old value that each variable keeps, from 0 to below 1. By
-            default there is none, until a model's estimate starts to flip between two states.
-        tolerance: stop once the estimate's relative change is below this; 0 never stops. The
-            default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
-            or a key stops early only if a tolerance is given.
-        record: a function of the dictionary vertex → `At`, evaluated after each step.
-        summary: a function of the whole trajectory: the same dictionary, with a leading axis of
-            steps on `x`, `message`, `onsager` and `variance`.
-        covariance: whether to measure two-time covariances. By default, only for a `Graph`.
-        key: for random starts, trace probes and `at.key`. By default a fixed one.
-        throw: whether divergence raises a `DivergenceError`. Under a transform it never does.
-        gradient: that of the steps taken, or that of the fixed point, which needs convergence and
-            no memory for the steps. `"auto"` is implicit unless `steps` is given.
-    """
-    problem, key = checked(problem, key)
-    limit = _SOLVE_STEPS if steps is None else steps
-    checks.choice("gradient", gradient, ("auto", "unrolled", "implicit"))
-    implicit = gradient == "implicit" or (gradient == "auto" and steps is None)
-    options = Options(
-        problem.model, limit, damping, tolerance, record, summary, covariance, implicit
-    )
-    rows = max(rows.count for rows in problem.instance.rows.values())
-    solution = with_right_gradients(lambda: _solve(problem, key, options), (problem, options), rows)
-    if throw and not checks.is_traced(solution):
-        if solution.diverged:
-            raise DivergenceError(
-                _explain(problem, int(solution.steps), np.asarray(solution.not_finite))
-            )
-        if steps is None and not solution.converged:
-            message = (
-                f"The run did not converge in {limit} steps. A rule that jumps or mixes rows never "
-                f"settles exactly, and then steps= silences this. Otherwise: {_REMEDY}"
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return solution
-
-
-def _explain(problem: Problem, step: int, not_finite: np.ndarray) -> str:
-    edges = problem.model.outline().edges
-    cause = f"the estimate grew to over {BLOW_UP:,.0f} times its first size. {_REMEDY}"
-    if culprits := [str(edges[index]) for index in np.flatnonzero(not_finite)]:
-        cause = (
-            f"NaN or infinity appeared on edge {' and '.join(culprits)}. Check that the rule "
-            "there, and its derivative, are finite for every input."
-        )
-    return f"The run diverged at step {step}: {cause} With throw=False you get the steps before it."
 
 
 def simulate(
@@ -195,31 +118,6 @@ def state_evolution(
     bits = sampling.random_bits(network, sends, replicas, key)
     plan = bits, options, counts, sends, joint, batch
     return with_right_gradients(lambda: _predict(traced, *plan), (traced, options), samples)
-
-
-def _solve_traced(problem: Problem, key: Array | None, options: Options) -> Solution:
-    options = cast(options, problem.dtype)
-    model, iteration = stored_iteration(problem, options.damping)
-    draws = stored_draws(problem, iteration, key)
-    progress, measured = follow(model, iteration, None, draws, options, assess=model.assess)
-    readout = model.readout(iteration.view(progress.state))
-    readout = jax.tree.map(lambda x: spoil(progress.diverged, x), readout)
-    layers = tuple(
-        metrics | {"estimate": layer.estimate, "variance": layer.variance}
-        for metrics, layer in zip(measured.layers, readout.layers, strict=True)
-    )
-    return Solution(
-        **replace(measured, layers=layers).parts(),
-        status=progress.status,
-        steps=progress.steps,
-        estimate=readout.estimate,
-        variance=readout.variance,
-        intercept=readout.intercept,
-        not_finite=progress.not_finite,
-    )
-
-
-_solve = compiled(_solve_traced, is_memory_bound=True)
 
 
 @compiled

@@ -29,6 +29,8 @@ class Info(eqx.Module):
 
 def init(problem: Problem, key: Array | None = None) -> State:
     """Return the state before the first step, after the spectral start if the model has one."""
+    if getattr(problem, "count", None):
+        raise ValueError("init and step take one right-hand side: use jax.vmap for several.")
     return _init(*checked(problem, key), captured(problem.model))
 
 

@@ -14,14 +14,14 @@ from gamp_jax import checks
 from gamp_jax.compiling import is_transforming
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
-from gamp_jax.engine.implicit import settled_state
+from gamp_jax.engine.implicit import ending_in, settled_state
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, default_tolerance, iterate
-from gamp_jax.engine.start import begin
+from gamp_jax.engine.start import Warm, begin
 from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.functions import captured
-from gamp_jax.gradients import withheld, without_gradient
+from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast
@@ -104,6 +104,7 @@ def follow(
     options: Options,
     stop_early: bool = True,
     assess: Callable[[dict[Vertex, At]], dict[str, Array]] = lambda view: {},
+    warm: Warm | None = None,
 ) -> tuple[Progress, Measurements]:
     """Start, iterate and measure. `assess` gives metrics beyond the model's own."""
 
@@ -112,10 +113,10 @@ def follow(
         path = {v: _per_step(at) for v, at in view.items()} if options.keeps_path else None
         metrics, layers = model.metrics(view)
         metrics = metrics | assess(view), layers
-        return metrics, _as_floats(options.record, view, draws.dtype), path
+        return metrics, as_floats(options.record, view, draws.dtype), path
 
     def run() -> tuple[Progress, Any]:
-        state, filled = begin(iteration, memory, draws)
+        state, filled = begin(iteration, memory, draws, warm)
         tolerance, stops = options.tolerance, True
         if tolerance is None:
             tolerance = default_tolerance(draws.dtype)
@@ -134,31 +135,15 @@ def follow(
     progress, records = without_gradient(run) if options.implicit else run()
     if options.implicit:
         progress = replace(progress, state=settled_state(iteration, progress, memory))
-        records = jax.tree.map(partial(_ending_in, progress.steps), records, record(progress.state))
+        records = jax.tree.map(partial(ending_in, progress.steps), records, record(progress.state))
     (metrics, recorded, stacked), state = records, progress.state
     covariance = summary = None
     if options.keeps_path:
         path = {v: replace(at, **stacked[v]) for v, at in iteration.view(state).items()}
-        summary = _as_floats(options.summary, path, draws.dtype)
+        summary = as_floats(options.summary, path, draws.dtype)
         if options.covariance:
             covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
     return progress, Measurements(metrics[0], metrics[1], covariance, recorded, summary)
-
-
-@jax.custom_jvp
-def _ending_in(steps: Array, series: Array, last: Array) -> Array:
-    """`series`, whose entries from convergence on have the derivative of `last`."""
-    return series
-
-
-@_ending_in.defjvp
-def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    steps, series, _ = primals
-    if not eqx.is_inexact_array(series):
-        return series, tangents[1]
-    early = jax.lax.broadcasted_iota(steps.dtype, series.shape, 0) < steps - 1
-    message = "An implicit gradient knows only the converged run. For earlier steps give steps=."
-    return series, withheld(message, early, jnp.broadcast_to(tangents[2], series.shape))
 
 
 def _per_step(at: At) -> dict[str, Any]:
@@ -166,7 +151,7 @@ def _per_step(at: At) -> dict[str, Any]:
     return {name: getattr(at, name) for name in names}
 
 
-def _as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -> Any:
+def as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -> Any:
     """Whole numbers and booleans become floats, which can be averaged and can be NaN."""
 
     def as_float(value: ArrayLike) -> Array:

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from gamp_jax import channels, losses, models, priors
 from gamp_jax.cli.photograph import load_photograph, patch_denoiser, psnr
 from gamp_jax.engine.rules import Rule
-from gamp_jax.run import simulate, solve, state_evolution
+from gamp_jax.run import simulate, state_evolution
+from gamp_jax.solvers.ladder import solve
 
 _STEPS = 20
 _SAMPLING = 0.3

@@ -55,13 +55,13 @@ class Watch(eqx.Module):
 
     @classmethod
     def start(cls, estimate: Array) -> "Watch":
-        zero = jnp.zeros((), estimate.dtype)
+        zero = jnp.zeros((), estimate.real.dtype)
         return cls(zero, jnp.zeros_like(estimate), zero)
 
     def see(self, update: Array, rows: Rows) -> "Watch":
         update = lax.stop_gradient(update)
         power = lax.stop_gradient(rows.power(update))
-        agreement = jnp.sum(rows.mean(update * self.update))
+        agreement = jnp.sum(rows.mean((jnp.conj(update) * self.update).real))
         flips = agreement < -_REVERSAL * jnp.sqrt(power) * jnp.sqrt(self.power)
         flips &= power > _PERSISTENCE**2 * self.power
         return Watch(self.flips + flips.astype(power.dtype), update, power)

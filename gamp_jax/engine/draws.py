@@ -21,7 +21,7 @@ class Draws:
     """Whether rows are samples, which may carry weights."""
 
     def __init__(self, key: Array, network: Network, counts: dict[Vertex, int], dtype: Any) -> None:
-        self.counts, self.dtype = counts, dtype
+        self.counts, self.dtype, self.parts = counts, dtype, 1 + network.is_complex
         # One split with keys to spare: each further split would be compiled on its own.
         self._keys = jax.random.split(key, 8 * len(network.edges) + 8)
         self._used = 0
@@ -35,6 +35,13 @@ class Draws:
         if count == 0:
             return jnp.zeros(shape, self.dtype)
         return jax.random.normal(self.key(), shape, self.dtype)
+
+    def noise(self, vertex: Vertex, count: int) -> Array:
+        """Normals of variance 1, of the kind that the network's variables are."""
+        return self.paired(self.normals(vertex, self.parts * count))
+
+    def paired(self, normals: Array) -> Array:
+        return normals if self.parts == 1 else lax.complex(normals[::2], normals[1::2]) / 2**0.5
 
 
 class SobolDraws(Draws):
@@ -60,7 +67,8 @@ class SobolDraws(Draws):
     def bits_needed(network: Network, sends: int) -> int:
         """A key, and a shift for each coordinate of the teacher, the start and the messages."""
         slots = (sends + 3) * sum(network.width(e) * network.noise_copies(e) for e in network.edges)
-        return 2 + sum(network.normals(plant) for plant in network.teacher) + slots
+        teacher = sum(network.normals(plant) for plant in network.teacher)
+        return 2 + (1 + network.is_complex) * (teacher + slots)
 
     def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:
         rows, used = self.counts[vertex], self._taken.total()

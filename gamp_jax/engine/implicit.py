@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,7 +18,7 @@ from jaxtyping import Array
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress
 from gamp_jax.engine.status import Status
-from gamp_jax.gradients import fail_if, refused_if
+from gamp_jax.gradients import fail_if, refused_if, withheld
 
 _MOST_STEPS = 5000
 _RELAXATION = 0.8
@@ -43,14 +44,26 @@ def settled_state(iteration: Iteration, progress: Progress, memory: Any) -> Stat
 def implicit(step: Callable[[Any], Any], point: Any, is_settled: Array) -> Any:
     """`point`, which is a fixed point of `step` and has no derivative yet, with its derivative."""
     # Every part counts alike in the norm, whatever its units.
-    sizes = jax.tree.map(lambda x: jnp.linalg.norm(x.ravel()), point)
-    scales = jax.tree.map(
-        lambda x, size: jnp.full_like(x, jnp.where(size > 0, size, 1)), point, sizes
-    )
-    (flat, unravel), scale = ravel_pytree(point), ravel_pytree(scales)[0]
+    leaves, structure = jax.tree.flatten(point)
+
+    def ravel(tree: Any) -> tuple[Array, Callable[[Array], Any]]:
+        return ravel_pytree(
+            [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(tree)]
+        )
+
+    def unravel(flat: Array) -> Any:
+        parts = ravel(point)[1](flat)
+        return structure.unflatten(lax.complex(*x) if isinstance(x, tuple) else x for x in parts)
+
+    sizes = [jnp.linalg.norm(x.ravel()) for x in leaves]
+    scales = [
+        jnp.full(x.size * (1 + jnp.iscomplexobj(x)), jnp.where(size > 0, size, 1))
+        for x, size in zip(leaves, sizes, strict=True)
+    ]
+    flat, scale = ravel(point)[0], jnp.concatenate(scales)
 
     def residual(flat: Array) -> Array:
-        return ravel_pytree(step(unravel(flat)))[0] - flat
+        return ravel(step(unravel(flat)))[0] - flat
 
     def tangent_solve(linear: Callable[[Array], Array], b: Array) -> Array:
         def scaled(u: Array) -> Array:
@@ -60,6 +73,22 @@ def implicit(step: Callable[[Any], Any], point: Any, is_settled: Array) -> Any:
 
     flat = lax.custom_root(residual, flat, lambda _, root: root, tangent_solve)
     return unravel(refused_if(_UNSETTLED, ~is_settled, flat))
+
+
+@jax.custom_jvp
+def ending_in(steps: Array, series: Array, last: Array) -> Array:
+    """`series`, whose entries from convergence on have the derivative of `last`."""
+    return series
+
+
+@ending_in.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    steps, series, _ = primals
+    if not eqx.is_inexact_array(series):
+        return series, tangents[1]
+    early = jax.lax.broadcasted_iota(steps.dtype, series.shape, 0) < steps - 1
+    message = "An implicit gradient knows only the converged run. For earlier steps give steps=."
+    return series, withheld(message, early, jnp.broadcast_to(tangents[2], series.shape))
 
 
 def _relax(linear: Callable[[Array], Array], b: Array) -> Array:

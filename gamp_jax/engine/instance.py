@@ -12,7 +12,7 @@ from gamp_jax import checks
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Edge, Rows, Vertex
-from gamp_jax.numerics import cast
+from gamp_jax.numerics import cast, complex_of
 
 
 class Instance(eqx.Module):
@@ -41,7 +41,7 @@ def draw_instance(
         weighted = (
             draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated
         )
-        normals = draws.normals(vertex, network.normals(plant))
+        normals = (draws.noise if incoming else draws.normals)(vertex, network.normals(plant))
         truth[vertex], weights = plant.law.draw(normals, *incoming, weighted)
         if plant.observed:
             data[vertex] = truth[vertex]
@@ -71,7 +71,7 @@ def draw_start(network: Network, draws: Draws) -> dict[Edge, Array]:
             source = draws.normals(edge[1], network.width(edge)).T.reshape(shape)
         elif callable(source):
             source = source(draws.key(), count)
-        value = jnp.asarray(source, draws.dtype)
+        value = jnp.asarray(source, complex_of(draws.dtype) if network.is_complex else draws.dtype)
         start[edge] = jnp.broadcast_to(value, shape) if value.ndim == 0 else value
         checks.shape(f"The start of edge {edge}", start[edge], shape)
     return start

@@ -66,24 +66,24 @@ class Iteration(eqx.Module):
         network, fields = self.network, {}
         for edge, x in start.items():
             shape, terms = network.row_shape(edge), ()
-            variance = self.instance.rows[edge[1]].gram(x, x)
+            variance = self.instance.rows[edge[1]].gram(x, x).real
             if structure := self.transport.structures.get(edge):
                 terms = (structure.source.terms,)
                 variance = jax.lax.broadcast(variance / structure.target.levels().sum(), terms)
             fields[edge] = Field(
                 x=x,
-                onsager=jnp.zeros(terms + network.row_shape(reverse(edge)) + shape, x.dtype),
+                onsager=jnp.zeros(terms + network.row_shape(reverse(edge)) + shape, variance.dtype),
                 variance=variance,
                 change=self.instance.rows[edge[1]].power(x),
                 message=jnp.zeros((self.instance.rows[edge[0]].count, *shape), x.dtype),
             )
-        dtype = start[network.edges[0]].dtype
+        dtype = fields[network.edges[0]].variance.dtype
         state = State(fields, {}, jnp.zeros((), jnp.int32), key, jnp.full((), jnp.inf, dtype))
         pending = {}
         for edge in network.phases[0]:
             if first := network.first_messages.get(edge):
                 like = fields[edge]
-                value = jnp.broadcast_to(jnp.asarray(first.value, dtype), like.message.shape)
+                value = jnp.broadcast_to(jnp.asarray(first.value, like.x.dtype), like.message.shape)
                 slope = jnp.asarray(first.slope, dtype)
                 if structure := self.transport.structures.get(edge):
                     slope = contract(structure.source.levels(), slope, 0)
@@ -173,7 +173,9 @@ class Iteration(eqx.Module):
                 error.add_note(f"In the rule of edge {edge}, whose neighbours are {list(at.x)}.")
                 raise
             name = f"The message of edge {edge}"
-            message = checks.real_array(name, message)
+            message = (checks.numeric_array if self.network.is_complex else checks.real_array)(
+                name, message
+            )
             checks.shape(name, message, like.shape)
             return jnp.asarray(message, like.dtype)
 
@@ -201,7 +203,7 @@ class Iteration(eqx.Module):
             power = source.gram(value, value)
         else:
             power = jax.vmap(source.gram, (None, 0))(value, structure.source.spread(value))
-        return Field(x, onsager, gain * power, target.power(x - old.x), value), memory
+        return Field(x, onsager, gain * power.real, target.power(x - old.x), value), memory
 
 
 def onsager_term(echoed: Array, coefficient: Array, structure: Structure | None) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.status import Status
 from gamp_jax.numerics import any_in_batch, divide, only_in_batch, select
-from functools import partial
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""
@@ -107,11 +107,11 @@ def iterate(
         firsts=jnp.zeros((2, len(network.estimates)), state.change.dtype),
         not_finite=jnp.zeros(len(network.edges), bool),
     )
-    (progress, memory), records = _scan(body, (progress, memory), -(-steps // stride))
+    (progress, memory), records = checkpointed_scan(body, (progress, memory), -(-steps // stride))
     return progress, memory, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:steps], records)
 
 
-def _scan(body: Callable[[Carry, None], Any], carry: Carry, length: int) -> tuple[Carry, Any]:
+def checkpointed_scan(body: Callable[[Any, None], Any], carry: Any, length: int) -> Any:
     """At least `length` rounds. A gradient stores the carry of each, or of about 2√`length`."""
     body = _checkpoint(body)
     if length <= _MOST_STORED:
@@ -164,9 +164,9 @@ def _health(iteration: Iteration, state: State, first: Array) -> tuple[Array, Ar
 @jax.custom_jvp
 def _is_differentiated(messages: list[Array]) -> Array:
     """0, or 1 while a derivative passes through `messages`."""
-    return jnp.zeros((), messages[0].dtype)
+    return jnp.zeros((), jnp.float32)
 
 
 @_is_differentiated.defjvp
 def _(primals: tuple[list[Array]], tangents: Any) -> tuple[Array, Array]:
-    return jnp.ones((), primals[0][0].dtype), jnp.zeros((), primals[0][0].dtype)
+    return jnp.ones((), jnp.float32), jnp.zeros((), jnp.float32)

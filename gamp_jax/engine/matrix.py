@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax import checks
-from gamp_jax.numerics import contract, divide, working_dtype
+from gamp_jax.numerics import contract, divide, squared, working_dtype
 
 _ALIGNMENT = 64
 """XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
@@ -32,10 +32,36 @@ class AbstractMatrix(eqx.Module):
         """Aᵀ x, for a vector or a matrix x."""
 
     @abc.abstractmethod
-    def sum_of_squares(self) -> Float[Array, ""]: ...
+    def column_squares(self) -> Float[Array, " d"]:
+        """The squared norm of each column."""
 
-    @abc.abstractmethod
-    def to_array(self) -> Float[Array, "n d"]: ...
+    @property
+    def dtype(self) -> Any:
+        return next(x.dtype for x in jax.tree.leaves(self) if eqx.is_inexact_array(x))
+
+    def adjoint_times(self, x: Array) -> Array:
+        """Aᴴ x."""
+        return jnp.conj(self.transpose_times(jnp.conj(x)))
+
+    def sum_of_squares(self) -> Float[Array, ""]:
+        return self.column_squares().sum()
+
+    def to_array(self) -> Float[Array, "n d"]:
+        if self.shape[0] < self.shape[1]:
+            return self.transpose_times(jnp.eye(self.shape[0], dtype=self.dtype)).T
+        return self.times(jnp.eye(self.shape[1], dtype=self.dtype))
+
+    def __getitem__(self, rows: np.ndarray) -> Array:
+        """The rows with these indices."""
+        return _some_rows(self, rows)
+
+
+@jax.jit
+def _some_rows(matrix: AbstractMatrix, indices: Array) -> Array:
+    def row(index: Array) -> Array:
+        return matrix.transpose_times(jax.nn.one_hot(index, matrix.shape[0], dtype=matrix.dtype))
+
+    return jax.lax.map(row, indices)
 
 
 class Dense(AbstractMatrix):
@@ -53,7 +79,11 @@ class Dense(AbstractMatrix):
         return contract(jnp.atleast_2d(x.T), self.values).T.reshape(-1, *x.shape[1:])
 
     def sum_of_squares(self) -> Float[Array, ""]:
-        return jnp.einsum("ij,ij->i", self.values, self.values, precision="highest").sum()
+        conjugate = jnp.conj(self.values)
+        return jnp.einsum("ij,ij->i", conjugate, self.values, precision="highest").real.sum()
+
+    def column_squares(self) -> Float[Array, " d"]:
+        return squared(self.values).sum(axis=0)
 
     def to_array(self) -> Float[Array, "n d"]:
         return self.values
@@ -74,6 +104,9 @@ class Transposed(AbstractMatrix):
 
     def sum_of_squares(self) -> Float[Array, ""]:
         return self.matrix.sum_of_squares()
+
+    def column_squares(self) -> Float[Array, " d"]:
+        return squared(self.to_array()).sum(axis=0)
 
     def to_array(self) -> Float[Array, "n d"]:
         return self.matrix.to_array().T
@@ -114,8 +147,12 @@ class Borrowed(AbstractMatrix):
         return self._from_offset(jnp.roll(rolled, self.offset, axis=0)).at[: len(first)].add(first)
 
     def sum_of_squares(self) -> Float[Array, ""]:
-        corner = jnp.sum(self.first_columns.values[0] ** 2)
+        corner = jnp.sum(squared(self.first_columns.values[0]))
         return corner + self.body.sum_of_squares() + self.last_row.sum_of_squares()
+
+    def column_squares(self) -> Float[Array, " d"]:
+        rolled = self.body.column_squares() + self.last_row.column_squares()
+        return self._unroll(rolled, self.first_columns.column_squares())
 
     def to_array(self) -> Float[Array, "n d"]:
         rolled = jnp.concatenate([self.body.values, self.last_row.values])
@@ -123,7 +160,7 @@ class Borrowed(AbstractMatrix):
 
 
 def as_matrix(values: Any) -> AbstractMatrix:
-    """Put a real two-dimensional array on the device, sharing its memory where that is possible."""
+    """Put a two-dimensional array on the device, sharing its memory where that is possible."""
     if isinstance(values, jax.Array):
         return Dense(values)
     values = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
@@ -143,20 +180,24 @@ def as_matrix(values: Any) -> AbstractMatrix:
     return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32))  # pyright: ignore[reportCallIssue]
 
 
-def measure(name: str, values: Any) -> tuple[AbstractMatrix, Float[Array, ""]]:
+def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[AbstractMatrix, Array]:
     """Check a user's matrix, and return it with the mean square of its entries. One pass."""
-    if hasattr(values, "toarray"):
-        raise TypeError(f"{name} is sparse, and only dense ones are supported: pass .toarray().")
-    values = checks.real_array(name, values)
-    checks.shape(name, values, (None, None))
-    if values.size == 0:
-        raise ValueError(f"{name} is empty: its shape is {values.shape}.")
-    matrix = as_matrix(values)
+    matrix, is_array = values, not isinstance(values, AbstractMatrix)
+    if is_array:
+        values = checks.numeric_array(name, values)
+        checks.shape(name, values, (None, None))
+        matrix = as_matrix(values)
+    if 0 in matrix.shape:
+        raise ValueError(f"{name} is empty: its shape is {matrix.shape}.")
+    if jnp.issubdtype(matrix.dtype, jnp.complexfloating) and not allow_complex:
+        raise TypeError(f"{name} is complex, and only a GLM takes complex data.")
     mean_square = mean_square_of(matrix)
     if not checks.is_traced(mean_square):
-        if not np.isfinite(mean_square):
-            checks.finite(name, values)
-        if float(mean_square) != 0 or np.any(values):
+        if not np.isfinite(mean_square) and is_array:
+            checks.finite(name, values, allow_complex)
+        if np.isnan(mean_square):
+            raise ValueError(f"{name} gives NaN when it is applied.")
+        if float(mean_square) != 0 or (is_array and np.any(values)):
             checks.scale(name, float(mean_square) ** 0.5, mean_square.dtype)
     return matrix, mean_square
 

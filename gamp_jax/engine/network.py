@@ -85,6 +85,8 @@ class Network(eqx.Module):
     """The edges whose messages must settle, and must not blow up. With none, all must settle."""
     replicated: tuple[Vertex, ...] = eqx.field(static=True, default=())
     """Vertices with given coordinates, each of which the limit samples in a run of rows."""
+    is_complex: bool = eqx.field(static=True, default=False)
+    """Whether variables and matrices are. Slopes and variances are always real."""
 
     @property
     def edges(self) -> tuple[Edge, ...]:

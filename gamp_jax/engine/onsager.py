@@ -46,7 +46,7 @@ def message_and_slope(
     not, and Hutchinson's estimate for a rule that mixes rows, so `key` must be fresh each step.
     On a structured edge the Jacobian is weighted by each covariance of `side`, along a first axis.
     """
-    signs = jax.random.rademacher(key, x.shape[:1], x.dtype)
+    signs = jax.random.rademacher(key, x.shape[:1], x.real.dtype)
     regularity = rule.regularity or proven_regularity(lambda x: function(x, None), x)
 
     def along(column: Array, deviation: Array) -> tuple[Array, Array]:
@@ -75,6 +75,10 @@ def message_and_slope(
             message = refused_if(_UNDECLARED, is_rough, message, inputs)
         return message, _with_gradient_of(slope, difference)
 
+    if jnp.iscomplexobj(x):  # Half the trace of each entry's real 2×2 Jacobian.
+        probe_both = jax.vmap(along, (0, None), (None, 0))
+        message, slopes = probe_both(jnp.array([1, 1j], x.dtype), root(variance))
+        return message, slopes.mean(axis=0)
     if x.ndim == 1:
         return along(jnp.ones((), x.dtype), root(variance))
     columns = jnp.eye(x.shape[1], dtype=x.dtype)
@@ -105,6 +109,8 @@ class _Probe(eqx.Module):
         return jnp.outer(self.signs, self.column) if self.column.ndim else self.signs
 
     def summarise(self, each: Array, signed: bool = True) -> _Slopes:
+        if jnp.iscomplexobj(each):
+            each = (each * jnp.conj(self.column)).real
         slopes = each if self.side is None else jnp.swapaxes(self.side.spread(each), 0, 1)
         mean = self.rows.gram(self.signs, slopes) if signed else self.rows.mean(slopes)
         return _Slopes(each, mean, self.rows.mean(jnp.abs(slopes)))
@@ -113,7 +119,7 @@ class _Probe(eqx.Module):
         """The message and its slopes, `offset` along the line."""
         x = self.x + offset * self.direction if isinstance(offset, jax.Array) else self.x
         direction = self.direction if signed else lax.broadcast(self.column, x.shape[:1])
-        marker = jnp.ones((), x.dtype)
+        marker = jnp.ones((), self.signs.dtype)
         message, tangent = jax.jvp(self.function, (x, marker), (direction, marker))
         # This changes no value. It keeps XLA on CPU from pulling the whole derivative into the
         # sum that follows, where it would run one operation at a time.

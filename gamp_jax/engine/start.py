@@ -1,7 +1,7 @@
 """The state from which a run begins, with the spectral start for symmetric problems."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from gamp_jax.engine.loop import iterate
 from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.transports.limit import AbstractLimit
-from gamp_jax.engine.vertex import At, Rows
+from gamp_jax.engine.vertex import At, Rows, reverse
 from gamp_jax.numerics import contract, divide, matrix_root, root
 
 _SETTLED = 1e-2
@@ -24,14 +24,31 @@ _SETTLED_IN_THE_LIMIT = 1e-5
 _NUDGE = 1e-2
 
 
-def begin(iteration: Iteration, memory: Any, draws: Draws) -> tuple[State, Any]:
+class Warm(NamedTuple):
+    """The first message on a network's first edge, its slope, and the answer that led to it."""
+
+    value: Array
+    slope: Array | None
+    answer: Array | None
+
+
+def begin(
+    iteration: Iteration, memory: Any, draws: Draws, warm: Warm | None = None
+) -> tuple[State, Any]:
     """Return the state at step 0, and the transport's memory."""
     network, transport = iteration.network, iteration.transport
     state = iteration.init(draw_start(network, draws), draws.key())
+    if warm is not None:
+        ((edge, usual),) = state.pending.items()
+        first = Message(warm.value, usual.slope if warm.slope is None else warm.slope)
+        back = state.fields[reverse(edge)]
+        back = back if warm.answer is None else replace(back, message=warm.answer)
+        fields = state.fields | {reverse(edge): back}
+        return replace(state, fields=fields, pending={edge: first}), memory
     if (spectral := network.spectral) is None:
         return state, memory
     edge, plain = spectral.edge, state.pending[spectral.edge]
-    seed = draws.normals(edge[0], network.width(edge)).T.reshape(plain.value.shape)
+    seed = draws.noise(edge[0], network.width(edge)).T.reshape(plain.value.shape)
     if isinstance(transport, AbstractLimit):
         # At finite size noise has a small overlap with the truth, which here must be put in.
         seed += (transport.instance.truth[edge[0]] - plain.value) / root(spectral.variance)
@@ -113,7 +130,7 @@ def _linearised(rule: Rule, at: At) -> Array:
 
 def _whitener(message: Array, rows: Rows) -> Array:
     """The number, or symmetric q×q matrix, that makes the columns of `message` orthonormal."""
-    gram = rows.gram(message, message)
+    gram = rows.gram(message, message).real
     if message.ndim == 1:
         return divide(1, root(gram))
     return jnp.linalg.pinv(matrix_root(gram), hermitian=True)

@@ -9,3 +9,5 @@ class Status(eqx.Enumeration):
     converged = "converged"
     out_of_steps = "out of steps"
     diverged = "diverged"
+    misfit = "settled, but the residuals do not fit the model"
+    unbounded = "no finite optimum exists"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, ArrayLike, Float
 
-from gamp_jax.numerics import contract
+from gamp_jax.numerics import contract, squared
 
 Vertex = Hashable
 Edge = tuple[Vertex, Vertex]
@@ -47,15 +47,15 @@ class Rows(eqx.Module):
 
     def gram(self, left: Array, right: Array) -> Array:
         """The mean over rows of the outer product; a scalar for two vectors."""
-        return contract(left, self.weigh(right), (0, 0)) / self.count
+        return contract(jnp.conj(left), self.weigh(right), (0, 0)) / self.count
 
     def power(self, values: Array) -> Float[Array, ""]:
         """The mean over rows of the squared norm."""
-        return jnp.sum(self.mean(values**2))
+        return jnp.sum(self.mean(squared(values)))
 
     def project(self, basis: Float[Array, "slots rows"], vector: Array) -> Array:
         """The mean over rows of `vector` times each row of `basis`."""
-        return contract(basis, self.weigh(vector)) / self.count
+        return contract(jnp.conj(basis), self.weigh(vector)) / self.count
 
 
 class At(eqx.Module):
@@ -94,7 +94,8 @@ class At(eqx.Module):
 
         It respects sample weights. The Onsager derivative holds it fixed; other gradients pass.
         """
-        values = jnp.asarray(values, jax.tree.leaves(self.x)[0].dtype)
+        dtype = jax.tree.leaves(self.x)[0].dtype
+        values = jnp.asarray(values, dtype if jnp.iscomplexobj(values) else jnp.finfo(dtype).dtype)
         if values.shape[:1] != (self.rows.count,):
             raise ValueError(
                 f"at.mean needs the vertex's {self.rows.count} rows on its first axis, "

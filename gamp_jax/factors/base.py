@@ -19,7 +19,7 @@ from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.coupled import coupled_step_by_row
-from gamp_jax.numerics import cast, last_axis, working_dtype
+from gamp_jax.numerics import cast, last_axis, squared, working_dtype
 from gamp_jax.quadrature import Landmark, legendre, panels
 
 
@@ -27,6 +27,10 @@ class AbstractInput(eqx.Module):
     """What the student believes about the signal."""
 
     regularity: ClassVar[Regularity] = "smooth"
+
+    @property
+    def takes_complex(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def denoise(self, field: Array, precision: Array) -> Array:
@@ -116,6 +120,10 @@ class AbstractOutput(eqx.Module):
     regularity: ClassVar[Regularity] = "smooth"
 
     @property
+    def takes_complex(self) -> bool:
+        return False
+
+    @property
     def classifies(self) -> bool:
         """Whether observations are labels: −1 or +1, or with columns one-hot."""
         return False
@@ -143,7 +151,7 @@ class AbstractOutput(eqx.Module):
 
     def encode(self, y: Any) -> Array:
         """Check a user's observations, and return them as `score` takes them."""
-        y = checks.finite("y", y)
+        y = checks.finite("y", y, self.takes_complex)
         if self.classifies:
             wanted = f"labels −1 or +1 for {type(self).__name__} (for 0/1 labels pass 2 * y - 1)"
             checks.require("y", y, lambda y: abs(y) == 1, wanted)
@@ -214,7 +222,7 @@ class AbstractChannel(AbstractOutput):
     def rounding(self, mean: Array, at: At) -> Array:
         """The variance of the rounding error in ω. With V below it, a noiseless run falls apart."""
         precision = jnp.finfo(mean.dtype)
-        squares = mean**2 if at.data is None else mean**2 + jnp.nan_to_num(at.data) ** 2
+        squares = squared(mean) + (0 if at.data is None else squared(jnp.nan_to_num(at.data)))
         return (6 * precision.eps) ** 2 * jnp.mean(at.mean(squares)) + precision.tiny**0.75
 
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:

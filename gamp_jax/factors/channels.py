@@ -15,7 +15,7 @@ from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
 from gamp_jax.gradients import without_gradient
-from gamp_jax.numerics import add_to_diagonal, root, solve_rows
+from gamp_jax.numerics import add_to_diagonal, root, solve_rows, squared
 from gamp_jax.quadrature import Landmark
 from gamp_jax.ranges import Fraction, Positive
 
@@ -83,6 +83,10 @@ class Gaussian(AbstractAdditive):
         self.variance = checks.non_negative("variance", variance)
 
     @property
+    def takes_complex(self) -> bool:
+        return True
+
+    @property
     def shapes(self) -> tuple[int, ...]:
         return (1, 2)
 
@@ -94,6 +98,12 @@ class Gaussian(AbstractAdditive):
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         return (y - mean) / (variance + self.variance)
+
+    def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
+        if not jnp.iscomplexobj(mean):
+            return super().log_evidence(y, mean, variance)
+        total = variance + self.variance
+        return -squared(y - mean) / total - jnp.log(jnp.pi * total)
 
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         return solve_rows(

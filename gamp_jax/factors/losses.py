@@ -13,7 +13,7 @@ from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.numerics import add_to_diagonal, divide, solve_rows
+from gamp_jax.numerics import add_to_diagonal, divide, solve_rows, squared
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -21,11 +21,15 @@ class Square(AbstractLoss):
     """(y − z)²/2, summed over columns."""
 
     @property
+    def takes_complex(self) -> bool:
+        return True
+
+    @property
     def shapes(self) -> tuple[int, ...]:
         return (1, 2)
 
     def value(self, y: Array, z: Array) -> Array:
-        return (y - z) ** 2 / 2
+        return squared(y - z) / 2
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         return (y - mean) / (1 + variance)

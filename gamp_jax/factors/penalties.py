@@ -8,11 +8,14 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty
-from gamp_jax.numerics import divide, root
+from gamp_jax.numerics import divide, root, squared
 from gamp_jax.ranges import Location, Positive
 
 
 def soft_threshold(field: Array, threshold: Array) -> Array:
+    if jnp.iscomplexobj(field):
+        size = root(squared(field))
+        return field * jnp.where(threshold == 0, 1, divide(soft_threshold(size, threshold), size))
     return jnp.where(jnp.abs(field) < threshold, 0, field - jnp.sign(field) * threshold)
 
 
@@ -26,6 +29,10 @@ class AbstractScaled(AbstractPenalty):
 class L1(AbstractScaled):
     """`lam` · ‖w‖₁."""
 
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
     def value(self, weights: Array) -> Array:
         return self.lam * jnp.abs(weights)
 
@@ -38,8 +45,12 @@ class L2(AbstractScaled):
 
     regularity: ClassVar[Regularity] = "smooth"
 
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
     def value(self, weights: Array) -> Array:
-        return self.lam * weights**2 / 2
+        return self.lam * squared(weights) / 2
 
     def curvature(self) -> Array:
         return self.lam
@@ -68,8 +79,12 @@ class ElasticNet(AbstractPenalty):
     def __init__(self, l1: ArrayLike, l2: ArrayLike) -> None:
         self.l1, self.l2 = checks.non_negative("l1", l1), checks.non_negative("l2", l2)
 
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
     def value(self, weights: Array) -> Array:
-        return self.l1 * jnp.abs(weights) + self.l2 * weights**2 / 2
+        return self.l1 * jnp.abs(weights) + self.l2 * squared(weights) / 2
 
     def shrink(self, field: Array, precision: Array) -> Array:
         return divide(soft_threshold(field, self.l1), precision + self.l2)

@@ -83,6 +83,25 @@ class GaussianMixture(AbstractMixturePrior):
         return [Component(*c) for c in zip(self.weights, self.means, self.variances, strict=True)]
 
 
+class SparseMixture(AbstractMixturePrior):
+    """`GaussianMixture(weights, means, variances)` with probability `rho`, and otherwise 0."""
+
+    rho: Fraction
+    slab: GaussianMixture
+
+    def __init__(
+        self, rho: ArrayLike, weights: ArrayLike, means: ArrayLike, variances: ArrayLike
+    ) -> None:
+        self.rho, self.slab = (
+            checks.fraction("rho", rho),
+            GaussianMixture(weights, means, variances),
+        )
+
+    def components(self) -> list[Component]:
+        slab = [c._replace(weight=self.rho * c.weight) for c in self.slab.components()]
+        return [Component(1 - self.rho, 0.0, 0.0), *slab]
+
+
 class Discrete(AbstractMixturePrior):
     """`values[k]` with probability `probabilities[k]`, by default all alike."""
 

@@ -7,31 +7,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from gamp_jax import checks
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
-from gamp_jax.models.multilayer import Multilayer
-from gamp_jax.run import simulate, solve, state_evolution
+from gamp_jax.models.glm import GLM
+from gamp_jax.run import simulate, state_evolution
+from gamp_jax.solvers.ladder import solve
 from gamp_jax.theory.fixed_points import fixed_point
 
 Objective = str | Callable[[Any], Array] | None
-
-
-class Data(eqx.Module):
-    """Measurements to tune on, all taken with one matrix.
-
-    Args:
-        matrix: as for `model.observe`.
-        y: one vector of measurements, or several: [count, n].
-        truth: the signals behind them. Without these, tuning descends the metric `sure`.
-    """
-
-    matrix: Any
-    y: Any
-    truth: Any = None
 
 
 class Runs(eqx.Module):
@@ -60,17 +45,16 @@ class Runs(eqx.Module):
         return jnp.mean(logs), jnp.median(values)
 
     def _solve(self, model: Any, key: Array) -> Array:
-        problem, stacked = self.through, (self.through.instance.data, self.through.instance.truth)
-        if (count := len(problem.y)) > self.trials:
-            chosen = jax.random.choice(key, count, (self.trials,), replace=False)
-            stacked = jax.tree.map(lambda x: x[chosen], stacked)
-
-        def run(data: Any, truth: Any) -> Array:
-            instance = replace(problem.instance, data=data, truth=truth)
-            one = replace(problem, model=model, instance=instance)
-            return self._value(solve(one, key=key, tolerance=0, **self.options))
-
-        return jax.vmap(run)(*stacked)
+        problem = replace(self.through, model=model)
+        if (problem.count or 0) > self.trials:
+            chosen = jax.random.choice(key, problem.count, (self.trials,), replace=False)
+            instance = jax.tree.map(lambda x: x[chosen], problem.instance)
+            problem = replace(problem, instance=instance, count=self.trials)
+        method = "auto" if problem.design in ("independent", "unchecked") else "vamp"
+        options = self.options | {"method": method if isinstance(model, GLM) else "amp"}
+        return problem.for_each(
+            lambda one: self._value(solve(one, key=key, tolerance=0, **options))
+        )
 
     def _value(self, result: Any) -> Array:
         if callable(self.objective):
@@ -84,21 +68,3 @@ class Runs(eqx.Module):
                 "Give objective=, or the truth behind the data."
             )
         return jnp.ravel(result.metrics[name])[-1]
-
-
-def stacked_problem(model: Any, data: Data) -> Problem:
-    """`model.observe`, with a leading axis on the measurements and the truth."""
-    checks.instance("To tune on data, the model", model, GLM | Multilayer, "a GLM or a Multilayer")
-    y: Any = checks.real_array("y", data.y)
-    truth: ArrayLike | None = None if data.truth is None else checks.finite("truth", data.truth)
-    if y.ndim == (2 if getattr(model, "width", None) else 1):
-        y, truth = y[None], None if truth is None else truth[None]  # pyright: ignore[reportIndexIssue]
-    first = model.observe(data.matrix, y[0])
-    output = model.output if isinstance(model, GLM) else model.channels[-1]
-    output.encode(y.reshape(-1, *y.shape[2:]))
-    if truth is not None:
-        shape = (len(y), first.instance.rows[SIGNAL].count, *y.shape[2:])
-        checks.shape(f"For {len(y)} vectors of measurements, truth", truth, shape)
-    truths = {} if truth is None else {SIGNAL: np.asarray(truth)}
-    instance = replace(first.instance, data={OUTPUT: y}, truth=truths)
-    return replace(first, instance=jax.device_put(instance))

@@ -63,6 +63,7 @@ class Parameters(eqx.Module):
 
 
 def like(old: Any, new: Any) -> Any:
+    """`new`, as the type of leaf that `old` is."""
     if isinstance(old, float):
         return float(new)
     return np.asarray(new, old.dtype) if isinstance(old, np.ndarray | np.generic) else new

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import equinox as eqx
@@ -16,9 +17,10 @@ from gamp_jax import checks
 from gamp_jax.compiling import compiled
 from gamp_jax.functions import captured
 from gamp_jax.gradients import plain_refusals
-from gamp_jax.learning.objectives import Data, Objective, Runs, stacked_problem
+from gamp_jax.learning.objectives import Objective, Runs
 from gamp_jax.learning.parameters import Parameters, Where
-from gamp_jax.numerics import working_dtype
+from gamp_jax.models.base import Problem
+from gamp_jax.numerics import cast, working_dtype
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
 
@@ -36,7 +38,7 @@ def tune(
     model: Any,
     where: Where | None = None,
     *,
-    through: str | Data | Callable[[Any, Array], Array] = "state_evolution",
+    through: str | Callable[[Any, Array], Array] | None = None,
     objective: Objective = None,
     optimiser: optax.GradientTransformation | None = None,
     iterations: int = 300,
@@ -51,10 +53,11 @@ def tune(
     """Tune some of a model's parameters by gradient, keeping each within its range.
 
     Args:
+        model: a model, or a problem from `observe`, which is then tuned on its own data: on
+            batches of its columns if it has many, and by the metric `sure` if it has no truth.
         where: picks the parts to tune, such as `lambda m: m.denoiser.lam`. By default the denoiser.
-        through: `"state_evolution"`, `"fixed_point"`, `"simulation"`, your own `Data`, or a
-            function `(model, key) -> loss`. Each iteration has fresh samples, matrices or a fresh
-            batch of the data.
+        through: `"state_evolution"`, the default, `"fixed_point"`, `"simulation"`, or a function
+            `(model, key) -> loss`. Each iteration has fresh samples or matrices.
         objective: the name of a metric, whose logarithm at the last step is descended, or a
             function of one run's result. By default `mse`, or else `test_error` or `sure`.
         optimiser: from optax. By default Adam, with a rate that falls from 0.03 to 0.
@@ -68,13 +71,16 @@ def tune(
     checks.instance("optimiser", optimiser, optax.GradientTransformation, "an optax optimiser")
     checks.instance("objective", objective, str | Callable | None, "a metric's name or a function")
     options: dict[str, Any] = {"steps": steps, "damping": damping}
-    if isinstance(through, Data):
-        problem = stacked_problem(model, through)
-        model, loss = problem.model, Runs(problem, objective, options, trials)
+    if isinstance(model, Problem):
+        if through is not None:
+            raise TypeError("A problem is tuned through its own data, so leave out through=.")
+        problem = cast(replace(model, model=None), model.dtype)
+        model, loss = model.model, Runs(problem, objective, options, trials)
     elif callable(through):
         loss = _Own(through)
     else:
-        checks.choice("through, unless it is Data or a function,", through, _SOURCES)
+        through = through or _SOURCES[0]
+        checks.choice("through, unless it is a function,", through, _SOURCES)
         if through == "state_evolution":
             options["samples"] = 4096 if samples is None else samples
         elif through == "fixed_point":

@@ -1,7 +1,8 @@
 """What a model provides, and the problems that it makes."""
 
 import abc
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -10,14 +11,42 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, resources
-from gamp_jax.compiling import compiled
+from gamp_jax.compiling import compiled, is_transforming, portable
+from gamp_jax.engine.design import Design
 from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.functions import captured
-from gamp_jax.numerics import cast, working_dtype
+from gamp_jax.numerics import cast, widest_dtype, working_dtype
+
+
+class Cavity(eqx.Module):
+    """What the two factors of a GLM were last told, and how they answered."""
+
+    field: Array
+    precision: Array
+    mean: Array
+    variance: Array
+    score: Array
+    gradient: Array
+    """field − precision · estimate."""
+    freedom: Array
+    """The mean derivative of the estimate in field/precision."""
+
+    def levels(self) -> tuple[Array, Array]:
+        """The precision and the variance, with a q×q matrix reduced to its mean diagonal."""
+        if self.field.ndim == 1:
+            return self.precision, self.variance
+        precision, variance = (x.diagonal(0, -2, -1) for x in (self.precision, self.variance))
+        return precision.mean(axis=-1), variance.mean(axis=-1)
+
+
+class Start(eqx.Module):
+    estimate: Array
+    cavity: Cavity | None = None
 
 
 class Readout(eqx.Module):
@@ -27,6 +56,7 @@ class Readout(eqx.Module):
     variance: Array | None = None
     intercept: Array | None = None
     layers: tuple["Readout", ...] = ()
+    cavity: Cavity | None = None
 
 
 class AbstractModel(eqx.Module):
@@ -80,6 +110,10 @@ class AbstractModel(eqx.Module):
         """Estimates of the error that need no truth."""
         return {}
 
+    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+        """The power of the observations' scores, over that which the student's model expects."""
+        return None
+
     def default_damping(self) -> ArrayLike | None:
         """None leaves it to the run."""
         return None
@@ -121,7 +155,13 @@ class AbstractModel(eqx.Module):
         counts, total = self.dimensions(size)
         entries = resources.stored_entries(self.outline(), counts)
         resources.reserve(entries, working_dtype(self), f"Storing the matrices of size {total:g}")
-        return Problem(self, *_draw(self, checks.key(key), counts, total, captured(self)))
+        links, instance = _draw(self, checks.key(key), counts, total, captured(self))
+        is_plain = all(type(m.ensemble) is Independent for m in self.outline().matrices.values())
+        return Problem(self, links, instance, "independent" if is_plain else "unchecked")
+
+    def adapted_to(self, problem: "Problem") -> "AbstractModel":
+        """This model, checked against a problem's data and told what they imply."""
+        return self
 
     def as_observed(self, edge: Edge, link: Link) -> Link:
         """Restate a drawn matrix in the units in which a user would observe it."""
@@ -134,12 +174,34 @@ class Problem(eqx.Module):
     model: AbstractModel
     links: dict[Edge, Link]
     instance: Instance
+    design: Design = eqx.field(static=True, default="unchecked")
+    """What a look at the matrices showed."""
+    count: int | None = eqx.field(static=True, default=None)
+    """Of right-hand sides, if there are several. The instance's arrays then lead with that axis."""
+
+    def with_model(self, model: AbstractModel) -> "Problem":
+        """The same data under a model of the same kind, with no new pass over the matrices."""
+        checks.instance("model", model, type(self.model), f"a {type(self.model).__name__}")
+        return replace(self, model=model.adapted_to(self))
+
+    def for_each(self, function: Callable[..., Any], *others: Any) -> Any:
+        """`function(problem, *others)`, mapped over the right-hand sides if there are several."""
+        if self.count is None:
+            return function(self, *others)
+
+        def one(data: Any, truth: Any, *others: Any) -> Any:
+            instance = replace(self.instance, data=data, truth=truth)
+            return function(replace(self, instance=instance, count=None), *others)
+
+        return jax.vmap(one)(self.instance.data, self.instance.truth, *others)
 
     @property
     def matrices(self) -> dict[Edge, Array]:
         """The matrix of one edge of each opposite pair, first layer first."""
         edges = self.model.outline().edges
-        return {edge: self.links[edge].matrix.to_array() for edge in edges if edge in self.links}
+        with jax.enable_x64(jax.enable_x64.value or (self.is_double and not is_transforming())):
+            arrays = [(e, self.links[e].matrix.to_array()) for e in edges if e in self.links]
+        return dict(portable(arrays))
 
     @property
     def matrix(self) -> Array:
@@ -151,17 +213,24 @@ class Problem(eqx.Module):
     @property
     def y(self) -> Array | None:
         """The observations of a model that has them."""
-        return next(iter(self.instance.data.values()), None)
+        return self._as_given(next(iter(self.instance.data.values()), None))
 
     @property
     def truth(self) -> Array | None:
         """The signal, if it is known. Only metrics and records read it."""
-        return self.instance.truth.get(self.model.signal)
+        return self._as_given(self.instance.truth.get(self.model.signal))
 
     @property
     def dtype(self) -> Any:
         """The matrices set the precision of a run, so that they are never converted."""
-        return working_dtype([link.matrix for link in self.links.values()])
+        return working_dtype([link.variance for link in self.links.values()])
+
+    @property
+    def is_double(self) -> bool:
+        return widest_dtype([link.variance for link in self.links.values()]).itemsize == 8
+
+    def _as_given(self, values: Array | None) -> Array | None:
+        return values.T if self.count and values is not None else values
 
 
 @compiled

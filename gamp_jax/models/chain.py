@@ -15,7 +15,7 @@ from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.models.base import Readout
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
-from gamp_jax.numerics import working_dtype
+from gamp_jax.numerics import squared, working_dtype
 
 WARM_UP = 150
 _CENTRED = 0.03
@@ -115,7 +115,9 @@ class Chain(eqx.Module):
         odd_moments = {
             (vertex.name, vertex.child): _odd_moments(vertex.student)
             for vertex in self.unknowns
-            if isinstance(vertex, Source) and vertex.student.columns is None
+            if isinstance(vertex, Source)
+            and vertex.student.columns is None
+            and not vertex.student.takes_complex
         }
         variance = jnp.mean(jnp.diag(jnp.atleast_2d(self.source.student.moments()[1])))
         return Spectral(*symmetry, variance, odd_moments, self.edges[0], warm_up)
@@ -123,7 +125,7 @@ class Chain(eqx.Module):
 
 def _is_centred(prior: Any) -> Array:
     mean, variance = prior.moments()
-    return jnp.sum(mean**2) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
+    return jnp.sum(squared(mean)) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
 
 
 def _vanishes(values: Array) -> Array:

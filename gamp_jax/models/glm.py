@@ -5,9 +5,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.matrix import mean_square_of
@@ -20,22 +23,26 @@ from gamp_jax.factors import channels
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,
+    AbstractLoss,
     AbstractOutput,
     AbstractPenalty,
     AbstractPrior,
 )
+from gamp_jax.factors.complex_factors import Modulus
 from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
 from gamp_jax.factors.losses import Square
+from gamp_jax.factors.penalties import GroupL1
 from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
+from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
 from gamp_jax.functions import as_pytree
-from gamp_jax.models.base import AbstractModel, Problem, Readout
+from gamp_jax.models.base import AbstractModel, Cavity, Problem, Readout
 from gamp_jax.models.chain import Chain
-from gamp_jax.models.metrics import cosine, training_metrics
+from gamp_jax.models.metrics import cosine, score_surprise, training_metrics
 from gamp_jax.models.observing import known_truth, measured_link, observations, observed_link
 from gamp_jax.models.vertices import Output, Source
-from gamp_jax.numerics import divide
+from gamp_jax.numerics import contract, divide
 from gamp_jax.ranges import Ratio
 
 SIGNAL, OUTPUT = "signal", "output"
@@ -56,6 +63,7 @@ class GLM(AbstractModel):
         loss: the student's output side, by default the teacher's channel. A channel or a loss.
         columns: makes x a d×`columns` matrix. A prior of rows, or the data, imply it.
         ensemble: the law of A, if its entries are not independent Gaussians of one variance.
+        is_complex: whether x and A are. A complex prior, or complex data, imply it.
     """
 
     prior: AbstractPrior | None = None
@@ -65,7 +73,13 @@ class GLM(AbstractModel):
     loss: AbstractOutput | None = eqx.field(default=None, kw_only=True)
     columns: int | None = eqx.field(default=None, kw_only=True, static=True)
     ensemble: Independent = eqx.field(default_factory=Independent, kw_only=True)
+    is_complex: bool = eqx.field(default=False, kw_only=True, static=True)
+
     signal: ClassVar[Vertex] = SIGNAL
+
+    def __post_init__(self) -> None:
+        laws = [law for law in (self.prior, self.denoiser) if isinstance(law, AbstractPrior)]
+        self.is_complex = bool(self.is_complex) or any(law.takes_complex for law in laws)
 
     def __check_init__(self) -> None:
         checks.instance("prior", self.prior, AbstractPrior | None, "a prior (penalties: denoiser=)")
@@ -89,12 +103,15 @@ class GLM(AbstractModel):
                 f"{type(self.output).__name__} needs labels, which the teacher's "
                 f"{type(self.channel).__name__} channel does not give."
             )
+        self._check_complex()
         if isinstance(self.input, Examples):
             raise TypeError("Examples is a teacher only: give the student as denoiser=.")
         if isinstance(self.output, Softmax):
             raise TypeError(TEACHER_ONLY)
-        if isinstance(self.output, Abs) and not isinstance(self.input, AbstractPrior):
-            raise TypeError("With Abs a zero start never moves, and only a prior can give another.")
+        if isinstance(self.output, Abs | Modulus) and not isinstance(self.input, AbstractPrior):
+            raise TypeError(
+                "With Abs or Modulus a zero start never moves, and only a prior can give another."
+            )
 
     @property
     def input(self) -> Any:
@@ -116,20 +133,71 @@ class GLM(AbstractModel):
     def is_bayes_optimal(self) -> bool:
         return self.denoiser is None and self.loss is None
 
-    def observe(self, matrix: ArrayLike, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
+    @property
+    def is_convex(self) -> bool:
+        return isinstance(self.input, AbstractPenalty) and isinstance(self.output, AbstractLoss)
+
+    @property
+    def is_believed(self) -> bool:
+        """Whether the student takes its prior and its channel for the truth."""
+        return isinstance(self.input, AbstractPrior) and not (
+            (self.prior is not None and self.denoiser is not None)
+            or (self.channel is not None and self.loss is not None)
+        )
+
+    @property
+    def gaussian_noise(self) -> Any:
+        """The variance that the student's output side stands for, if it is Gaussian."""
+        if isinstance(self.output, channels.Gaussian):
+            return self.output.variance
+        return 1.0 if isinstance(self.output, Square) else None
+
+    @keeping_precision
+    def observe(self, matrix: Any, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
         """Pair the model with data. The answer is for `matrix` as given, whatever its scale.
 
-        A large NumPy matrix is read in place, so leave it unchanged while the problem is in use.
-        The `truth`, if given, serves only the metrics.
+        Args:
+            matrix: an array or a data frame, a SciPy sparse matrix, an operator of this library,
+                lineax or SciPy, or the pair of functions (x → A x, y → Aᴴ y). A large NumPy matrix
+                is read in place, so leave it unchanged while the problem is in use.
+            y: [n], or [n, k] for k separate problems, unless the model joins its columns.
+            truth: serves only the metrics.
         """
-        link = observed_link("The matrix", matrix, self.ensemble)
+        if np.ndim(y := checks.numeric_array("y", y)) == 0:
+            raise ValueError("y must have an entry for each row of the matrix, but is one number.")
+        link, design = observed_link("The matrix", matrix, self.ensemble, y, allow_complex=True)
+        is_complex = (
+            self.is_complex or np.dtype(link.matrix.dtype).kind == "c" or y.dtype.kind == "c"
+        )
+        model = replace(self, is_complex=is_complex)
         y, (rows, size) = observations(self.output, y, link), link.matrix.shape
         if self.width is not None:
             checks.shape(f"For a signal with {self.width} columns, y", y, (rows, self.width))
-        model = replace(self, columns=y.shape[1]) if y.ndim == 2 else self
-        truths = known_truth(SIGNAL, truth, (size, *y.shape[1:]))
+        truths, count = known_truth(SIGNAL, truth, (size, *y.shape[1:]), is_complex), None
+        is_joint = (
+            self.width
+            or 1 not in self.output.shapes
+            or isinstance(getattr(self.input, "penalty", self.input), GroupL1)
+        )
+        if y.ndim == 2 and is_joint:
+            model = replace(model, columns=y.shape[1])
+        elif y.ndim == 2:
+            count, y, truths = y.shape[1], y.T, {name: x.T for name, x in truths.items()}
         instance = Instance({SIGNAL: Rows(size), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
-        return Problem(model, {(SIGNAL, OUTPUT): link}, instance)
+        return Problem(model._fitting(link), {(SIGNAL, OUTPUT): link}, instance, design, count)
+
+    def adapted_to(self, problem: Problem) -> "GLM":
+        old: Any = problem.model
+        if type(self.output) is not type(old.output):
+            self.output.encode(problem.y if old.width is None else problem.instance.data[OUTPUT])
+        model = replace(self, columns=old.width, is_complex=old.is_complex)
+        return model._fitting(problem.links[SIGNAL, OUTPUT])
+
+    def unstructured(self) -> "GLM":
+        return replace(self, ensemble=Independent())
+
+    def source(self) -> Source:
+        return self._chain().source
 
     def as_observed(self, edge: Edge, link: Link) -> Link:
         return measured_link(link.matrix, mean_square_of(link.matrix), self.ensemble)
@@ -151,7 +219,8 @@ class GLM(AbstractModel):
         laws = []
         if self.prior is not None and self.channel is not None:
             laws = [with_columns(self.prior, self.width), self.channel]
-        return self._chain().network([RandomMatrix(ensemble=self.ensemble)], laws, self.width)
+        network = self._chain().network([RandomMatrix(ensemble=self.ensemble)], laws, self.width)
+        return replace(network, is_complex=self.is_complex)
 
     def metrics(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], tuple[()]]:
         chain, signal, output = self._chain(), view[SIGNAL], view[OUTPUT]
@@ -173,7 +242,7 @@ class GLM(AbstractModel):
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
         """Stein's unbiased risk estimate, where the denoiser sees the signal plus white noise."""
-        is_linear = isinstance(self.output, channels.Gaussian | Square) and (
+        is_linear = self.gaussian_noise is not None and (
             self.channel is None or self.channel.is_additive
         )
         if not is_linear or self.width or type(self.ensemble) is not Independent:
@@ -192,7 +261,47 @@ class GLM(AbstractModel):
         return isinstance(self.prior, Examples)
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
-        return self._chain().readouts(view)[0]
+        readout, bottom, top = self._chain().readouts(view)[0], view[SIGNAL], view[OUTPUT]
+        if OUTPUT not in bottom.slope:
+            return readout
+        field, precision = bottom.x[OUTPUT], -bottom.onsager[OUTPUT]
+        variance, slope = top.onsager[SIGNAL], bottom.slope[OUTPUT]
+        if type(self.ensemble) is not Independent:  # Only the levels of the cavity are then kept.
+            precision, variance, slope = (
+                _typical(x, self.width) for x in (precision, variance, slope)
+            )
+        axes = field.ndim - 1
+        gradient = field - contract(readout.estimate, precision, axes)
+        freedom = jnp.sum(precision * slope) / (self.width or 1)
+        answers = top.x[SIGNAL], variance, top.message[SIGNAL], gradient, freedom
+        return replace(readout, cavity=Cavity(field, precision, *answers))
+
+    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+        is_stated = self.is_believed and isinstance(self.output, AbstractChannel)
+        return score_surprise(view[SIGNAL], OUTPUT) if is_stated else None
+
+    def _fitting(self, link: Link) -> "GLM":
+        """This model, once any weights are known to match the matrix."""
+        for factor, count in zip((self.output, self.input), link.matrix.shape, strict=True):
+            if isinstance(factor, WeightedLoss | WeightedPenalty):
+                checks.shape(
+                    f"For a matrix of shape {link.matrix.shape}, weights", factor.weights, (count,)
+                )
+        return self
+
+    def _check_complex(self) -> None:
+        factors = self.prior, self.channel, self.denoiser, self.loss
+        if not self.is_complex:
+            return
+        for factor in factors:
+            if isinstance(factor, AbstractInput | AbstractOutput) and not factor.takes_complex:
+                raise TypeError(
+                    f"This problem is complex, and {type(factor).__name__} is for real values. Use "
+                    "complex factors or, if the signal is real, stack the real and the imaginary "
+                    "parts of the matrix and of y as rows."
+                )
+        if self.width or type(self.ensemble) is not Independent:
+            raise ValueError("A complex GLM has one column, and a matrix with no structure.")
 
     def _chain(self) -> Chain:
         student, columns = self.input, self.width
@@ -208,13 +317,22 @@ class GLM(AbstractModel):
                 "With columns, a structured matrix needs a penalty as the denoiser, and rows "
                 "that are not correlated."
             )
-        is_believed = isinstance(student, AbstractPrior) and not (
-            (self.prior is not None and self.denoiser is not None)
-            or (self.channel is not None and self.loss is not None)
-        )
+        if isinstance(self.output, Modulus) and not self.is_complex:
+            raise TypeError("Modulus needs a complex prior. For a real signal use Abs.")
         if isinstance(student, AbstractPrior):
             student = with_columns(student, columns)
         output = Output(
-            OUTPUT, SIGNAL, self.output, left, is_believed and not right, self.ensemble.blocks()[1]
+            OUTPUT,
+            SIGNAL,
+            self.output,
+            left,
+            self.is_believed and not right,
+            self.ensemble.blocks()[1],
         )
         return Chain(Source(SIGNAL, OUTPUT, student, right), (), output)
+
+
+def _typical(coefficient: Array, width: int | None) -> Array:
+    """Averaged over the rows or the terms of a structured matrix."""
+    shape = (width, width) if width else ()
+    return coefficient.reshape(-1, *shape).mean(axis=0)

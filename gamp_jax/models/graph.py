@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance, draw_data
@@ -103,6 +104,7 @@ class Graph(AbstractModel):
             if reverse(edge) not in self.ensembles:
                 self.ensembles.setdefault(edge, Independent())
 
+    @keeping_precision
     def observe(self, matrices: Mapping[Edge, ArrayLike], key: Array | None = None) -> Problem:
         """Pair the graph with stored matrices, one for each pair of opposite edges.
 
@@ -121,7 +123,7 @@ class Graph(AbstractModel):
                 values, source, target = checks.real_array(name, values).T, target, source
             link = measured[source, target] = observed_link(
                 name, values, self.ensembles[source, target]
-            )
+            )[0]
             matrix = link.matrix
             rows = counts.setdefault(target, matrix.shape[0])
             shape = (rows, counts.setdefault(source, matrix.shape[1]))

@@ -10,12 +10,15 @@ from jaxtyping import Array
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import priors, row_priors
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.numerics import contract, divide, root
+from gamp_jax.numerics import contract, divide, root, squared
 
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
     norms = root(at.rows.power(estimate)) * root(at.rows.power(truth))
-    return jnp.clip(divide(jnp.sum(at.mean(estimate * truth)), norms), -1, 1)
+    product = jnp.sum(at.mean(jnp.conj(estimate) * truth))
+    return jnp.clip(
+        divide(root(squared(product)) if jnp.iscomplexobj(product) else product, norms), -1, 1
+    )
 
 
 def estimate_metrics(
@@ -29,6 +32,14 @@ def estimate_metrics(
         estimate = jnp.where(is_symmetric, _aligned(at, estimate, at.truth, prior), estimate)
     mse = at.rows.power(estimate - at.truth) / (estimate.size // len(estimate))
     return metrics | {"mse": mse, "overlap": jnp.abs(cosine(at, estimate, at.truth))}
+
+
+def score_surprise(at: At, child: Any) -> Array:
+    """The noise of the field from `child` over its precision: 1 under a true model."""
+    noise, precision = at.variance[child], -at.onsager[child]
+    if at.x[child].ndim == 2:
+        noise, precision = (jnp.trace(x, axis1=-2, axis2=-1) for x in (noise, precision))
+    return divide(jnp.mean(noise), jnp.abs(jnp.mean(precision)))
 
 
 def training_metrics(
@@ -45,8 +56,10 @@ def training_metrics(
 
 
 def _aligned(at: At, estimate: Array, truth: Array, prior: Any) -> Array:
-    """`estimate` under the sign, rotation or exchange of columns that best matches the truth."""
+    """`estimate` under the sign, phase, rotation or exchange of columns that fits best."""
     overlaps = lax.stop_gradient(at.rows.gram(estimate, truth))
+    if jnp.iscomplexobj(estimate):
+        return estimate * jnp.exp(1j * jnp.angle(overlaps))
     if estimate.ndim == 1:
         return jnp.where(overlaps < 0, -estimate, estimate)
     is_gaussian = isinstance(getattr(prior, "prior", None), priors.Gaussian)

@@ -12,6 +12,7 @@ from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.ensembles import Clusters, Independent, covariance_side
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.matrix import Dense, measure
@@ -122,6 +123,7 @@ class GaussianMixture(AbstractModel):
         options.setdefault("weights", counts / len(values))
         return cls(means, covariances, alpha, **options)
 
+    @keeping_precision
     def observe(self, samples: ArrayLike, labels: ArrayLike) -> Problem:
         """Pair the model with `samples`, [n, d], and their clusters, numbered from 0."""
         matrix, mean_square = measure("The samples", samples)

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision
+from gamp_jax.engine.design import Design
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
@@ -18,7 +20,8 @@ from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.glm import OUTPUT, SIGNAL
-from gamp_jax.models.observing import known_truth, observations, observed_link
+from gamp_jax.models.metrics import score_surprise
+from gamp_jax.models.observing import known_truth, observations, observed_link, worst
 from gamp_jax.models.vertices import Hidden, Output, Source
 from gamp_jax.ranges import Ratio
 
@@ -42,8 +45,8 @@ class Multilayer(AbstractModel):
     def __init__(self, prior: AbstractPrior, layers: Sequence[Sequence[Any]]) -> None:
         checks.instance("prior", prior, AbstractPrior, "a prior")
         checks.count("The number of layers", len(layers))
-        if prior.columns is not None:
-            raise ValueError("A multilayer model takes a prior of numbers, not of rows.")
+        if prior.columns is not None or prior.takes_complex:
+            raise ValueError("A multilayer model takes a prior of real numbers, not of rows.")
         complete = []
         for number, layer in enumerate(layers, start=1):
             if not isinstance(layer, Sequence) or len(layer) not in (2, 3):
@@ -65,29 +68,32 @@ class Multilayer(AbstractModel):
     def is_bayes_optimal(self) -> bool:
         return True
 
+    @keeping_precision
     def observe(
         self, matrices: Sequence[ArrayLike], y: ArrayLike, truth: ArrayLike | None = None
     ) -> Problem:
         """Pair the model with its matrices, first layer first, and the last layer's output."""
-        links, rows = self.observe_layers(matrices, OUTPUT)
+        links, rows, design = self.observe_layers(matrices, OUTPUT)
         y = observations(self.channels[-1], y, list(links.values())[-1])
         checks.shape("y", y, (None,))
         truths = known_truth(SIGNAL, truth, (rows[SIGNAL].count,))
-        return Problem(self, links, Instance(rows, {OUTPUT: y}, truths))
+        return Problem(self, links, Instance(rows, {OUTPUT: y}, truths), design)
 
     def observe_layers(
         self, matrices: Sequence[ArrayLike], last: Vertex
-    ) -> tuple[dict[Edge, Link], dict[Vertex, Rows]]:
+    ) -> tuple[dict[Edge, Link], dict[Vertex, Rows], Design]:
         if len(matrices) != len(self.alphas):
             raise ValueError(f"Give {len(self.alphas)} matrices, one a layer, not {len(matrices)}.")
-        names, links, rows = self.names(last), {}, {}
+        names, links, rows, designs = self.names(last), {}, {}, []
         for index, (values, ensemble) in enumerate(zip(matrices, self.ensembles, strict=True)):
             name, (below, above) = f"The matrix of layer {index + 1}", names[index : index + 2]
-            link = links[below, above] = observed_link(name, values, ensemble)
+            link, design = observed_link(name, values, ensemble)
+            links[below, above] = link
+            designs.append(design)
             rows[above], size = Rows(link.matrix.shape[0]), link.matrix.shape[1]
             if rows.setdefault(below, Rows(size)).count != size:
                 raise ValueError(f"{name} must have {rows[below].count} columns, not {size}.")
-        return links, rows
+        return links, rows, worst(designs)
 
     def names(self, last: Vertex) -> list[Vertex]:
         return [SIGNAL, *(f"layer {number}" for number in range(1, len(self.alphas))), last]
@@ -118,6 +124,9 @@ class Multilayer(AbstractModel):
     ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
         layers = self._chain().layers(view)
         return layers[0], layers
+
+    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+        return score_surprise(view[self.names(OUTPUT)[-2]], OUTPUT)
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
         layers = self._chain().readouts(view)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.matrix import Dense, check_symmetric, measure
@@ -69,6 +70,8 @@ class Spiked(AbstractModel):
     ) -> None:
         checks.instance("prior", prior, AbstractPrior | Multilayer, "a prior or a Multilayer model")
         checks.instance("left", left, AbstractPrior | None, "a prior")
+        if any(getattr(law, "takes_complex", False) for law in (prior, left)):
+            raise TypeError("Only a GLM takes a complex prior.")
         rank = None if rank is None or checks.count("rank", rank) == 1 else rank
         rank = rank or getattr(prior, "columns", None) or getattr(left, "columns", None)
         if isinstance(prior, Multilayer):
@@ -95,6 +98,7 @@ class Spiked(AbstractModel):
     def is_bayes_optimal(self) -> bool:
         return True
 
+    @keeping_precision
     def observe(
         self, matrix: ArrayLike, truth: ArrayLike | None = None, *, layers: Sequence[ArrayLike] = ()
     ) -> Problem:
@@ -103,7 +107,7 @@ class Spiked(AbstractModel):
         links: dict[Edge, Link] = {}
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
         if isinstance(self.prior, Multilayer):
-            links, rows = self.prior.observe_layers(layers, SPIKE)
+            links, rows, _ = self.prior.observe_layers(layers, SPIKE)
         elif len(layers) > 0:
             raise ValueError("layers= are the matrices of a generative prior, and this is none.")
         size = rows[SPIKE].count

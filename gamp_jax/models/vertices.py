@@ -24,7 +24,7 @@ from gamp_jax.factors.base import (
 )
 from gamp_jax.factors.coupled import coupled_step
 from gamp_jax.factors.denoisers import AbstractDenoiser
-from gamp_jax.numerics import add_to_diagonal, contract, divide, root, times_rows
+from gamp_jax.numerics import add_to_diagonal, contract, divide, root, squared, times_rows
 
 _MOST_FACTORISED = 2048
 """With up to this many unknowns, a Cholesky factor is quicker than conjugate gradients."""
@@ -95,9 +95,14 @@ class Source(AbstractUnknown):
         else:
             gain = divide(1, precision)
             arguments = gain * field, gain * variance * gain
+        return self.denoised(*arguments, at.step - 1), None
+
+    def denoised(self, noisy: Array, variance: Array, step: Array) -> Array:
+        """The answer of a student that is a function, as estimate number `step`."""
+        student = self.student
         if isinstance(student, AbstractDenoiser):
-            student = student.at_step(at.step - 1)
-        return as_rule(student).function(*arguments), None
+            student = student.at_step(step)
+        return as_rule(student).function(noisy, variance)
 
 
 class Hidden(AbstractUnknown):
@@ -152,7 +157,7 @@ class Output(eqx.Module):
         elif isinstance(student, AbstractChannel):
             # A student with no prior starts from zero, and knows no variance yet.
             is_blind = (at.step == 0) & (variance == 0)
-            variance = jnp.where(is_blind, at.mean(jnp.nan_to_num(y) ** 2), variance)
+            variance = jnp.where(is_blind, at.mean(squared(jnp.nan_to_num(y))), variance)
         variance = student.usable_variance(mean, variance, at)
         if (side := self.covariances) is None:
             return student.score(y, mean, variance)
@@ -180,7 +185,7 @@ class Output(eqx.Module):
         The two agree at infinite size. At small size the model's V can shrink faster than the
         error, and the run blows up; but a run that ended on the residual would ignore the noise.
         """
-        squares = (at.data - at.x[self.parent]) ** 2
+        squares = squared(at.data - at.x[self.parent])
         residual = at.mean(squares)
         moving = jnp.minimum(divide(10 * at.change[self.parent], residual), 1)
         if self.blocks > 1:

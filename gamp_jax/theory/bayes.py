@@ -53,7 +53,7 @@ def has_scalar_blocks(network: Network) -> bool:
         for vertex, count in zip(edge, matrix.ensemble.blocks(), strict=True):
             if blocks.setdefault(vertex, count) != count:
                 return False
-    return not network.columns
+    return not (network.columns or network.is_complex)
 
 
 def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Array]:

@@ -90,6 +90,8 @@ def _potentials(model: AbstractModel, start: Start | None) -> tuple[Array, Array
         raise ValueError(
             "A free energy needs a Bayes-optimal model: one with no denoiser= or loss=."
         )
+    if network.is_complex:
+        raise ValueError("A free energy needs a real model.")
     if has_scalar_blocks(network):
         integrate = partial(_bayes_potentials, model, np.array(starts), captured(model))
         energies, informations = in_double_precision(integrate, working_dtype(model))

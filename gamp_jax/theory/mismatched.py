@@ -34,7 +34,8 @@ def is_one_scalar_edge(network: Network) -> bool:
         type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values()
     )
     rowwise = all(rule.rowwise for rule in network.rules.values())
-    return plain and rowwise and len(network.teacher) == 2 and not network.columns
+    is_scalar = not (network.columns or network.is_complex)
+    return plain and rowwise and len(network.teacher) == 2 and is_scalar
 
 
 class MismatchedMap(eqx.Module):

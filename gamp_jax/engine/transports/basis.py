@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gamp_jax.engine.vertex import Rows
-from gamp_jax.numerics import contract
+from gamp_jax.numerics import contract, squared
 
 
 class Basis(eqx.Module):
@@ -29,7 +29,10 @@ class Basis(eqx.Module):
         # removes most of it. Such a remainder is rounding error inside the span, and as a
         # direction it would wreck the basis. One below the rounding of `vector` says nothing.
         precision = jnp.finfo(vector.dtype)
-        least = jnp.sum(second**2 + (precision.eps * first) ** 2) + precision.tiny / precision.eps
+        least = (
+            jnp.sum(squared(second) + squared(precision.eps * first))
+            + precision.tiny / precision.eps
+        )
         dropped = power <= least
         scale = jnp.where(dropped, 0, lax.rsqrt(jnp.where(dropped, 1, power)))
         direction = scale * remainder

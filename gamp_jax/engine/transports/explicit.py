@@ -40,7 +40,7 @@ class Explicit(AbstractTransport):
             link = self.links[edge]
             return link.scale * link.matrix.times(message)
         link = self.links[reverse(edge)]
-        return link.scale * link.matrix.transpose_times(message)
+        return link.scale * link.matrix.adjoint_times(message)
 
     def send(self, memory: None, edge: Edge, message: Array, echo: Array) -> tuple[Array, None]:
         return self.multiply(edge, message) - echo, None
@@ -52,7 +52,9 @@ def draw_stored(network: Network, draws: Draws, size: float) -> tuple[Explicit, 
 
     def draw(edge: Edge, data: dict[Vertex, Any]) -> Array:
         matrix, shape = network.matrices[edge], (draws.counts[edge[1]], draws.counts[edge[0]])
-        values = matrix.ensemble.draw(keys[edge], shape, draws.dtype)
+        values = draws.paired(
+            matrix.ensemble.draw(keys[edge], (draws.parts * shape[0], shape[1]), draws.dtype)
+        )
         if edge == reverse(edge):
             upper = jnp.triu(values, 1)
             values = upper + upper.T + jnp.diag(2**0.5 * jnp.diag(values))

@@ -55,7 +55,7 @@ class AbstractGaussian(AbstractTransport):
             def respond(basis: Basis, noise: Array, truth: Array) -> tuple[Array, Basis]:
                 return sample_responses(basis, noise, truth, rows)
 
-            basis = empty_basis(width, rows, structure, draws.dtype)
+            basis = empty_basis(width, rows, structure, noise[edge].dtype)
             response, bases[edge] = by_term(respond, structure, (basis,), (noise[edge],), truth)
             return jnp.sqrt(gains[edge]) * response
 
@@ -73,7 +73,7 @@ class AbstractGaussian(AbstractTransport):
                 rows = instance.rows[edge[0]]
                 noise[edge], bases[edge] = (
                     more,
-                    empty_basis(slots, rows, structures.get(edge), draws.dtype),
+                    empty_basis(slots, rows, structures.get(edge), more.dtype),
                 )
         return cls(gains, structures, noise, spikes, instance, taught).prepare(
             network, bases, draws
@@ -101,7 +101,7 @@ class AbstractGaussian(AbstractTransport):
 
 
 def draw_noise(draws: Draws, vertex: Vertex, slots: int, copies: int) -> Array:
-    return as_copies(draws.normals(vertex, slots * copies), copies)
+    return as_copies(draws.noise(vertex, slots * copies), copies)
 
 
 def as_copies(normals: Array, copies: int) -> Array:

@@ -53,7 +53,9 @@ class Lazy(AbstractGaussian):
             opposite, taught = noise[self._opposite(wire)], dict(self.taught).get(wire, 0)
             shape = (*basis.directions.shape[:-1], opposite.shape[-2])
             zeros, known = jnp.zeros(shape, opposite.dtype), basis.first(taught).directions
-            overlaps = jnp.einsum("...ir,...jr->...ij", known, opposite, precision="highest")
+            overlaps = jnp.einsum(
+                "...ir,...jr->...ij", known, jnp.conj(opposite), precision="highest"
+            )
             overlaps = zeros.at[..., :taught, :].set(overlaps / opposite.shape[-1])
             memory[wire] = Revealed(basis, overlaps, zeros)
         return replace(self, noise=noise), memory
@@ -112,7 +114,7 @@ def _query(
     basis, coordinates, direction = known.basis.absorb(vector, source)
     overlap = source.project(opposite_noise, direction)
     correction = (source.count / target.count) ** 0.5 * overlap
-    correction -= jnp.sum(jnp.where(slot[None, :], other.overlaps, 0), axis=1)
+    correction -= jnp.conj(jnp.sum(jnp.where(slot[None, :], other.overlaps, 0), axis=1))
     is_earlier = jnp.arange(len(overlap), dtype=jnp.int32) < other.basis.filled
     correction = jnp.where(is_earlier, correction, 0)
     if opposite is None:  # A symmetric matrix has twice the variance on its diagonal.

@@ -94,13 +94,13 @@ class MarginalLimit(AbstractLimit):
         for vertex in network.vertices:
             arriving = [edge for edge in network.edges if edge[1] == vertex]
             counts = [network.width(edge) * network.noise_copies(edge) for edge in arriving]
-            normals = draws.normals(vertex, sum(counts))
+            normals = draws.normals(vertex, draws.parts * sum(counts))
             if network.is_rowwise(vertex) and vertex not in network.replicated:
-                variance = 1 + 1 / sum(counts)  # Keeps the spread of the weights bounded.
+                variance = 1 + 1 / len(normals)  # Keeps the spread of the weights bounded.
                 weights = jnp.exp((1 - variance) / 2 * jnp.sum(normals**2, axis=0))
                 rows[vertex] = Rows(draws.counts[vertex]).reweighted(weights)
                 normals = variance**0.5 * normals
-            parts = jnp.split(normals, list(accumulate(counts[:-1])))
+            parts = jnp.split(draws.paired(normals), list(accumulate(counts[:-1])))
             for edge, part in zip(arriving, parts, strict=True):
                 noise[edge] = as_copies(part, network.noise_copies(edge))
         return noise, rows

@@ -1,0 +1,66 @@
+"""Whether a user's matrix looks like one of independent entries, from a sample of its rows.
+
+For such a matrix, two rows have an inner product of about 1/√d of their norms. A mean, correlated,
+repeated, uneven or empty columns, and any ill-conditioning, all make it larger.
+"""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from gamp_jax import checks
+from gamp_jax.compiling import is_transforming
+from gamp_jax.engine.matrix import AbstractMatrix
+from gamp_jax.engine.operators import AbstractFast
+
+Design = Literal[
+    "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent"
+]
+
+DOUBTS: dict[Design, str] = {
+    "transform": "the matrix is a transform with no random signs",
+    "small": "the matrix has fewer than 20 rows or columns",
+    "uneven": "the rows of the matrix differ in size",
+    "dependent": "the columns of the matrix are correlated, uncentred or of uneven size",
+}
+"""Why the theory of AMP does not hold for a design."""
+
+_LEAST_SIDE, _SAMPLED_ROWS, _MOST_SAMPLED_ENTRIES = 20, 128, 2**23
+
+
+def design_of(matrix: Any) -> Design:
+    """`matrix` is an array, a SciPy matrix that can be indexed, or an operator."""
+    if isinstance(matrix, AbstractFast):
+        return "scrambled" if getattr(matrix, "is_scrambled", False) else "transform"
+    (rows, columns), pair = matrix.shape, 2
+    if min(rows, columns) < _LEAST_SIDE:
+        return "small"
+    count = min(rows, _SAMPLED_ROWS, max(_MOST_SAMPLED_ENTRIES // columns, 16))
+    # In pairs of neighbours, so that rows which follow each other in time show it.
+    starts = np.random.default_rng(0).choice(rows // pair, count // pair, replace=False)
+    if checks.is_traced(matrix) or (
+        is_transforming() and isinstance(matrix, AbstractMatrix | jax.Array)
+    ):
+        return "unchecked"
+    sample = matrix[(pair * starts[:, None] + np.arange(pair)).ravel()]
+    sample = sample.toarray() if hasattr(sample, "toarray") else np.asarray(sample)
+    if not sample.any():
+        return "dependent"
+    sample = sample / np.abs(sample).max()
+    squares, gram = np.abs(sample) ** 2, np.abs(sample @ sample.conj().T) ** 2
+    norms, count = squares.sum(axis=1), len(sample)
+    scales = np.outer(norms, norms)[np.triu_indices(count, 1)]
+    products = gram[np.triu_indices(count, 1)][scales > 0] / scales[scales > 0] * columns
+    # Heavy tails and sparsity spread the norms, as far as the entries' fourth moment says.
+    excess = np.mean(squares**2) / np.mean(squares) ** 2 - 1
+
+    def is_uneven(norms: np.ndarray, terms: int) -> bool:
+        return norms.var() / norms.mean() ** 2 > 0.02 + 2.5 * excess / terms
+
+    if len(products) < 2:
+        return "uneven"
+    allowed = 0.04 + 4 * min(products.std() / len(products) ** 0.5, 0.1)
+    if abs(products.mean() - 1) > allowed or is_uneven(squares.sum(axis=0), count):
+        return "dependent"
+    return "uneven" if is_uneven(norms, columns) else "independent"

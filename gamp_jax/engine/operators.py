@@ -1,0 +1,329 @@
+"""Matrices that are not stored densely: sparse ones, pairs of functions and fast transforms."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.fft import dctn, idctn
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.engine.matrix import AbstractMatrix
+from gamp_jax.functions import as_pytree
+from gamp_jax.numerics import contract, squared
+
+_PROBES = 16
+
+
+class Sparse(AbstractMatrix):
+    entries: Array
+    row_of: Array
+    column_of: Array
+    size: tuple[int, int] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, name: str, matrix: Any) -> "Sparse":
+        """From any of SciPy's sparse formats."""
+        checks.shape(name, jax.ShapeDtypeStruct(matrix.shape, float), (None, None))
+        matrix = matrix.tocoo(copy=True)
+        matrix.sum_duplicates()
+        entries = np.asarray(checks.numeric_array(name, matrix.data))
+        for index in np.flatnonzero(~np.isfinite(entries))[:1]:
+            where = f"{name}[{matrix.row[index]}, {matrix.col[index]}]"
+            raise ValueError(f"{name} must be finite, but {where} is {entries[index]}.")
+        rows, columns = (jnp.asarray(index, jnp.int32) for index in (matrix.row, matrix.col))
+        return cls(jnp.asarray(entries), rows, columns, matrix.shape)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    def times(self, x: Array) -> Array:
+        return self._sum(x[self.column_of], self.row_of, self.size[0])
+
+    def transpose_times(self, x: Array) -> Array:
+        return self._sum(x[self.row_of], self.column_of, self.size[1])
+
+    def column_squares(self) -> Array:
+        return jax.ops.segment_sum(squared(self.entries), self.column_of, self.size[1])
+
+    def sum_of_squares(self) -> Array:
+        return jnp.sum(squared(self.entries))
+
+    def to_array(self) -> Array:
+        zeros = jnp.zeros(self.size, self.entries.dtype)
+        return zeros.at[self.row_of, self.column_of].set(self.entries)
+
+    def _sum(self, x: Array, segments: Array, count: int) -> Array:
+        return jax.ops.segment_sum(
+            (x.T * lax.broadcast_to_rank(self.entries, x.ndim)).T, segments, count
+        )
+
+
+class AbstractOperator(AbstractMatrix):
+    """Known by its action on one vector. It takes its precision from the data."""
+
+    @abc.abstractmethod
+    def forward(self, x: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def adjoint(self, y: Array) -> Array:
+        """The conjugate transpose."""
+
+    def times(self, x: Array) -> Array:
+        return _by_column(self.forward, x)
+
+    def transpose_times(self, x: Array) -> Array:
+        return jnp.conj(_by_column(self.adjoint, jnp.conj(x)))
+
+    def __matmul__(self, x: ArrayLike) -> Array:
+        """The product with a flat vector, or with a matrix of such columns."""
+        x = jnp.asarray(checks.numeric_array("x", x))
+        checks.shape("x", x, (self.shape[1], *x.shape[1:2]))
+        return self.times(x)
+
+
+class Functions(AbstractOperator):
+    """The n×d matrix for which `forward(x)` is A x.
+
+    Args:
+        adjoint: gives Aᴴ y. If `forward` is written in JAX it may be left out. Functions that JAX
+            cannot trace, such as NumPy's, are called on the host, and have no gradients.
+        dtype: of the vectors; complex if the matrix is.
+    """
+
+    functions: tuple[Any, Any]
+    unit: Array
+    size: tuple[int, int] = eqx.field(static=True)
+    on_host: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        forward: Callable[[Any], Any],
+        adjoint: Callable[[Any], Any] | None = None,
+        *,
+        shape: tuple[int, int],
+        dtype: Any = np.float32,
+    ) -> None:
+        checks.instance("forward", forward, Callable, "a function")
+        checks.instance("adjoint", adjoint, Callable | None, "a function")
+        self.size = checks.count("The rows", shape[0]), checks.count("The columns", shape[1])
+        self.functions, self.unit = (as_pytree(forward), as_pytree(adjoint)), np.ones((), dtype)  # pyright: ignore[reportAttributeAccessIssue]
+        vectors = [np.ones(count, dtype) for count in self.size[::-1]]
+        pairs = [(f, x) for f, x in zip((forward, adjoint), vectors, strict=True) if f]
+        for (function, x), length in zip(pairs, self.size, strict=False):
+            image = function(x)
+            checks.shape(f"For a {shape[0]}×{shape[1]} operator, an image", image, (length,))
+            if np.iscomplexobj(image) and not np.iscomplexobj(x):
+                raise TypeError("The operator gives complex values, so its dtype must be complex.")
+        self.on_host = not all(_is_traceable(*pair) for pair in pairs)
+        if self.on_host and adjoint is None:
+            raise TypeError("JAX cannot trace forward, so the operator also needs its adjoint.")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    def forward(self, x: Array) -> Array:
+        return self._call(self.functions[0], x, self.size[0])
+
+    def adjoint(self, y: Array) -> Array:
+        if self.functions[1] is not None:
+            return self._call(self.functions[1], y, self.size[1])
+        transpose = jax.linear_transpose(self.forward, jnp.zeros(self.size[1], y.dtype))
+        return jnp.conj(transpose(jnp.conj(y))[0])
+
+    def column_squares(self) -> Array:
+        """Estimated for all columns together."""
+        signs = np.random.default_rng(0).choice(np.int8([-1, 1]), (_PROBES, self.size[0]))
+        powers = lax.map(lambda y: jnp.mean(squared(self.adjoint(y.astype(self.dtype)))), signs)
+        return jnp.full(self.size[1], powers.mean())
+
+    @property
+    def dtype(self) -> Any:
+        return self.unit.dtype
+
+    def _call(self, function: Any, x: Array, length: int) -> Array:
+        given = x.astype(self.dtype)
+        if not self.on_host:
+            return jnp.asarray(function(given), x.dtype)
+
+        # As bytes, since a callback's thread would round float64 outside JAX's 64-bit mode.
+        def on_bytes(raw: Any) -> np.ndarray:
+            image = function(np.array(raw).view(given.dtype))
+            return np.ascontiguousarray(image, given.dtype).view(np.uint8)
+
+        result = jax.ShapeDtypeStruct((length * given.dtype.itemsize,), np.uint8)
+        raw = jax.pure_callback(on_bytes, result, given.view(np.uint8), vmap_method="sequential")
+        return raw.view(given.dtype).astype(x.dtype)
+
+
+class AbstractFast(AbstractOperator):
+    """A Aᴴ is diagonal in a basis that is quick to reach, so VAMP needs no factorisation."""
+
+    @abc.abstractmethod
+    def eigenvalues(self) -> Array:
+        """Of A Aᴴ, flat."""
+
+    @abc.abstractmethod
+    def filtered(self, gains: Array, y: Array) -> Array:
+        """`y`, with its part along each eigenvector multiplied by a gain."""
+
+    def column_squares(self) -> Array:
+        return jnp.full(self.shape[1], self.eigenvalues().sum() / self.shape[1])
+
+
+class AbstractSubsampled(AbstractFast):
+    signs: Array
+    kept: Array
+    is_scrambled: bool = eqx.field(static=True)
+
+    def __init__(
+        self, shape: int | Sequence[int], rows: int | ArrayLike, key: Array | None = None
+    ) -> None:
+        """Some rows of an orthonormal transform of an array of this `shape`, flattened.
+
+        Args:
+            rows: how many to draw at random, or their indices, or a mask of the array's shape.
+            key: draws the rows, and flips the sign of each entry of the signal at random first.
+                That makes the transform act like a random matrix on any signal.
+        """
+        sides = _sides(shape)
+        size, self.is_scrambled = math.prod(sides), key is not None
+        rng = key is not None and np.random.default_rng(
+            np.asarray(jax.random.key_data(checks.key(key)))
+        )
+        if np.ndim(rows) == 0:
+            checks.require(
+                "rows", checks.count("rows", rows), lambda n: n <= size, f"at most {size}"
+            )
+            if not rng:
+                raise TypeError("To draw rows at random, give key=.")
+            rows = np.sort(rng.choice(size, int(np.asarray(rows)), replace=False))
+        elif np.asarray(rows).dtype == bool:
+            checks.shape("The mask of rows", np.asarray(rows), sides)
+            rows = np.flatnonzero(rows)
+        kept = np.asarray(checks.vector("rows", rows))
+        checks.count("The number of rows", len(kept))
+        wanted = f"whole numbers from 0 to {size - 1}"
+        checks.require("rows", kept, lambda i: (i >= 0) & (i < size) & (i % 1 == 0), wanted)
+        if len(np.unique(kept)) < len(kept):
+            raise ValueError("rows must not repeat an index.")
+        signs = rng.choice([-1.0, 1.0], sides) if rng else np.ones(sides)
+        self.signs, self.kept = checks.finite("signs", signs), jnp.asarray(kept, jnp.int32)
+
+    @abc.abstractmethod
+    def transform(self, x: Array, inverse: bool) -> Array: ...
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.kept), self.signs.size
+
+    def forward(self, x: Array) -> Array:
+        return self.transform(self._flipped(x), False).ravel()[self.kept]
+
+    def adjoint(self, y: Array) -> Array:
+        whole = jnp.zeros(self.signs.size, y.dtype).at[self.kept].set(y, unique_indices=True)
+        return self._flipped(self.transform(whole.reshape(self.signs.shape), True)).ravel()
+
+    def eigenvalues(self) -> Array:
+        return jnp.ones_like(self.signs, shape=len(self.kept))
+
+    def filtered(self, gains: Array, y: Array) -> Array:
+        return gains[0] * y
+
+    def _flipped(self, x: Array) -> Array:
+        return x.reshape(self.signs.shape) * jnp.asarray(self.signs, x.dtype)
+
+
+class DCT(AbstractSubsampled):
+    """Rows of the orthonormal cosine transform (type II) along every axis."""
+
+    def transform(self, x: Array, inverse: bool) -> Array:
+        if jnp.iscomplexobj(x):
+            return lax.complex(self.transform(x.real, inverse), self.transform(x.imag, inverse))
+        return (idctn if inverse else dctn)(x, norm="ortho")
+
+
+class FFT(AbstractSubsampled):
+    """Rows of the unitary Fourier transform along every axis. The problem is then complex."""
+
+    @property
+    def dtype(self) -> Any:
+        return np.result_type(self.signs.dtype, np.complex64)
+
+    def transform(self, x: Array, inverse: bool) -> Array:
+        return (jnp.fft.ifftn if inverse else jnp.fft.fftn)(x, norm="ortho")
+
+
+class Hadamard(AbstractSubsampled):
+    """Rows of Sylvester's orthonormal Hadamard matrix. The size must be a power of two."""
+
+    def __check_init__(self) -> None:
+        checks.require("The size", self.signs.size, lambda n: n & (n - 1) == 0, "a power of two")
+
+    def transform(self, x: Array, inverse: bool) -> Array:
+        # The matrix is a Kronecker product, applied up to 64 rows at a time.
+        flat, left = x.ravel(), x.size
+        while left > 1:
+            index = np.arange(min(left, 64))
+            factor = (-1.0) ** np.bitwise_count(index[:, None] & index) / len(index) ** 0.5
+            flat = contract(flat.reshape(len(index), -1).T, jnp.asarray(factor, x.dtype)).ravel()
+            left //= len(index)
+        return flat.reshape(x.shape)
+
+
+class Convolution(AbstractFast):
+    """Circular convolution of an array of this `shape` with `kernel`, about its middle entry."""
+
+    kernel: Array
+    """Padded to the array's shape, with its middle at index 0."""
+
+    def __init__(self, kernel: ArrayLike, shape: int | Sequence[int]) -> None:
+        values, sides = checks.finite("kernel", kernel, allow_complex=True), _sides(shape)
+        if values.ndim != len(sides) or np.any(np.array(values.shape) > sides):
+            raise ValueError(f"A kernel of shape {values.shape} does not fit in shape {sides}.")
+        xp: Any = jnp if checks.is_traced(values) else np
+        padded = xp.pad(values, [(0, n - k) for n, k in zip(sides, values.shape, strict=True)])
+        self.kernel = xp.roll(padded, [-(k // 2) for k in values.shape], tuple(range(len(sides))))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.kernel.size, self.kernel.size
+
+    def forward(self, x: Array) -> Array:
+        return self.filtered(jnp.fft.fftn(self.kernel), x)
+
+    def adjoint(self, y: Array) -> Array:
+        return self.filtered(jnp.conj(jnp.fft.fftn(self.kernel)), y)
+
+    def eigenvalues(self) -> Array:
+        return squared(jnp.fft.fftn(self.kernel)).ravel()
+
+    def filtered(self, gains: Array, y: Array) -> Array:
+        spectrum = jnp.fft.fftn(y.reshape(self.kernel.shape))
+        image = jnp.fft.ifftn(gains.reshape(spectrum.shape).astype(spectrum.dtype) * spectrum)
+        is_complex = jnp.iscomplexobj(y) or jnp.iscomplexobj(self.kernel)
+        return (image if is_complex else image.real).ravel()
+
+
+def _sides(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(checks.count("shape", side) for side in np.atleast_1d(shape).tolist())
+
+
+def _by_column(function: Callable[[Array], Array], x: Array) -> Array:
+    return function(x) if x.ndim == 1 else jax.vmap(function, 1, 1)(x)
+
+
+def _is_traceable(function: Callable[[Any], Any], x: np.ndarray) -> bool:
+    try:
+        jax.eval_shape(lambda x: function(x), x)
+    except (TypeError, ValueError, AttributeError, IndexError):
+        return False
+    return True

@@ -1,0 +1,178 @@
+"""Priors and a channel for complex signals.
+
+The tilt is exp(2 Re(B x̄) − a |x|²), and a variance is that of both parts together.
+"""
+
+import abc
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import i0e, i1e
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.factors.base import AbstractChannel, AbstractPrior
+from gamp_jax.factors.discrete import choose, log_total, normalise, pick
+from gamp_jax.factors.mixture import Component, average, tilt
+from gamp_jax.factors.priors import Discrete
+from gamp_jax.numerics import cast, root, squared, working_dtype
+from gamp_jax.ranges import Fraction, Positive
+
+
+class AbstractComplexPrior(AbstractPrior):
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
+
+class AbstractCircular(AbstractComplexPrior):
+    """A mixture of centred circular Gaussians."""
+
+    @abc.abstractmethod
+    def components(self) -> list[Component]: ...
+
+    @property
+    def normals(self) -> int:
+        return 3
+
+    def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
+        # Each part has half the variance and twice the tilt, so the log-evidence is twice that of
+        # a real component under the field |B|.
+        parts = self.components()
+        halves = [tilt(parts, 2**0.5 * part, precision) for part in (field.real, field.imag)]
+        logs = [real.log + imaginary.log for real, imaginary in zip(*halves, strict=True)]
+        shares = normalise([c.weight for c in parts], logs)
+        gains = [c.variance * t.shrink for c, t in zip(parts, halves[0], strict=True)]
+        gain = average(shares, gains)
+        spreads = [each + (each - gain) ** 2 * squared(field) for each in gains]
+        return gain * field, average(shares, spreads)
+
+    def log_density(self, observed: Array, noise: Array) -> Array:
+        totals = [c.variance + noise for c in self.components()]
+        logs = [-squared(observed) / total - jnp.log(jnp.pi * total) for total in totals]
+        return log_total([c.weight for c in self.components()], logs)
+
+    def draw(self, normals: Array, weighted: bool) -> tuple[Array, Array | None]:
+        probabilities, _, variances = zip(*self.components(), strict=True)
+        index, weights = choose(normals[2], probabilities, weighted)
+        deviation = pick(index, [root(v / 2) for v in variances], normals[0])
+        return lax.complex(deviation * normals[0], deviation * normals[1]), weights
+
+
+class ComplexGaussian(AbstractCircular):
+    """Circular, with E|x|² = `variance`."""
+
+    variance: Positive
+
+    def __init__(self, variance: ArrayLike = 1.0) -> None:
+        self.variance = checks.positive("variance", variance)
+
+    def components(self) -> list[Component]:
+        return [Component(1.0, 0.0, self.variance)]
+
+
+class ComplexGaussBernoulli(AbstractCircular):
+    """`ComplexGaussian(variance)` with probability `rho`, and otherwise 0."""
+
+    rho: Fraction
+    variance: Positive
+
+    def __init__(self, rho: ArrayLike, variance: ArrayLike = 1.0) -> None:
+        self.rho = checks.fraction("rho", rho)
+        self.variance = checks.positive("variance", variance)
+
+    def components(self) -> list[Component]:
+        return [Component(1 - self.rho, 0.0, 0.0), Component(self.rho, 0.0, self.variance)]
+
+
+class QAM(AbstractComplexPrior):
+    """A square constellation of `order` equally likely points, with mean `energy`. 4 is QPSK."""
+
+    energy: Positive
+    order: int = eqx.field(static=True)
+
+    def __init__(self, order: int = 4, energy: ArrayLike = 1.0) -> None:
+        if checks.count("order", order) not in (4, 16, 64, 256, 1024):
+            raise ValueError(f"order must be 4, 16, 64, 256 or 1024, not {order}.")
+        self.order, self.energy = order, checks.positive("energy", energy)
+
+    @property
+    def normals(self) -> int:
+        return 4
+
+    def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
+        real, imaginary = (
+            self._axis().posterior(2 * part, 2 * precision) for part in (field.real, field.imag)
+        )
+        return lax.complex(real[0], imaginary[0]), real[1] + imaginary[1]
+
+    def log_density(self, observed: Array, noise: Array) -> Array:
+        axis = self._axis()
+        return axis.log_density(observed.real, noise / 2) + axis.log_density(
+            observed.imag, noise / 2
+        )
+
+    def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
+        real, imaginary = (self._axis().draw(pair, False)[0] for pair in (normals[:2], normals[2:]))
+        return lax.complex(real, imaginary), None
+
+    def _axis(self) -> Discrete:
+        side = math.isqrt(self.order)
+        levels = np.arange(1 - side, side, 2) * (1.5 / (self.order - 1)) ** 0.5
+        axis = cast(Discrete(levels), working_dtype(self))
+        return eqx.tree_at(lambda a: a.values, axis, axis.values * jnp.sqrt(self.energy))
+
+
+class Modulus(AbstractChannel):
+    """y = |z + noise|, for complex z and circular noise of this `variance`: phase retrieval."""
+
+    variance: Positive
+
+    def __init__(self, variance: ArrayLike = 0.0) -> None:
+        self.variance = checks.non_negative("variance", variance)
+
+    @property
+    def takes_complex(self) -> bool:
+        return True
+
+    @property
+    def may_be_even(self) -> bool:
+        return True
+
+    def encode(self, y: ArrayLike) -> Array:
+        y = checks.finite("y", y)
+        checks.require("y", y, lambda y: y >= 0, "zero or positive, as moduli are")
+        return y
+
+    def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
+        return root(squared(z + root(self.variance) * normals[0])), None
+
+    def score(self, y: Array, mean: Array, variance: Array) -> Array:
+        total = variance + self.variance
+        # The phase is von Mises, of concentration 2 y |ω|/total and mean resultant I₁/I₀.
+        size = root(squared(mean))
+        concentration = 2 * (y / total) * size
+        is_near, is_far = concentration < 1e-2, concentration > 30
+        middle = jnp.where(is_near | is_far, 1, concentration)
+        size = jnp.where(is_near, 1, size)
+        small = 1 / jnp.where(is_far, concentration, 30)
+        series = 1 / 2 + small * (1 / 8 + small * (1 / 8 + small * (25 / 128 + small * 13 / 32)))
+        # So that no large terms cancel: (y − |ω|)/total, less what the doubt in phase takes.
+        far = (y - size) / total - series / (2 * size)
+        radial = jnp.where(is_far, far, (y * i1e(middle) / i0e(middle) - size) / total)
+        near = jnp.where(is_near, concentration, 0)
+        return jnp.where(
+            is_near,
+            (y * (y / total) * (1 - near**2 / 8) - 1) / total * mean,
+            radial * (mean / size),
+        )
+
+    def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
+        total, size = variance + self.variance, root(squared(mean))
+        return jnp.log(2 * y / total * i0e(2 * y * size / total)) - (y - size) ** 2 / total
+
+    def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
+        raise TypeError("Complex models are sampled, and have no quadrature.")

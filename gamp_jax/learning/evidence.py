@@ -1,0 +1,151 @@
+"""`learn` and `recover`: a prior and a noise level from the data alone, by EM.
+
+The expectation step is a few steps of the solver. It leaves each factor with a cavity, under which
+the factor's rows are independent observations. The maximisation step is one Fisher scoring step on
+their likelihood, which has the fixed points of the textbook update and needs no formula of its own
+for each prior or channel.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike
+from scipy.special import ndtr
+from tqdm.auto import tqdm
+
+from gamp_jax import checks
+from gamp_jax.compiling import compiled
+from gamp_jax.factors import channels, priors
+from gamp_jax.factors.base import AbstractChannel, AbstractPrior
+from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
+from gamp_jax.factors.losses import Square
+from gamp_jax.factors.penalties import L2
+from gamp_jax.learning.parameters import Parameters, Where, like
+from gamp_jax.models.base import Cavity, Problem
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.numerics import add_to_diagonal, cast, contract, divide
+from gamp_jax.results import Solution
+from gamp_jax.solvers.ladder import solve
+
+_STEPS = 4
+_LONGEST = 0.5
+"""The most that a free coordinate, such as a variance's logarithm, moves in one iteration."""
+_CAUTION = 0.01
+"""Fisher information for each row that resists a move. Early cavities are only roughly right."""
+_SETTLED = 2e-3
+"""The gain in log-likelihood, in nats over all rows, below which parameters stand still."""
+
+
+class Learned(eqx.Module):
+    model: GLM
+    solution: Solution
+    """With that model."""
+    history: np.ndarray
+    """The log-likelihood that each iteration gained, in nats."""
+
+    @property
+    def estimate(self) -> Array:
+        return self.solution.estimate
+
+
+def learn(
+    problem: Problem,
+    where: Where | None = None,
+    *,
+    iterations: int = 200,
+    throw: bool = True,
+    progress: bool | None = None,
+) -> Learned:
+    """Fit the parameters of a GLM's prior and channel to its data, and solve it.
+
+    Args:
+        where: picks the parts to learn, such as `lambda m: m.prior.rho`. By default all of both.
+        iterations: the most to take.
+        throw: as in `solve`, for the final solution.
+        progress: whether to show a bar. By default, on a terminal or in a notebook.
+    """
+    checks.instance("problem", problem, Problem, "from model.observe(...)")
+    model: Any = problem.model
+    if not (isinstance(model, GLM) and isinstance(model.input, AbstractPrior)) or model.width:
+        raise TypeError("learn needs a GLM with a prior and one column. For a penalty use tune.")
+    checks.instance("The output side", model.output, AbstractChannel, "a channel, not a loss")
+    parameters = Parameters(model, where or (lambda m: (m.input, m.output)))
+    solution, gains = None, []
+    quiet = None if progress is None else not progress
+    for _ in tqdm(
+        range(checks.count("iterations", iterations)), "Learning", disable=quiet, delay=1
+    ):
+        solution = solve(problem.with_model(model), start=solution, steps=_STEPS, throw=False)
+        if np.any(solution.diverged):
+            solution = None
+            break
+        with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+            parameters = eqx.tree_at(lambda p: p.model, parameters, model)
+            y, dtype = problem.instance.data[OUTPUT], problem.dtype
+            new, gain = jax.device_get(_maximise(parameters, solution.cavity, y, dtype))
+        if not np.isfinite(gain):
+            break
+        model, gains = jax.tree.map(like, model, new), [*gains, float(gain)]
+        if len(gains) > 3 and max(gains[-3:]) < _SETTLED:
+            break
+    final = solve(problem.with_model(model), start=solution, throw=throw)
+    return Learned(model, final, np.array(gains))
+
+
+def recover(matrix: Any, y: ArrayLike, *, components: int = 3, **options: Any) -> Learned:
+    """Recover a sparse signal from y = A x + noise, knowing neither its law nor the noise.
+
+    The prior is `SparseMixture` with this many components, or for complex data
+    `ComplexGaussBernoulli`. `options` are those of `learn`.
+    """
+    problem = GLM(denoiser=L2(0.0), loss=Square()).observe(matrix, y)
+    return learn(problem.with_model(first_guess(problem, components)), **options)
+
+
+def first_guess(problem: Problem, components: int) -> GLM:
+    """As many non-zeros as L1 minimisation could recover, at 20 dB (Vila and Schniter)."""
+    link, observed = problem.links[SIGNAL, OUTPUT], np.asarray(problem.y)
+    rows, size = link.matrix.shape
+    cuts = np.linspace(0.01, 6, 600)
+    tails = (1 + cuts**2) * ndtr(-cuts) - cuts * np.exp(-(cuts**2) / 2) / (2 * np.pi) ** 0.5
+    rho = np.clip(np.max((rows / size - 2 * tails) / (1 + cuts**2 - 2 * tails)), 1 / size, 0.5)
+    power, gain = np.mean(np.abs(observed) ** 2) or 1.0, float(link.variance) * size or 1.0
+    variance, channel = power / (gain * rho), channels.Gaussian(power / 100)
+    if getattr(problem.model, "is_complex", False):
+        return GLM(ComplexGaussBernoulli(min(rho, 0.5), variance), channel)
+    places = np.arange(checks.count("components", components)) - (components - 1) / 2
+    means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
+    weights = np.full(components, 1 / components)
+    return GLM(priors.SparseMixture(min(rho, 0.5), weights, means, variance - means.var()), channel)
+
+
+@compiled
+def _maximise(parameters: Parameters, cavity: Cavity, y: Array, dtype: Any) -> tuple[GLM, Array]:
+    """The model after one scoring step, and the log-likelihood that this should gain."""
+    parameters, cavity, y = cast((parameters, cavity, y), dtype)
+    start, unravel = ravel_pytree(parameters.start(dtype))
+
+    def evidence(flat: Array) -> Array:
+        model = parameters.at(unravel(flat))
+
+        def rows(cavity: Cavity, y: Array) -> Array:
+            # Empty columns and rows say nothing.
+            is_told = jnp.broadcast_to(cavity.precision > 0, cavity.field.shape)
+            noise = divide(1, jnp.where(is_told, cavity.precision, 1))
+            signal = jnp.where(is_told, model.input.log_density(cavity.field * noise, noise), 0)
+            output = model.output.log_evidence(y, cavity.mean, cavity.variance)
+            return jnp.concatenate([signal, jnp.where(cavity.mean == 0, 0, output)])
+
+        return (rows if y.ndim == 1 else jax.vmap(rows))(cavity, y).ravel()
+
+    scores = jax.jacfwd(evidence)(start)
+    gradient, used = scores.sum(axis=0), jnp.sum(scores != 0, axis=0, dtype=dtype)
+    information = add_to_diagonal(contract(scores.T, scores), 1) + jnp.diag(_CAUTION * used)
+    step = jnp.linalg.solve(information, gradient)
+    gain = jnp.sum(step * gradient) / 2
+    step *= jnp.minimum(1, divide(_LONGEST, jnp.abs(step).max()))
+    return parameters.at(unravel(start + step)), gain

@@ -1,0 +1,97 @@
+"""Logistic regression, for two classes or more."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+from sklearn.base import ClassifierMixin, clone
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from gamp_jax import checks, losses
+from gamp_jax.results import Solution
+from gamp_jax.sklearn.base import AbstractEstimator, Design, checked_weights
+from gamp_jax.sklearn.regression import mixed
+
+
+class LogisticRegression(ClassifierMixin, AbstractEstimator):
+    """Minimises `C` Σ cross-entropy + `l1_ratio` ‖w‖₁ + (1 − `l1_ratio`) ‖w‖²/2.
+
+    More than two classes are fitted together, as a multinomial. `C=np.inf` is no penalty. `Lasso`
+    explains `max_iter` and `tol`.
+    """
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+    ) -> None:
+        self.C, self.l1_ratio, self.fit_intercept = C, l1_ratio, fit_intercept
+        self.class_weight, self.max_iter, self.tol = class_weight, max_iter, tol
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        ((self.coef_, self.intercept_, solution),) = self._fits(X, y, sample_weight, [self.C])
+        self.n_iter_, self.dual_gap_ = np.array([solution.steps]), np.asarray(solution.gap)[()]
+        self.method_ = solution.method
+        return self
+
+    def path(
+        self, X: Any, y: Any, Cs: int | Sequence[float] = 10, sample_weight: Any = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rising values of C, and along a last axis the coefficients and intercepts at each.
+
+        A whole number of `Cs` spans 1e-4 to 1e4.
+        """
+        given = np.geomspace(1e-4, 1e4, checks.count("Cs", Cs)) if np.ndim(Cs) == 0 else Cs
+        rising = np.sort(checks.vector("Cs", given))
+        fits = clone(self)._fits(X, y, sample_weight, rising)  # pyright: ignore[reportAttributeAccessIssue]
+        coefficients, intercepts, _ = zip(*fits, strict=True)
+        return rising, np.stack(coefficients, -1), np.stack(intercepts, -1)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return special.log_softmax(np.pad(scores, ((0, 0), (int(scores.shape[1] == 1), 0))), axis=1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _fits(
+        self, X: Any, y: Any, weights: Any, values: Any
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Solution]]:
+        X, y = self._validated(X, y)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if (count := len(self.classes_)) < 2:
+            raise ValueError(
+                f"Samples of at least 2 classes are needed, but there is one class: {y[0]}."
+            )
+        weights = checked_weights(weights, len(y))
+        shares = compute_class_weight(
+            self.class_weight, classes=self.classes_, y=y, sample_weight=weights
+        )
+        design = Design(X, weights * shares[labels], self.fit_intercept, is_linear=False)
+        labels = design.padded(labels)
+        targets, loss = np.eye(count)[labels], losses.CrossEntropy()
+        if count == 2:
+            targets, loss = 2.0 * labels - 1, losses.Logistic()
+        checks.require("C", checks.real_array("C", values), lambda c: c > 0, "positive")
+        strengths = [mixed(1 / value, self.l1_ratio) for value in values]
+        options = {"steps": self.max_iter, "tolerance": self.tol}
+        for solution in design.solutions(targets, loss, strengths, **options):
+            coefficients, intercept = design.coefficients(solution.estimate)
+            intercept = np.atleast_1d(intercept - (count > 2) * np.mean(intercept))
+            yield np.atleast_2d(coefficients), intercept, solution

@@ -1,0 +1,135 @@
+"""Penalised least squares."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin, clone
+
+from gamp_jax import checks, losses
+from gamp_jax.sklearn.base import AbstractEstimator, Design, mean_square
+
+
+class AbstractRegressor(RegressorMixin, AbstractEstimator):
+    def predict(self, X: Any) -> np.ndarray:
+        return self._scores(X)
+
+
+class AbstractLeastSquares(AbstractRegressor, abc.ABC):
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        max_iter: int | None = None,
+        tol: float | None = None,
+    ) -> None:
+        self.alpha, self.fit_intercept, self.max_iter, self.tol = (
+            alpha,
+            fit_intercept,
+            max_iter,
+            tol,
+        )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    @abc.abstractmethod
+    def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:
+        """Of ‖w‖₁ and ‖w‖²/2, beside half the weighted sum of squares."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        design, targets, mean = self._prepared(X, y, sample_weight)
+        (solution,) = self._solutions(design, targets, [self.alpha])
+        self.coef_, self.intercept_ = design.coefficients(solution.estimate, mean)
+        self.n_iter_, self.dual_gap_ = int(np.max(solution.steps)), np.asarray(solution.gap)[()]
+        self.method_ = solution.method
+        return self
+
+    def path(
+        self, X: Any, y: Any, alphas: int | Sequence[float] = 50, sample_weight: Any = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The falling penalties, and along a last axis the coefficients and intercepts at each.
+
+        A whole number of `alphas` spans a factor of 1000, from where the fit starts to move.
+        """
+        design, targets, mean = clone(self)._prepared(X, y, sample_weight)  # pyright: ignore[reportAttributeAccessIssue]
+        if np.ndim(alphas) == 0:
+            l1, l2 = self.strengths(1.0, design.weights.sum())
+            top = (
+                largest_penalty(design, targets) / l1
+                if l1
+                else 10 * mean_square(design.matrix) * design.matrix.shape[0] / l2
+            )
+            alphas = (top or 1.0) * np.geomspace(1, 1e-3, checks.count("alphas", alphas))  # pyright: ignore[reportAssignmentType]
+        falling = np.sort(checks.vector("alphas", alphas))[::-1]
+        fits = [
+            design.coefficients(s.estimate, mean) for s in self._solutions(design, targets, falling)
+        ]
+        coefficients, intercepts = (np.stack(part, -1) for part in zip(*fits, strict=True))
+        return falling, coefficients, intercepts
+
+    def _prepared(self, X: Any, y: Any, weights: Any) -> tuple[Design, np.ndarray, Any]:
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        design = Design(X, weights, self.fit_intercept, is_linear=True)
+        return design, *design.targets(y)
+
+    def _solutions(self, design: Design, targets: np.ndarray, alphas: Any) -> Any:
+        total = design.weights.sum()
+        strengths = [self.strengths(float(checks.non_negative("alpha", a)), total) for a in alphas]
+        return design.solutions(
+            targets, losses.Square(), strengths, steps=self.max_iter, tolerance=self.tol
+        )
+
+
+class Lasso(AbstractLeastSquares):
+    """Minimises ‖y − X w − b‖²/(2n) + `alpha` ‖w‖₁.
+
+    `max_iter` and `tol` are `solve`'s `steps` and `tolerance`. Left at None, the solver goes on
+    until it has a certificate, whose relative gap is `dual_gap_`.
+    """
+
+    def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:
+        return alpha * total_weight, 0.0
+
+
+class Ridge(AbstractLeastSquares):
+    """Minimises ‖y − X w − b‖² + `alpha` ‖w‖². `Lasso` explains the other parameters."""
+
+    def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:
+        return 0.0, alpha
+
+
+class ElasticNet(AbstractLeastSquares):
+    """`Lasso`, with the penalty `alpha` (`l1_ratio` ‖w‖₁ + (1 − `l1_ratio`) ‖w‖²/2)."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        l1_ratio: float = 0.5,
+        fit_intercept: bool = True,
+        max_iter: int | None = None,
+        tol: float | None = None,
+    ) -> None:
+        super().__init__(alpha, fit_intercept=fit_intercept, max_iter=max_iter, tol=tol)
+        self.l1_ratio = l1_ratio
+
+    def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:
+        return mixed(alpha * total_weight, self.l1_ratio)
+
+
+def mixed(strength: float, l1_ratio: float) -> tuple[float, float]:
+    checks.number("l1_ratio", l1_ratio, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
+    return strength * l1_ratio, strength * (1 - l1_ratio)
+
+
+def largest_penalty(design: Design, targets: np.ndarray) -> float:
+    """The L1 strength above which all coefficients are 0."""
+    if design.level:
+        column = design.padded(np.sqrt(design.weights))
+        targets = targets - np.multiply.outer(column, column @ targets) / (column @ column)
+    return float(np.abs(design.matrix.T @ targets)[: design.features].max())

@@ -1,0 +1,100 @@
+"""Sparse regressors that need no penalty."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from gamp_jax import checks, losses
+from gamp_jax.learning.evidence import first_guess, learn
+from gamp_jax.sklearn.base import Design, checked_weights, reported
+from gamp_jax.sklearn.regression import AbstractRegressor, largest_penalty
+
+
+class AutoLasso(AbstractRegressor):
+    """A `Lasso` that picks its penalty `alpha_`, with no folds to fit.
+
+    Along a path of `alphas` penalties, down to `eps` of the largest, it minimises the mean squared
+    residual over (1 − non-zeros/n)². That is the noise level that AMP measures, and estimates the
+    error on a new sample, also for correlated features. A sample's weight counts as repeats of it.
+    """
+
+    def __init__(self, *, alphas: int = 50, eps: float = 1e-3, fit_intercept: bool = True) -> None:
+        self.alphas, self.eps, self.fit_intercept = alphas, eps, fit_intercept
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._validated(X, y, y_numeric=True)
+        design = Design(X, sample_weight, self.fit_intercept, is_linear=True)
+        (targets, mean), total = design.targets(y), design.weights.sum()
+        # Weights that are too small to be counts are only relative.
+        samples = max(total, np.count_nonzero(design.weights))
+        shares = np.geomspace(
+            1, float(checks.fraction("eps", self.eps)), checks.count("alphas", self.alphas)
+        )
+        strengths = (largest_penalty(design, targets) or 1.0) * shares
+        fits, risks = [], []
+        for solution in design.solutions(targets, losses.Square(), [(s, 0.0) for s in strengths]):
+            fits.append(design.coefficients(solution.estimate, mean))
+            # At the largest penalty a coefficient may be left with rounding error.
+            sizes = np.abs(fits[-1][0]) * (len(fits) > 1)
+            used = (np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept) / samples
+            residual = targets - design.matrix @ np.asarray(solution.estimate)
+            risks.append(residual @ residual / total / (1 - used) ** 2 if used < 1 else np.inf)
+            if used > 0.8:  # From here on the estimate of the risk is mostly noise.
+                risks[-1] = np.inf
+                break
+        self.alphas_, self.risks_ = strengths[: len(risks)] / total, np.array(risks)
+        best = int(np.argmin(self.risks_))
+        self.alpha_, (self.coef_, self.intercept_) = self.alphas_[best], fits[best]
+        return self
+
+
+class BayesianSparseRegression(AbstractRegressor):
+    """The posterior mean under a sparse prior, which is learned with the noise by `gj.learn`.
+
+    The prior, `prior_`, is 0 or a mixture of `components` Gaussians, and is that of the
+    coefficients times their features' deviations. A sample's weight counts as repeats of it.
+    """
+
+    def __init__(
+        self, *, components: int = 3, fit_intercept: bool = True, max_iter: int = 200
+    ) -> None:
+        self.components, self.fit_intercept, self.max_iter = components, fit_intercept, max_iter
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = False
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._validated(X, y, y_numeric=True)
+        X, y, weights = _merged(X, y, checked_weights(sample_weight, len(y)))
+        design = Design(X, weights, self.fit_intercept, is_linear=True)
+        targets, mean = design.targets(y)
+        deviations = np.linalg.norm(design.matrix, axis=0) / weights.sum() ** 0.5
+        deviations = np.where(deviations > 0, deviations, 1).astype(X.dtype)
+        problem = design.model(0.0, 0.0, losses.Square()).observe(
+            design.matrix / deviations, targets
+        )
+        guess = first_guess(problem, self.components)
+        learned = learn(
+            problem.with_model(guess), iterations=self.max_iter, throw=False, progress=False
+        )
+        estimate = np.asarray(reported(learned.solution).estimate) / deviations
+        self.coef_, self.intercept_ = design.coefficients(estimate, mean)
+        self.prior_, self.noise_variance_ = (
+            learned.model.input,
+            float(learned.model.output.variance),
+        )
+        self.n_iter_ = max(len(learned.history), 1)
+        return self
+
+
+def _merged(samples: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """With each repeated sample once, at its total weight. Repeats share their noise."""
+    rows = np.column_stack([samples, y])[weights > 0]
+    unique, index = np.unique(rows, axis=0, return_inverse=True)
+    return (
+        unique[:, :-1].astype(samples.dtype),
+        unique[:, -1],
+        np.bincount(index, weights[weights > 0]),
+    )

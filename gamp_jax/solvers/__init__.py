@@ -1,0 +1,1 @@
+"""`solve`: plain AMP, the sturdier methods behind it, and the checks that judge them."""

@@ -1,0 +1,262 @@
+"""`solve`: the quickest method that works, and a sturdier one when it does not."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from gamp_jax import checks
+from gamp_jax.compiling import is_transforming, portable
+from gamp_jax.differences import with_right_gradients
+from gamp_jax.engine.design import DOUBTS
+from gamp_jax.engine.loop import BLOW_UP
+from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractInput
+from gamp_jax.factors.weighted import WeightedPenalty
+from gamp_jax.models.base import Problem, Start
+from gamp_jax.models.glm import GLM, SIGNAL
+from gamp_jax.models.graph import Graph
+from gamp_jax.numerics import cast
+from gamp_jax.results import ConvergenceWarning, DivergenceError, Solution
+from gamp_jax.solvers import sturdy
+from gamp_jax.solvers.amp import run_amp
+from gamp_jax.trajectory import Observable, Options, checked
+
+Method = Literal["auto", "amp", "vamp", "admm"]
+MakeOptions = Callable[..., Options]
+
+_STEPS = 500
+_RETRIES = (0.5, 0.8)
+"""The dampings that a model with no other method falls back on."""
+_UNBOUNDED = (
+    "No finite optimum exists: the objective keeps falling as the weights grow, as it does when "
+    "classes are separable. Add a penalty."
+)
+_MISFIT = (
+    "The run settled, but its residuals are far larger than the model allows, so do not trust the "
+    "estimate. The noise may be larger than stated, or the prior wrong: gj.learn fits both."
+)
+
+
+def solve(
+    problem: Problem,
+    *,
+    method: Method = "auto",
+    start: Solution | ArrayLike | None = None,
+    steps: int | None = None,
+    damping: ArrayLike | None = None,
+    tolerance: ArrayLike | None = None,
+    record: Observable | None = None,
+    summary: Observable | None = None,
+    covariance: bool | None = None,
+    key: Array | None = None,
+    throw: bool = True,
+    gradient: Literal["auto", "unrolled", "implicit"] = "auto",
+) -> Solution:
+    """Estimate the signal behind a problem's data.
+
+    Args:
+        problem: from `model.observe(...)` or `model.sample(...)`.
+        method: `"auto"` runs plain AMP where it works, and otherwise for a GLM VAMP and then, if
+            the problem is convex, ADMM. Under a transform it is AMP, or VAMP for a fast transform.
+        start: for a GLM, an earlier `Solution` or an estimate from which to go on.
+        steps: the most steps to take. By default as many as it takes to converge, within limits.
+        damping: the share of its old value that each variable keeps, from 0 to below 1. By
+            default AMP has none, until a model's estimate starts to flip between two states.
+        tolerance: stop once the estimate's relative change is below this; 0 never stops. The
+            default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
+            or a key stops early only if a tolerance is given.
+        record: a function of the dictionary vertex → `At`, evaluated after each step.
+        summary: a function of the whole trajectory: the same dictionary, with a leading axis of
+            steps on `x`, `message`, `onsager` and `variance`. AMP only.
+        covariance: whether to measure two-time covariances. By default, only for a `Graph`.
+        key: for random starts, trace probes and `at.key`. By default a fixed one.
+        throw: whether a failure raises or warns. Under a transform it only sets the status.
+        gradient: that of the steps taken, or that of the fixed point, which needs convergence and
+            no memory for the steps. `"auto"` is implicit unless `steps` is given.
+    """
+    problem, key = checked(problem, key)
+    checks.choice("gradient", gradient, ("auto", "unrolled", "implicit"))
+    implicit = gradient == "implicit" or (gradient == "auto" and steps is None)
+
+    def options(usual: int = _STEPS, damping: ArrayLike | None = damping) -> Options:
+        limit = usual if steps is None else steps
+        parts = limit, damping, tolerance, record, summary, covariance, implicit
+        return Options(problem.model, *parts)
+
+    methods, design = _methods(problem, method, options()), problem.design
+    problem, first = replace(problem, design="unchecked"), _start(problem, start)
+    if is_transforming():
+        solution = _transformed(problem, methods[0], first, key, options())
+        return _finished(solution, problem, design)
+    with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+        solution, tried = None, None
+        if methods[0] == "amp":
+            may_retry = method == "auto" and damping is None
+            tried = solution = _amp(problem, first, key, options, may_retry and len(methods) == 1)
+            if len(methods) > 1 and _has_failed(problem, solution, steps):
+                is_usable = not np.any(solution.diverged) and solution.gap is not None
+                is_usable = is_usable and bool(np.all(solution.gap < 1))  # pyright: ignore[reportOptionalOperand]
+                first = Start(solution.estimate, solution.cavity) if is_usable else first
+                solution, methods = None, methods[1:]
+        if solution is None:
+            is_plain = design == "independent" and method == "auto"
+            solution = _sturdy(problem, methods, first, options, steps, not is_plain)
+            if tried is not None and np.all(solution.diverged) and np.all(tried.diverged):
+                solution = tried
+        solution = _finished(solution, problem, design)
+    solution = portable(solution)
+    if throw:
+        _complain(problem, solution, design, steps)
+    return solution
+
+
+def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]:
+    """Those to try, in turn."""
+    checks.choice("method", method, ("auto", "amp", "vamp", "admm"))
+    model = problem.model
+    if not isinstance(model, GLM) or options.keeps_path:
+        if method not in ("auto", "amp"):
+            raise ValueError(f"{method.upper()} needs a GLM, and no summary= or covariance=.")
+        return ("amp",)
+    if method == "admm" and not model.is_convex:
+        raise ValueError("ADMM needs a convex problem: a penalty and a loss.")
+    if method != "auto":
+        return (method,)
+    others = ("vamp", "admm") if model.is_convex else ("vamp",)
+    if is_transforming():
+        return others if problem.design in ("scrambled", "transform") else ("amp",)
+    # With columns, AMP's step for a free coordinate can be singular.
+    is_awkward = model.width and isinstance(model.input, WeightedPenalty)
+    is_suited = problem.design in ("independent", "unchecked") and not is_awkward
+    return ("amp", *others) if is_suited else others
+
+
+def _start(problem: Problem, start: Solution | ArrayLike | None) -> Start | None:
+    if start is None:
+        return None
+    model: Any = problem.model
+    checks.instance("To take start=, the model", model, GLM, "a GLM")
+    given, cavity = (start.estimate, start.cavity) if isinstance(start, Solution) else (start, None)
+    estimate = checks.finite("start", given, allow_complex=model.is_complex)
+    columns = filter(None, [model.width or problem.count])
+    checks.shape("start", estimate, (problem.instance.rows[SIGNAL].count, *columns))
+    if model.is_complex:
+        estimate = estimate.astype(np.result_type(estimate.dtype, np.complex64))
+    if cavity is not None and cavity.score.shape != np.shape(
+        jax.tree.leaves(problem.instance.data)[0]
+    ):
+        cavity = None  # From other data.
+    return Start(estimate.T if problem.count else estimate, cavity)
+
+
+def _transformed(
+    problem: Problem, method: str, start: Start | None, key: Array | None, options: Options
+) -> Solution:
+    def run() -> Solution:
+        if method == "amp":
+            return run_amp(problem, start, key, options)
+        return sturdy.one_stretch(
+            problem, sturdy.spectrum_of(problem, True), start, options, method
+        )
+
+    rows = max(rows.count for rows in problem.instance.rows.values())
+    return with_right_gradients(run, (problem, options), rows)
+
+
+def _amp(
+    problem: Problem, start: Start | None, key: Array | None, options: MakeOptions, may_retry: bool
+) -> Solution:
+    solution = run_amp(problem, start, key, options())
+    for damping in _RETRIES if may_retry and not isinstance(problem.model, Graph) else ():
+        if np.any(solution.diverged):
+            solution = run_amp(problem, start, key, options(damping=damping))
+    return solution
+
+
+def _has_failed(problem: Problem, solution: Solution, steps: int | None) -> bool:
+    should_settle = steps is None and isinstance(problem.model.input, AbstractInput)  # pyright: ignore[reportAttributeAccessIssue]
+    is_short = should_settle and np.any(solution.status == Status.out_of_steps)
+    return bool(is_short or np.any(solution.diverged))
+
+
+def _sturdy(
+    problem: Problem,
+    methods: tuple[str, ...],
+    start: Start | None,
+    options: MakeOptions,
+    steps: int | None,
+    may_factorise: bool,
+) -> Solution:
+    """A factorisation, and the steps that use it, are in float64 whatever the data's precision."""
+    dtype, was_wide = problem.dtype, jax.enable_x64.value
+    with jax.enable_x64():
+        spectrum = sturdy.spectrum_of(problem, may_factorise)
+    with jax.enable_x64(was_wide or spectrum.norms.dtype.itemsize == 8):
+        if steps is None:
+            solution = sturdy.persevere(
+                problem, spectrum, start, options(sturdy.STRETCH), methods, dtype
+            )
+        else:
+            solution = sturdy.one_stretch(problem, spectrum, start, options(), methods[0])
+        return jax.device_put(cast(jax.device_get(solution), dtype, np))
+
+
+def _finished(solution: Solution, problem: Problem, design: Any) -> Solution:
+    """With many right-hand sides, estimates are columns, as the data were."""
+    solution = replace(solution, design=design)
+    if problem.count is None:
+        return solution
+    estimate, variance = jax.tree.map(
+        np.transpose, (solution.estimate, solution.approximate_variance)
+    )
+    return replace(solution, estimate=estimate, approximate_variance=variance)
+
+
+def _complain(problem: Problem, solution: Solution, design: Any, steps: int | None) -> None:
+    """Raise or warn, as the statuses demand. Among many problems, a failure only warns."""
+    doubt = f" Note that {DOUBTS[design]}." if design in DOUBTS else ""
+    messages = [
+        (Status.diverged, partial(_explain_divergence, problem, solution, doubt)),
+        (Status.unbounded, lambda: _UNBOUNDED),
+        (Status.misfit, lambda: _MISFIT + doubt),
+    ]
+    if steps is None:
+        gap = "" if solution.gap is None else f" Its duality gap is {np.max(solution.gap):.1e}."
+        message = (
+            f"The run did not converge in {np.max(solution.steps)} steps.{gap} A rule that jumps "
+            f"or mixes rows never settles exactly, and then steps= silences this.{doubt}"
+        )
+        messages.append((Status.out_of_steps, lambda: message))
+    for status, explain in messages:
+        if not (failures := int(np.sum(solution.status == status))):
+            continue
+        if problem.count is None and (status is Status.diverged or status is Status.unbounded):
+            raise DivergenceError(f"{explain()} With throw=False you get the result as it stands.")
+        share = (
+            f"In {failures} of {problem.count} problems (see .status): " if problem.count else ""
+        )
+        warnings.warn(share + explain(), ConvergenceWarning, stacklevel=3)
+
+
+def _explain_divergence(problem: Problem, solution: Solution, doubt: str) -> str:
+    edges = problem.model.outline().edges
+    is_culprit = np.reshape(solution.not_finite, (-1, len(edges))).any(axis=0)
+    if culprits := [str(edges[index]) for index in np.flatnonzero(is_culprit)]:
+        cause = (
+            f"NaN or infinity appeared on edge {' and '.join(culprits)}. Check that the rule "
+            "there, and its derivative, are finite for every input."
+        )
+    elif solution.method == "amp":
+        cause = (
+            f"the estimate grew to over {BLOW_UP:,.0f} times its first size. Plain AMP needs "
+            "matrices whose entries are close to independent, centred and of one variance."
+        )
+    else:
+        cause = "NaN or infinity appeared. Check the model against the data."
+    return f"The run diverged at step {np.max(solution.steps)}: {cause}{doubt}"

@@ -1,0 +1,170 @@
+"""The linear step of VAMP and ADMM, for a matrix Ã whose columns are scaled to norm 1.
+
+Given u and z, it finds the u + δ that minimises `ratio` ‖δ‖² + ‖z − Ã (u + δ)‖².
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Float
+
+from gamp_jax.engine.matrix import AbstractMatrix, Dense
+from gamp_jax.engine.operators import AbstractFast
+from gamp_jax.numerics import by_row, cast, divide, root, squared
+
+_LANCZOS_STEPS, _LANCZOS_PROBES = 40, 8
+
+
+class Correction(NamedTuple):
+    step: Array
+    """δ."""
+    leftover: Array
+    """z − Ã (u + δ), in a form that does not cancel."""
+    guess: Any = None
+    """Where the next iterative solve should start."""
+
+
+class Spectrum(eqx.Module):
+    norms: Float[Array, " d"]
+    """Of the matrix's columns, by which they are divided."""
+    live_rows: Bool[Array, " n"]
+    eigenvalues: Array
+    """Of Ã Ãᴴ. Those left out are 0."""
+    counts: Array
+    """How many times each counts."""
+
+    @abc.abstractmethod
+    def times(self, u: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Any) -> Correction: ...
+
+    def first_guess(self, u: Array, z: Array) -> Any:
+        return None
+
+    def freedom(self, ratio: Array) -> tuple[Array, Array, Array]:
+        """The directions that the data decide, and those that remain of u's and of z's."""
+        taken = jnp.sum(self.counts * self.eigenvalues / (self.eigenvalues + ratio))
+        rest, rank = jnp.sum(self.counts * ratio / (self.eigenvalues + ratio)), self.counts.sum()
+        sizes = (jnp.sum(live, dtype=rest.dtype) for live in (self.norms > 0, self.live_rows))
+        columns, rows = (jnp.maximum(size - rank, 0) + rest for size in sizes)
+        return taken, columns, rows
+
+
+class Factorised(Spectrum):
+    left: Dense
+    right: Dense
+    """Ã = `left` · diag(√eigenvalues) · `right`."""
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, dtype: Any, evenly: bool) -> "Factorised":
+        values = cast(matrix, dtype).to_array()
+        norms = _norms(squared(values).sum(axis=0), evenly)
+        # A singular value decomposition, since the Gram matrix loses half of the digits.
+        left, singular, right = jnp.linalg.svd(values * divide(1, norms)[None], full_matrices=False)
+        is_kept = singular > max(values.shape) * jnp.finfo(dtype).eps * singular[0]
+        left = jnp.where(is_kept[None], left, 0)
+        right = jnp.where(is_kept[:, None] & (norms > 0)[None], right, 0)
+        parts = jnp.any(values != 0, axis=1), singular**2, is_kept.astype(dtype)
+        return cls(norms, *parts, Dense(left), Dense(right))
+
+    def times(self, u: Array) -> Array:
+        return self.left.times(by_row(root(self.eigenvalues), u) * self.right.times(u))
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+        eigenvalues, along = by_row(self.eigenvalues, u), self.left.adjoint_times(z)
+        dual = (along - root(eigenvalues) * self.right.times(u)) / (eigenvalues + ratio)
+        # At full rank nothing lies outside the range, and rounding must not say otherwise.
+        outside = (self.counts.sum() < self.live_rows.sum(dtype=ratio.dtype)).astype(ratio.dtype)
+        leftover = outside * z + self.left.times(ratio * dual - outside * along)
+        return Correction(self.right.adjoint_times(root(eigenvalues) * dual), leftover)
+
+
+class AbstractApplied(Spectrum):
+    matrix: Any
+
+    def times(self, u: Array) -> Array:
+        return self.matrix.times(u / by_row(self.norms, u))
+
+    def adjoint_times(self, z: Array) -> Array:
+        return self.matrix.adjoint_times(z) / by_row(self.norms, z)
+
+
+class Diagonalised(AbstractApplied):
+    @classmethod
+    def of(cls, matrix: AbstractFast) -> "Diagonalised":
+        norms = _norms(matrix.column_squares(), True)
+        eigenvalues = matrix.eigenvalues() / norms[0] ** 2
+        return cls(norms, jnp.ones(len(eigenvalues), bool), eigenvalues, eigenvalues**0, matrix)
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+        def solve(residual: Array) -> Array:
+            return self.matrix.filtered(1 / (self.eigenvalues + ratio), residual)
+
+        dual = (solve if u.ndim == 1 else jax.vmap(solve, 1, 1))(z - self.times(u))
+        return Correction(self.adjoint_times(dual), ratio * dual)
+
+
+class Iterative(AbstractApplied):
+    """Conjugate gradients on the smaller Gram matrix, whose spectrum Lanczos's method samples."""
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, evenly: bool) -> "Iterative":
+        norms = _norms(matrix.column_squares(), evenly)
+        norms, (rows, size) = jnp.where(norms > 0, norms, 1), matrix.shape
+        bare = cls(norms, jnp.ones(rows, bool), norms, norms, matrix)
+        signs = np.random.default_rng(0).choice([-1, 1], (min(rows, size), _LANCZOS_PROBES))
+        probes = jnp.asarray(signs / len(signs) ** 0.5, matrix.dtype)
+
+        def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Any]:
+            last, current, length = carry
+            image = bare.gram_times(current) - length[None] * last
+            diagonal = jnp.sum(jnp.conj(current) * image, axis=0).real
+            image -= diagonal[None] * current
+            length = root(squared(image).sum(axis=0))
+            return (current, divide(image, length[None]), length), (diagonal, length)
+
+        start = 0 * probes, probes, jnp.zeros(_LANCZOS_PROBES, norms.dtype)
+        diagonals, lengths = lax.scan(advance, start, length=min(_LANCZOS_STEPS, len(signs)))[1]
+
+        def nodes(diagonal: Array, length: Array) -> tuple[Array, Array]:
+            below = jnp.diag(length[:-1], -1)
+            values, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + below + below.T)
+            return jnp.maximum(values, 0), vectors[0] ** 2 * len(signs) / _LANCZOS_PROBES
+
+        values, counts = jax.vmap(nodes, 1)(diagonals, lengths)
+        return cls(norms, bare.live_rows, values.ravel(), counts.ravel(), matrix)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.matrix.shape[0] <= self.matrix.shape[1]
+
+    def gram_times(self, x: Array) -> Array:
+        return (
+            self.times(self.adjoint_times(x)) if self.is_wide else self.adjoint_times(self.times(x))
+        )
+
+    def first_guess(self, u: Array, z: Array) -> Array:
+        return jnp.zeros_like(z if self.is_wide else u)
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array) -> Correction:
+        def system(x: Array) -> Array:
+            return self.gram_times(x) + ratio * x
+
+        residual = z - self.times(u)
+        target = residual if self.is_wide else self.adjoint_times(residual)
+        # Only the change is solved for, so a loose solve is still exact at a fixed point.
+        found = guess + cg(system, target - system(guess), tol=1e-3, maxiter=200)[0]
+        if self.is_wide:
+            return Correction(self.adjoint_times(found), ratio * found, found)
+        return Correction(found, residual - self.times(found), found)
+
+
+def _norms(squares: Array, evenly: bool) -> Array:
+    return root(jnp.full_like(squares, squares.mean()) if evenly else squares)

@@ -1,0 +1,312 @@
+"""Vector AMP and ADMM: one iteration, in which each factor in turn meets an exact linear step.
+
+Each side hands the linear step a point, a multiplier and a precision, and gets a cavity back.
+VAMP (Schniter, Rangan and Fletcher) takes the precisions from the mean slopes, which plays the
+part of the Onsager term. ADMM keeps them equal on the way in and out, and all but fixed, and so
+converges on every convex problem. The signal is in units u = x times its column's norm.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gamp_jax import checks
+from gamp_jax.engine.onsager import message_and_slope
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.vertex import At, Rows, Vertex
+from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPenalty, AbstractPrior
+from gamp_jax.factors.losses import AbstractKinked
+from gamp_jax.models.base import Cavity, Problem, Start
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.numerics import by_row, complex_of, divide, root, select, squared
+from gamp_jax.solvers.spectra import Spectrum
+
+
+class Side(NamedTuple):
+    """A factor's answer to the cavity N(`mean`, 1/`precision`)."""
+
+    mean: Array
+    precision: Array
+    point: Array
+    multiplier: Array
+    """`precision` · (`mean` − `point`): for a penalty or a loss, its gradient at `point`."""
+    slope: Array
+    """The mean derivative of `point` in `mean`, and one less that."""
+
+
+class Split(NamedTuple):
+    signal: Side
+    output: Side
+    next_output: tuple[Array, Array]
+    """The output's next cavity."""
+    estimate: Array
+    guess: Any
+
+
+class Control(NamedTuple):
+    damping: Any
+    is_vamp: Any
+    rebalancing: Any
+    """For ADMM, how far the precisions move after the stretch, from 0 to 1."""
+    taken: Any
+    """The steps before this stretch."""
+
+    @classmethod
+    def of(cls, damping: Any, is_vamp: bool, rebalancing: float, taken: int) -> "Control":
+        """As arrays, so that a new setting does not compile again."""
+        damping = checks.real_array("damping", damping)
+        return cls(damping, np.array(is_vamp), np.array(rebalancing), np.array(taken, np.int32))
+
+
+class Splitting(eqx.Module):
+    model: GLM
+    y: Array
+    truth: Array | None
+    spectrum: Spectrum
+
+    @classmethod
+    def of(cls, problem: Problem, spectrum: Spectrum) -> "Splitting":
+        model: Any = problem.model
+        return cls(model.unstructured(), problem.instance.data[OUTPUT], problem.truth, spectrum)
+
+    def begin(self, start: Start | None) -> Split:
+        spectrum, student = self.spectrum, self.model.source().student
+        shape, dtype = (len(spectrum.norms), *self.y.shape[1:]), spectrum.norms.dtype
+        estimate = jnp.zeros(shape, complex_of(dtype) if self.model.is_complex else dtype)
+        per_row = jnp.sum(spectrum.norms**2) / jnp.maximum(spectrum.live_rows.sum(dtype=dtype), 1)
+        if isinstance(student, AbstractPrior):
+            mean, variance = student.moments()
+            variance = jnp.mean(jnp.diag(jnp.atleast_2d(variance)))
+            estimate += jax.lax.broadcast_to_rank(mean, len(shape))
+            if getattr(self.model.output, "may_be_even", False):
+                noise = jax.random.normal(jax.random.key(0), shape, estimate.dtype)
+                estimate += 0.3 * root(variance) * noise
+            slope = jnp.asarray(1e-6, dtype)
+            precision = slope / (variance * self._columns.mean(spectrum.norms**2))
+            output_precision = 1 / (variance * per_row)
+        else:
+            is_kinked = isinstance(
+                getattr(self.model.output, "loss", self.model.output), AbstractKinked
+            )
+            size = jnp.mean(jnp.abs(self.y)) if is_kinked else jnp.ones((), dtype)
+            slope, precision = jnp.zeros((), dtype), 1 / jnp.where(size > 0, size, 1)
+            output_precision = precision
+            if isinstance(self.model.output, AbstractChannel):
+                output_precision = precision = divide(1, jnp.nanmean(squared(self.y))) + 1e-30
+        estimate = estimate if start is None else start.estimate
+        u = by_row(spectrum.norms, estimate) * estimate
+        z, multiplier = spectrum.times(u), jnp.zeros_like(u)
+        mean = z
+        if start is not None and (cavity := start.cavity) is not None:
+            told, variance = cavity.levels()
+            told = self._columns.mean(divide(told, spectrum.norms**2))
+            precision = jnp.where(told > 0, told, precision)
+            output_precision = jnp.where(variance > 0, divide(1, variance), precision)
+            mean = z - cavity.score / output_precision
+            multiplier = divide(cavity.gradient, by_row(spectrum.norms, u))
+            slope = cavity.freedom
+        signal = Side(
+            u + multiplier / precision, precision, u, multiplier, jnp.stack([slope, 1 - slope])
+        )
+        output = Side(mean, output_precision, z, 0 * z, signal.slope)
+        return Split(signal, output, (mean, output_precision), estimate, spectrum.first_guess(u, z))
+
+    def step(self, state: Split, control: Control, count: Array) -> tuple[Split, Array]:
+        """The next state, and how far the linear step and the factors still disagree."""
+        spectrum = self.spectrum
+        sides = state.signal, self._answer_output(*state.next_output)
+        sizes = (
+            jnp.sum(live, dtype=self.dtype) for live in (spectrum.norms > 0, spectrum.live_rows)
+        )
+        sent = [
+            side.precision * jnp.where(control.is_vamp, self._odds(side, size), 1)
+            for side, size in zip(sides, sizes, strict=True)
+        ]
+        u, z = (s.point - s.multiplier / p for s, p in zip(sides, sent, strict=True))
+        step, leftover, guess = spectrum.correct(u, z, sent[0] / sent[1], state.guess)
+        taken, free_columns, free_rows = spectrum.freedom(sent[0] / sent[1])
+        taken = jnp.maximum(taken, jnp.finfo(self.dtype).tiny ** 0.5)
+        extrinsic = sent[0] * divide(taken, free_columns), sent[1] * free_rows / taken
+        pairs = (u + step, -sent[0] * step), (z - leftover, sent[1] * leftover)
+        lives = spectrum.norms > 0, spectrum.live_rows
+        signal, output = (
+            self._cavity(*parts, control, count)
+            for parts in zip(sides, pairs, extrinsic, lives, strict=True)
+        )
+        # A function needs the noise that its input really has: its distance from the last point,
+        # less that point's own error.
+        moved = self._columns.power(signal[0] - u)
+        error = jnp.sum(squared(z - spectrum.times(u))) / jnp.sum(
+            spectrum.counts * spectrum.eigenvalues
+        )
+        noise = jnp.maximum(moved - error, moved / 20) / (u.size // len(u))
+        estimate, answer = self._answer_signal(*signal, noise, count)
+        changes = [
+            divide(rows.power(pair[0] - side.point), rows.power(side.point) + rows.power(side.mean))
+            for rows, pair, side in zip((self._columns, self._rows), pairs, sides, strict=True)
+        ]
+        moved = self._columns.power(answer.point - sides[0].point)
+        changes.append(divide(moved, moved + self._columns.power(answer.point)))
+        change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.stack(changes))))
+        return Split(answer, sides[1], output, estimate, guess), change
+
+    @property
+    def dtype(self) -> Any:
+        return self.spectrum.norms.dtype
+
+    def view(self, state: Split, count: Array) -> dict[Vertex, At]:
+        """Both vertices, as AMP would present them."""
+        signal, output = state.signal, state.output
+        norms = by_row(self.spectrum.norms, state.estimate)
+        precision = signal.precision * self.spectrum.norms**2
+        if state.estimate.ndim == 2 and not isinstance(self.model.input, AbstractPenalty):
+            precision = precision[0]
+        precision, variance = self._square(precision), self._square(1 / output.precision)
+        field, zero = signal.precision * norms * signal.mean, jnp.zeros((), self.dtype)
+        expected = output.precision * output.slope[1] * (field.size // len(field))
+        noise = precision * divide(self._rows.power(output.multiplier), expected)
+        fields = ({OUTPUT: x} for x in (field, -precision, noise, zero))
+        bottom = At(*fields, step=count, data=None, rows=Rows(len(field)))  # pyright: ignore[reportCallIssue]
+        top = self._output_at(output.mean, variance)
+        return {
+            SIGNAL: replace(bottom, message={OUTPUT: state.estimate}, truth=self.truth),
+            OUTPUT: replace(top, message={SIGNAL: -output.multiplier}, step=count),
+        }
+
+    def cavity(self, state: Split) -> Cavity:
+        view, norms = self.view(state, jnp.int32(1)), by_row(self.spectrum.norms, state.estimate)
+        (field, precision), top = self.model.source().tilt(view[SIGNAL]), view[OUTPUT]
+        answers = top.message[SIGNAL], norms * state.signal.multiplier, state.signal.slope[0]
+        return Cavity(field, precision, top.x[SIGNAL], top.onsager[SIGNAL], *answers)
+
+    def rebalanced(self, first: Split, last: Split, control: Control) -> Split:
+        """ADMM is quickest when a precision is the multiplier's progress over the point's."""
+        if not self.model.is_convex:
+            return last
+
+        def rebalance(old: Side, new: Side) -> Side:
+            dual, primal = (
+                jnp.linalg.norm(jnp.ravel(x))
+                for x in (new.multiplier - old.multiplier, new.point - old.point)
+            )
+            factor = jnp.clip(divide(dual, primal * new.precision), 1e-3, 1e3)
+            precision = new.precision * jnp.where(factor > 1e-3, factor, 1) ** control.rebalancing
+            return new._replace(mean=new.point + new.multiplier / precision, precision=precision)
+
+        signal, output = rebalance(first.signal, last.signal), rebalance(first.output, last.output)
+        new = last._replace(
+            signal=signal, output=output, next_output=(output.mean, output.precision)
+        )
+        return select(control.rebalancing > 0, new, last)
+
+    @property
+    def _columns(self) -> Rows:
+        return _live(self.spectrum.norms > 0, self.dtype)
+
+    @property
+    def _rows(self) -> Rows:
+        return _live(self.spectrum.live_rows, self.dtype)
+
+    def _odds(self, side: Side, size: Array) -> Array:
+        """The precision that a factor sends, over that which it got."""
+        least = 0.5 / jnp.maximum(size, 1)
+        is_sharp = isinstance(self.model.input, AbstractPrior) and isinstance(
+            self.model.output, AbstractChannel
+        )
+        sharpest = 100 * jnp.finfo(self.dtype).eps ** 2 if is_sharp else least
+        return jnp.maximum(side.slope[1], least / 100 if is_sharp else least) / jnp.maximum(
+            side.slope[0], sharpest
+        )
+
+    def _cavity(
+        self, side: Side, pair: Any, extrinsic: Array, live: Array, control: Control, count: Array
+    ) -> tuple[Array, Array]:
+        """What the linear step tells a factor, damped."""
+        (point, multiplier), old = pair, side.precision
+        kept, limit = jnp.where(count == 0, 0, control.damping), jnp.finfo(self.dtype).max ** 0.45
+        extrinsic = jnp.clip(extrinsic, 1 / limit, limit)
+        if self.model.is_convex:
+            aim = jnp.where(control.is_vamp, extrinsic / old, 1)
+            precision = old * aim ** (1 - kept)
+            point, multiplier = (
+                point + kept * (side.point - point),
+                multiplier - kept * (side.multiplier + multiplier),
+            )
+            mean = point - multiplier / precision
+        else:
+            precision = extrinsic + kept * (old - extrinsic)
+            mean = point - multiplier / extrinsic
+            mean += kept * old / precision * (side.mean - mean)
+        return jnp.where(by_row(live, mean), mean, 0), precision
+
+    def _answer_signal(
+        self, mean: Array, precision: Array, noise: Array, count: Array
+    ) -> tuple[Array, Side]:
+        source, norms = self.model.source(), by_row(self.spectrum.norms, mean)
+        student = source.student
+
+        def estimate(mean: Array) -> Array:
+            field, tilt = precision * norms * mean, precision * norms**2
+            if isinstance(student, AbstractPenalty):
+                return student.shrink(field, tilt)
+            if isinstance(student, AbstractInput):
+                return student.denoise(field, self._square(tilt[0, 0]) if mean.ndim == 2 else tilt)
+            scale = divide(1, norms.ravel()[0])
+            return source.denoised(scale * mean, self._square(scale * noise * scale), count)
+
+        declared = source.rules()[SIGNAL, OUTPUT]
+        point, slope = self._with_slope(
+            lambda m: norms * estimate(m), declared, mean, noise, self._columns, count
+        )
+        side = Side(
+            mean, precision, point, precision * (mean - point), jnp.stack([slope, 1 - slope])
+        )
+        return estimate(mean) if isinstance(student, AbstractInput) else divide(point, norms), side
+
+    def _answer_output(self, mean: Array, precision: Array) -> Side:
+        student, variance = self.model.output, 1 / precision
+        at = self._output_at(mean, self._square(variance))
+        if isinstance(student, AbstractChannel):
+            variance = jnp.mean(student.usable_variance(mean, variance, at))
+
+        def score(mean: Array) -> Array:
+            if mean.ndim == 2:
+                return student.row_score(self.y, mean, self._square(variance), at)
+            return student.score(self.y, mean, variance)
+
+        declared = Rule(score, True, student.regularity)
+        pull, slope = self._with_slope(score, declared, mean, variance, self._rows, jnp.int32(0))
+        slopes = jnp.stack([1 + variance * slope, -variance * slope])
+        if (noise := self.model.gaussian_noise) is not None:  # Exact, where the sum would cancel.
+            slopes = jnp.stack([noise + 0 * variance, variance]) / (noise + variance)
+        return Side(mean, 1 / variance, mean + variance * pull, -pull, slopes)
+
+    def _with_slope(
+        self, function: Any, rule: Rule, x: Array, variance: Array, rows: Rows, count: Array
+    ) -> tuple[Array, Array]:
+        key = jax.random.fold_in(jax.random.key(0), count)
+        value, slope = message_and_slope(
+            lambda x, _: function(x), rule, x, self._square(variance), rows, key
+        )
+        return value, jnp.mean(jnp.diag(jnp.atleast_2d(slope)))
+
+    def _output_at(self, mean: Array, variance: Array) -> At:
+        fields = ({SIGNAL: x} for x in (mean, variance, variance, jnp.zeros((), self.dtype)))
+        return At(*fields, step=jnp.int32(1), data=self.y, rows=Rows(len(mean)))  # pyright: ignore[reportCallIssue]
+
+    def _square(self, level: Array) -> Array:
+        """With columns, `level` times the identity."""
+        if self.y.ndim == 1:
+            return level
+        return jnp.tensordot(
+            level, jnp.eye(self.y.shape[1], dtype=self.dtype), 0, precision="highest"
+        )
+
+
+def _live(is_live: Array, dtype: Any) -> Rows:
+    return Rows(len(is_live), divide(is_live.astype(dtype), is_live.mean(dtype=dtype)))

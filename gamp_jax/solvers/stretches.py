@@ -1,0 +1,120 @@
+"""One compiled stretch of VAMP or ADMM steps, with its verdict."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from gamp_jax.compiling import compiled
+from gamp_jax.engine.implicit import ending_in, implicit
+from gamp_jax.engine.loop import checkpointed_scan, spoil
+from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractPrior
+from gamp_jax.gradients import without_gradient
+from gamp_jax.models.base import Problem, Start
+from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.numerics import any_in_batch, cast, select
+from gamp_jax.results import Solution
+from gamp_jax.solvers.certificates import certified, duality_gap, fitted
+from gamp_jax.solvers.spectra import Spectrum
+from gamp_jax.solvers.splitting import Control, Split, Splitting
+from gamp_jax.trajectory import Options, as_floats
+
+
+class Stretch(NamedTuple):
+    solution: Solution
+    state: Split
+    change: Array
+
+
+class _Carry(NamedTuple):
+    state: Split
+    count: Array
+    change: Array
+    recorded: Any
+
+
+@compiled
+def first_state(problem: Problem, spectrum: Spectrum, start: Start | None) -> Split:
+    problem, start = cast((problem, start), spectrum.norms.dtype)
+    return problem.for_each(lambda one, start: Splitting.of(one, spectrum).begin(start), start)
+
+
+@compiled
+def run_stretch(
+    problem: Problem, spectrum: Spectrum, state: Split, control: Control, options: Options
+) -> Stretch:
+    """Up to `options.steps` steps. `options.tolerance` must be set."""
+    problem, control, options = cast((problem, control, options), spectrum.norms.dtype)
+    return problem.for_each(
+        partial(_run, spectrum=spectrum, control=control, options=options), state
+    )
+
+
+def _run(
+    problem: Problem, first: Split, spectrum: Spectrum, control: Control, options: Options
+) -> Stretch:
+    splitting = Splitting.of(problem, spectrum)
+    model, dtype = splitting.model, splitting.dtype
+
+    def record(state: Split, count: Array) -> Any:
+        view = splitting.view(state, count)
+        return model.metrics(view)[0], as_floats(options.record, view, dtype)
+
+    def is_running(carry: _Carry) -> Array:
+        return (carry.change >= options.tolerance) & (carry.count < options.steps)
+
+    def advance(old: _Carry) -> _Carry:
+        state, change = splitting.step(old.state, control, control.taken + old.count)
+        recorded = jax.tree.map(partial(spoil, jnp.isnan(change)), record(state, old.count + 1))
+        return select(is_running(old), _Carry(state, old.count + 1, change, recorded), old)
+
+    def body(carry: _Carry, _: None) -> tuple[_Carry, Any]:
+        carry = lax.cond(any_in_batch(is_running(carry)), advance, lambda same: same, carry)
+        return carry, carry.recorded
+
+    def run() -> tuple[_Carry, Any]:
+        zero = jnp.int32(0)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, first, zero))
+        carry = _Carry(first, zero, jnp.full((), jnp.inf, dtype), blank)
+        carry, records = checkpointed_scan(body, carry, options.steps)
+        return carry, jax.tree.map(lambda series: series[: options.steps], records)
+
+    (state, count, change, _), records = without_gradient(run) if options.implicit else run()
+    is_settled, diverged = change < options.tolerance, jnp.isnan(change)
+    if options.implicit:
+        state = implicit(lambda state: splitting.step(state, control, count)[0], state, is_settled)
+        records = jax.tree.map(partial(ending_in, count), records, record(state, count))
+    status = Status.where(is_settled, Status.converged, Status.out_of_steps)
+    status = Status.where(diverged, Status.diverged, status)
+    view, cavity, gap, variance = splitting.view(state, count), splitting.cavity(state), None, None
+    if model.is_convex:
+        matrix = problem.links[SIGNAL, OUTPUT].matrix
+        gap, recedes = without_gradient(
+            lambda: duality_gap(model, matrix, splitting.y, state.estimate, cavity, spectrum.norms)
+        )
+        status = certified(status, gap, recedes)
+    elif (surprise := model.surprise(view)) is not None:
+        status = fitted(status, surprise, len(splitting.y))
+    if isinstance(model.input, AbstractPrior):
+        variance = model.readout(view).variance
+    solution = Solution(
+        metrics=records[0],
+        layers=(),
+        covariance=None,
+        record=records[1],
+        summary=None,
+        status=status,
+        steps=count,
+        estimate=spoil(diverged, state.estimate),
+        approximate_variance=variance,
+        intercept=None,
+        not_finite=jnp.zeros(2, bool),
+        gap=gap,
+        cavity=cavity,
+        method="vamp",
+    )
+    return Stretch(solution, splitting.rebalanced(first, state, control), change)

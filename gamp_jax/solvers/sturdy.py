@@ -1,0 +1,197 @@
+"""VAMP and ADMM under the host's control, which changes their settings when progress stalls."""
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from gamp_jax import resources
+from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax.engine.loop import default_tolerance
+from gamp_jax.engine.matrix import AbstractMatrix
+from gamp_jax.engine.operators import AbstractFast, AbstractOperator, Sparse
+from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractInput, AbstractPrior
+from gamp_jax.models.base import Problem, Start
+from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.numerics import cast
+from gamp_jax.results import Solution
+from gamp_jax.solvers.certificates import accepted_gap
+from gamp_jax.solvers.spectra import Diagonalised, Factorised, Iterative, Spectrum
+from gamp_jax.solvers.splitting import Control
+from gamp_jax.solvers.stretches import Stretch, first_state, run_stretch
+from gamp_jax.trajectory import Options
+
+STRETCH = 100
+_MOST_STRETCHES = {"vamp": 50, "admm": 300}
+_DAMPINGS = (0.3, 0.6, 0.8, 0.9, 0.95)
+_RELAXED = 0.2
+"""ADMM's damping, which is over-relaxation by 1.6."""
+_MOST_FLOPS, _MOST_DENSIFIED = 5e11, 2**24
+_SPECTRA: dict[tuple[int, bool], Spectrum] = {}
+"""Factors are kept while their matrix lives, so a path of penalties needs them once."""
+
+_factorise, _diagonalise, _survey = (
+    compiled(kind.of) for kind in (Factorised, Diagonalised, Iterative)
+)
+
+
+def spectrum_of(problem: Problem, may_factorise: bool) -> Spectrum:
+    model: Any = problem.model
+    matrix: AbstractMatrix = problem.links[SIGNAL, OUTPUT].matrix
+    # A function needs white noise, and a prior of rows one precision for all.
+    evenly = not isinstance(model.input, AbstractInput) or bool(
+        model.width and isinstance(model.input, AbstractPrior)
+    )
+    if isinstance(matrix, AbstractFast):
+        return _diagonalise(cast(matrix, problem.dtype))
+    if is_transforming():
+        return _factorise(matrix, problem.dtype, evenly)
+    entries = matrix.shape[0] * matrix.shape[1]
+    may_factorise &= entries * min(matrix.shape) <= _MOST_FLOPS and resources.fits(
+        3 * entries, float
+    )
+    may_factorise &= entries <= _MOST_DENSIFIED or not isinstance(matrix, Sparse | AbstractOperator)
+    if not may_factorise:
+        return _survey(cast(matrix, problem.dtype), evenly)
+    if (name := (id(matrix), evenly)) not in _SPECTRA:
+        _SPECTRA[name] = _factorise(matrix, np.dtype(float), evenly)
+        weakref.finalize(matrix, _SPECTRA.pop, name)
+    return _SPECTRA[name]
+
+
+def one_stretch(
+    problem: Problem, spectrum: Spectrum, start: Start | None, options: Options, method: str
+) -> Solution:
+    """All of `options.steps` at one setting."""
+    usual = _DAMPINGS[0] if method == "vamp" else _RELAXED
+    share = options.damping.share
+    damping = usual if options.damping.adaptive else 0.0 if share is None else share
+    control = Control.of(
+        damping, method == "vamp", 0.0, int(start is not None and start.cavity is not None)
+    )
+    state = first_state(problem, spectrum, start)
+    stretch = run_stretch(problem, spectrum, state, control, _tolerant(options, problem.dtype))
+    return replace(stretch.solution, method=method)
+
+
+def persevere(
+    problem: Problem,
+    spectrum: Spectrum,
+    start: Start | None,
+    options: Options,
+    methods: tuple[str, ...],
+    dtype: Any,
+) -> Solution:
+    """Stretch after stretch, until the run is done or nothing helps. `dtype` is the data's."""
+    model: Any = problem.model
+    course = _Course(problem, spectrum, start, _tolerant(options, dtype))
+    if not isinstance(model.input, AbstractInput):  # It may never settle.
+        course.take("vamp", _DAMPINGS[0])
+    elif not model.is_convex:
+        _settle(course, _DAMPINGS if options.damping.adaptive else [options.damping.share or 0.0])
+    else:
+        _minimise(course, methods, 1e-3 * accepted_gap(dtype))
+    return course.solution()
+
+
+class _Course:
+    """The stretches so far."""
+
+    def __init__(
+        self, problem: Problem, spectrum: Spectrum, start: Start | None, options: Options
+    ) -> None:
+        self.problem, self.spectrum, self.options = problem, spectrum, options
+        self.state, self.taken = first_state(problem, spectrum, start), 0
+        self.stretches: list[Stretch] = []
+
+    def take(self, method: str, damping: Any, rebalancing: float = 0.0) -> Stretch:
+        control = Control.of(damping, method == "vamp", rebalancing, self.taken)
+        stretch = run_stretch(self.problem, self.spectrum, self.state, control, self.options)
+        stretch = stretch._replace(solution=replace(stretch.solution, method=method))
+        if not np.any(stretch.solution.diverged):
+            self.state, self.taken = stretch.state, self.taken + int(np.max(stretch.solution.steps))
+        if self.stretches:  # Only the last needs more than its history.
+            last = self.stretches[-1].solution
+            self.stretches[-1] = Stretch(
+                replace(last, estimate=None, approximate_variance=None, cavity=None), None, None
+            )  # pyright: ignore[reportArgumentType]
+        self.stretches.append(stretch)
+        return stretch
+
+    def solution(self) -> Solution:
+        """The last stretch's, with the history of all that counted."""
+        *earlier, last = jax.device_get([stretch.solution for stretch in self.stretches])
+        parts = [part for part in earlier if not np.any(part.diverged)] + [last]
+        axis, lengths = np.ndim(last.steps), [int(np.max(part.steps)) for part in parts]
+
+        def joined(*series: np.ndarray) -> np.ndarray:
+            pieces = [np.take(s, range(n), axis) for s, n in zip(series, lengths, strict=True)]
+            return np.concatenate(pieces, axis)
+
+        metrics, record = jax.tree.map(joined, *((part.metrics, part.record) for part in parts))
+        return replace(
+            last, metrics=metrics, record=record, steps=sum(part.steps for part in parts)
+        )
+
+
+def _settle(course: _Course, dampings: Any) -> None:
+    """Damp more whenever a stretch has not halved the change."""
+    level, before = 0, np.inf
+    for _ in range(_MOST_STRETCHES["vamp"]):
+        stretch = course.take("vamp", dampings[level])
+        statuses = stretch.solution.status
+        if not np.any((statuses == Status.out_of_steps) | (statuses == Status.diverged)):
+            return
+        change = np.max(stretch.change)
+        if not change < min(0.7 * before, 0.03):
+            level, change = level + 1, np.inf
+            if level == len(dampings):
+                return
+        before = change
+
+
+def _minimise(course: _Course, methods: tuple[str, ...], aim: float) -> None:
+    """VAMP while it halves the gap at each stretch, then ADMM."""
+    for method in methods:
+        gaps, best = [np.inf], course.state
+        for index in range(_MOST_STRETCHES[method]):
+            if method == "vamp":
+                solution = course.take(method, _DAMPINGS[0]).solution
+            else:
+                solution = course.take(method, _RELAXED, 0.5 if index < 100 else 0.1).solution
+            is_done = solution.converged & (solution.gap <= aim)
+            if np.all(is_done | (solution.status == Status.unbounded)):
+                return
+            if np.max(solution.steps) < STRETCH:  # Settled too soon for the certificate.
+                tolerance = course.options.tolerance / 100  # pyright: ignore[reportOptionalOperand]
+                course.options = eqx.tree_at(
+                    lambda o: o.tolerance, course.options, np.asarray(tolerance)
+                )
+            gaps.append(float(np.max(solution.gap)))
+            best = course.state if gaps[-1] <= min(gaps[:-1]) else best
+            patience = 1 if method == "vamp" else 10
+            is_stalled = (
+                len(gaps) > patience and not min(gaps[-patience:]) < min(gaps[:-patience]) / 2
+            )
+            if is_stalled and gaps[-1] <= accepted_gap(solution.gap.dtype):
+                last = course.stretches[-1]
+                status = Status.where(
+                    solution.status == Status.out_of_steps, Status.converged, solution.status
+                )
+                course.stretches[-1] = last._replace(solution=replace(solution, status=status))
+                return
+            if np.isnan(gaps[-1]) or (is_stalled and method == "vamp"):
+                break
+        course.state = best
+
+
+def _tolerant(options: Options, dtype: Any) -> Options:
+    """With a tolerance, and with the damping left to `Control`."""
+    tolerance = (
+        np.asarray(default_tolerance(dtype)) if options.tolerance is None else options.tolerance
+    )
+    return eqx.tree_at(lambda o: o.tolerance, options, tolerance, is_leaf=lambda x: x is None)
