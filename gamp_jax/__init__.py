@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gamp_jax import models as models
     from gamp_jax import operators as operators
     from gamp_jax import penalties as penalties
+    from gamp_jax import plot as plot
     from gamp_jax import priors as priors
     from gamp_jax.engine.rules import Rule as Rule
     from gamp_jax.engine.status import Status as Status
@@ -55,6 +56,7 @@ _SUBMODULES = (
     "models",
     "operators",
     "penalties",
+    "plot",
     "priors",
 )
 _EXPORTS = {

@@ -83,7 +83,7 @@ class Solution(AbstractResult):
     cavity: Cavity | None
     """For a GLM, what each factor was last told. A warm start goes on from it."""
     method: str = eqx.field(static=True, default="amp")
-    """The one that gave this result: `"amp"`, `"vamp"` or `"admm"`."""
+    """The one that gave this result: `"amp"`, `"vamp"`, `"admm"` or `"ep"`."""
     design: Design = eqx.field(static=True, default="unchecked")
 
     @property

@@ -3,16 +3,131 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+_FIGURES, _ESTIMATES = (".png", ".pdf", ".svg"), (".csv", ".npy", ".npz", ".mat")
+_EXAMPLE = "'GLM(GaussBernoulli(0.1), Gaussian(1e-4), alpha=0.5)'"
+
+Model = Annotated[str, typer.Argument(help=f"As in Python, such as {_EXAMPLE}.")]
+Steps = Annotated[int, typer.Option(min=1, help="The most steps to take.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and no table.")]
+Plot = Annotated[
+    Path | None, typer.Option(dir_okay=False, help="Save a figure (.png, .pdf or .svg).")
+]
+
+
 @app.callback()
 def main() -> None:
-    """Approximate Message Passing: solved, simulated and predicted from one statement."""
+    """Approximate Message Passing: solved, simulated and predicted from one statement.
+
+    Exit codes: 0 success, 1 out of memory or a failed write, 2 bad input, 3 no trustworthy answer.
+    """
+
+
+@app.command()
+def solve(
+    matrix: Annotated[
+        str, typer.Argument(help="A .npy, .npz, .mat or CSV file. FILE:NAME picks an array.")
+    ],
+    y: Annotated[
+        str | None, typer.Argument(help="The measurements, unless the first file holds them.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="Such as 'GLM(denoiser=L1(0.1), loss=Square())'. By default a sparse prior and "
+            "the noise are learned from the data."
+        ),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The column, or array, that holds the measurements.")
+    ] = None,
+    method: Annotated[
+        Literal["auto", "amp", "vamp", "admm", "ep"], typer.Option(help="With --model.")
+    ] = "auto",
+    decimal: Annotated[
+        Literal[".", ","] | None, typer.Option(help="A CSV's decimal mark, if it is ambiguous.")
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether a CSV's first row of numbers holds names.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Save the estimate (.csv, .npy, .npz or .mat)."),
+    ] = None,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Estimate x from a matrix A and measurements y."""
+    if model is None and method != "auto":
+        raise typer.BadParameter("needs --model.", param_hint="--method")
+    with _reporting():
+        from gamp_jax.cli import jobs
+        from gamp_jax.cli.reading import split_source
+
+        stated = None if model is None else jobs.Expression(model)
+        inputs = [split_source(source)[0] for source in filter(None, (matrix, y))]
+        inputs += stated.files if stated else []
+        _check_output("--output", output, _ESTIMATES, inputs)
+        _check_output("--plot", plot, _FIGURES, inputs)
+        text = {"decimal": decimal, "header": header}
+        _finish(jobs.solve((matrix, y, target), text, stated, method, output, plot, as_json))
+
+
+@app.command()
+def predict(model: Model, steps: Steps = 30, plot: Plot = None, as_json: Json = False) -> None:
+    """Predict each step at infinite size, by state evolution."""
+    _check_output("--plot", plot, _FIGURES)
+    with _reporting():
+        from gamp_jax.cli import jobs
+
+        _finish(jobs.predict(jobs.Expression(model), steps, plot, as_json))
+
+
+@app.command()
+def simulate(
+    model: Model,
+    size: Annotated[int | None, typer.Option(min=1, help="The number of unknowns.")] = None,
+    trials: Annotated[int, typer.Option(min=1)] = 8,
+    steps: Steps = 30,
+    seed: Seed = 0,
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Run AMP on random problems, and show the mean of each metric with its standard error."""
+    _check_output("--plot", plot, _FIGURES)
+    with _reporting():
+        from gamp_jax.cli import jobs
+
+        stated = jobs.Expression(model)
+        size = size or (None if stated().lengths() else 2000)
+        _finish(jobs.simulate(stated, seed, plot, as_json, size=size, trials=trials, steps=steps))
+
+
+@app.command()
+def threshold(
+    model: Annotated[
+        str, typer.Argument(help="With one variable, as in 'GLM(Rademacher(), Sign(), alpha=x)'.")
+    ],
+    between: Annotated[tuple[float, float], typer.Option(help="The range to search.")],
+    kind: Literal[
+        "algorithmic", "information", "spinodal", "weak", "donoho_tanner"
+    ] = "algorithmic",
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Find the value at which a model changes phase."""
+    _check_output("--plot", plot, _FIGURES)
+    with _reporting():
+        from gamp_jax.cli import jobs
+
+        _finish(jobs.threshold(jobs.Expression(model), between, kind, plot, as_json))
 
 
 @app.command()
@@ -24,9 +139,8 @@ def demo(
     side: Annotated[int, typer.Option(min=32, max=192, help="The photograph's side.")] = 128,
 ) -> None:
     """Recover a sparse signal beside its prediction, then recover a photograph."""
-    if output.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise typer.BadParameter("must end in .png, .pdf or .svg.", param_hint="--output")
-    with _reporting(output):
+    _check_output("--output", output, _FIGURES)
+    with _reporting():
         from gamp_jax.cli.demonstration import run
 
         run(output, size, side)
@@ -39,10 +153,11 @@ def train(
     ],
     output: Annotated[Path, typer.Option(dir_okay=False, help="Where to save the denoiser.")],
     iterations: Annotated[int, typer.Option(min=1, help="Of the optimiser.")] = 5000,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+    seed: Seed = 0,
 ) -> None:
     """Train a convolutional denoiser for grey images, which gj.load reads back."""
-    with _reporting(output, inputs=images):
+    _check_output("--output", output, (".npz",), images)
+    with _reporting():
         import jax
 
         import gamp_jax as gj
@@ -53,19 +168,35 @@ def train(
         tuned = gj.tune_on_images(start, greys, iterations=iterations, key=key)
         gj.save(output, tuned.model)
         typer.echo(f"{tuned.message} Saved the denoiser as {output}.")
-        raise typer.Exit(0 if tuned.status == "finished" else 3)
+        _finish(tuned.status == "finished")
+
+
+def _check_output(
+    option: str, path: Path | None, suffixes: Sequence[str], inputs: Sequence[Path] = ()
+) -> None:
+    """Before any work."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes:
+        raise typer.BadParameter(f"must end in {' or '.join(suffixes)}.", param_hint=option)
+    if not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {path.parent}.", param_hint=option)
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise typer.BadParameter("is an input, and would be overwritten.", param_hint=option)
+
+
+def _finish(succeeded: bool) -> None:
+    raise typer.Exit(0 if succeeded else 3)
 
 
 @contextmanager
-def _reporting(*outputs: Path | None, inputs: Sequence[Path | None] = ()) -> Iterator[None]:
-    """Check the outputs before any work, and turn a failure into one line and an exit code."""
-    for output in filter(None, outputs):
-        if not output.parent.is_dir():
-            raise typer.BadParameter(f"there is no folder {output.parent}.")
-        if output.exists() and any(output.samefile(path) for path in filter(None, inputs)):
-            raise typer.BadParameter(f"{output} is an input, and would be overwritten.")
+def _reporting() -> Iterator[None]:
+    """Turn a failure into one line and an exit code."""
+    bad_input = ValueError, TypeError, FileNotFoundError, IsADirectoryError, ZeroDivisionError
     try:
         yield
-    except (ValueError, TypeError, MemoryError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2 if isinstance(error, ValueError | TypeError) else 1) from None
+    except (*bad_input, ArithmeticError, MemoryError, OSError) as error:
+        message = str(error).partition(" With throw=False")[0]
+        typer.echo(f"Error: {message}", err=True)
+        code = 2 if isinstance(error, bad_input) else 3 if isinstance(error, ArithmeticError) else 1
+        raise typer.Exit(code) from None

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from gamp_jax import channels, losses, models, priors
 from gamp_jax.cli.photograph import load_photograph, patch_denoiser, psnr
+from gamp_jax.cli.reports import save_figure
 from gamp_jax.engine.rules import Rule
 from gamp_jax.run import simulate, state_evolution
 from gamp_jax.solvers.ladder import solve
@@ -26,7 +27,7 @@ class Errors(NamedTuple):
 def run(output: Path, size: int, side: int) -> None:
     errors = _recover_sparse(size)
     pictures = _recover_photograph(side)
-    _draw(errors, size, pictures).savefig(output, dpi=130)
+    save_figure(output, _draw(errors, size, pictures))
     print(f"\nSaved the figure as {output}")
 
 

@@ -11,3 +11,7 @@ class Status(eqx.Enumeration):
     diverged = "diverged"
     misfit = "settled, but the residuals do not fit the model"
     unbounded = "no finite optimum exists"
+
+
+STATUS_NAMES = ("converged", "out_of_steps", "diverged", "misfit", "unbounded")
+"""Files store a status as its place here, so new ones go at the end."""

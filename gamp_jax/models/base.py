@@ -34,7 +34,7 @@ class Cavity(eqx.Module):
     gradient: Array
     """field − precision · estimate."""
     freedom: Array
-    """The mean derivative of the estimate in field/precision."""
+    """The derivative of the estimate in field/precision: its mean, or for EP each entry's."""
 
     def levels(self) -> tuple[Array, Array]:
         """The precision and the variance, with a q×q matrix reduced to its mean diagonal."""

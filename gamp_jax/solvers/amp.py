@@ -32,10 +32,9 @@ def _run(problem: Problem, start: Start | None, key: Array | None, options: Opti
     if start is not None:
         warm = Warm(start.estimate, None, None)
         if (cavity := start.cavity) is not None and not iteration.transport.structures:
+            variance = cavity.variance if cavity.field.ndim == 2 else jnp.mean(cavity.variance)
             warm = Warm(
-                start.estimate,
-                cavity.variance / iteration.transport.gains[SIGNAL, OUTPUT],
-                cavity.score,
+                start.estimate, variance / iteration.transport.gains[SIGNAL, OUTPUT], cavity.score
             )
     progress, measured = follow(
         model, iteration, None, draws, options, assess=model.assess, warm=warm

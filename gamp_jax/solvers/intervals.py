@@ -27,7 +27,7 @@ class Intervals(eqx.Module):
     low: np.ndarray
     high: np.ndarray
     p_value: np.ndarray
-    """Of the hypothesis that the coefficient is 0, two-sided, and not corrected for their number."""
+    """Of the hypothesis that the coefficient is 0, two-sided, with no correction for many."""
 
 
 def debias(problem: Problem, solution: Solution | None = None, level: float = 0.95) -> Intervals:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.design import DOUBTS
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
-from gamp_jax.factors.base import AbstractInput
+from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPrior
 from gamp_jax.factors.weighted import WeightedPenalty
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import GLM, SIGNAL
@@ -27,10 +27,12 @@ from gamp_jax.solvers import sturdy
 from gamp_jax.solvers.amp import run_amp
 from gamp_jax.trajectory import Observable, Options, checked
 
-Method = Literal["auto", "amp", "vamp", "admm"]
+Method = Literal["auto", "amp", "vamp", "admm", "ep"]
 MakeOptions = Callable[..., Options]
 
 _STEPS = 500
+_MOST_EP_FLOPS, _MOST_EP_FIRST = 2e9, 128
+"""For one step of EP; and the unknowns up to which it is preferred to VAMP."""
 _RETRIES = (0.5, 0.8)
 """The dampings that a model with no other method falls back on."""
 _UNBOUNDED = (
@@ -95,20 +97,17 @@ def solve(
         solution = _transformed(problem, methods[0], first, key, options())
         return _finished(solution, problem, design)
     with jax.enable_x64(jax.enable_x64.value or problem.is_double):
-        solution, tried = None, None
-        if methods[0] == "amp":
-            may_retry = method == "auto" and damping is None
-            tried = solution = _amp(problem, first, key, options, may_retry and len(methods) == 1)
-            if len(methods) > 1 and _has_failed(problem, solution, steps):
-                is_usable = not np.any(solution.diverged) and solution.gap is not None
-                is_usable = is_usable and bool(np.all(solution.gap < 1))  # pyright: ignore[reportOptionalOperand]
-                first = Start(solution.estimate, solution.cavity) if is_usable else first
-                solution, methods = None, methods[1:]
-        if solution is None:
-            is_plain = design == "independent" and method == "auto"
-            solution = _sturdy(problem, methods, first, options, steps, not is_plain)
-            if tried is not None and np.all(solution.diverged) and np.all(tried.diverged):
-                solution = tried
+        may_factorise = design != "independent" or method != "auto"
+        solution = _climb(
+            problem,
+            methods,
+            first,
+            key,
+            options,
+            steps,
+            may_factorise,
+            method == "auto" and damping is None,
+        )
         solution = _finished(solution, problem, design)
     solution = portable(solution)
     if throw:
@@ -118,7 +117,7 @@ def solve(
 
 def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]:
     """Those to try, in turn."""
-    checks.choice("method", method, ("auto", "amp", "vamp", "admm"))
+    checks.choice("method", method, get_args(Method))
     model = problem.model
     if not isinstance(model, GLM) or options.keeps_path:
         if method not in ("auto", "amp"):
@@ -126,9 +125,19 @@ def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]
         return ("amp",)
     if method == "admm" and not model.is_convex:
         raise ValueError("ADMM needs a convex problem: a penalty and a loss.")
+    is_bayesian = isinstance(model.input, AbstractPrior) and isinstance(
+        model.output, AbstractChannel
+    )
+    suits_ep = is_bayesian and not (model.width or model.is_complex)
+    if method == "ep" and not suits_ep:
+        raise ValueError("EP needs a prior and a channel, on one real column.")
     if method != "auto":
         return (method,)
     others = ("vamp", "admm") if model.is_convex else ("vamp",)
+    rows, size = next(iter(problem.links.values())).matrix.shape
+    is_cheap = (rows + size) * size**2 * (problem.count or 1) <= _MOST_EP_FLOPS
+    if suits_ep and is_cheap and problem.design != "independent" and not is_transforming():
+        others = ("ep", "vamp") if size <= _MOST_EP_FIRST else ("vamp", "ep")
     if is_transforming():
         return others if problem.design in ("scrambled", "transform") else ("amp",)
     # With columns, AMP's step for a free coordinate can be singular.
@@ -162,25 +171,53 @@ def _transformed(
         if method == "amp":
             return run_amp(problem, start, key, options)
         return sturdy.one_stretch(
-            problem, sturdy.spectrum_of(problem, True), start, options, method
+            problem, sturdy.spectrum_of(problem, method), start, options, method
         )
 
     rows = max(rows.count for rows in problem.instance.rows.values())
     return with_right_gradients(run, (problem, options), rows)
 
 
-def _amp(
-    problem: Problem, start: Start | None, key: Array | None, options: MakeOptions, may_retry: bool
+def _climb(
+    problem: Problem,
+    methods: tuple[str, ...],
+    start: Start | None,
+    key: Array | None,
+    options: MakeOptions,
+    steps: int | None,
+    may_factorise: bool,
+    may_damp: bool,
 ) -> Solution:
-    solution = run_amp(problem, start, key, options())
-    for damping in _RETRIES if may_retry and not isinstance(problem.model, Graph) else ():
-        if np.any(solution.diverged):
-            solution = run_amp(problem, start, key, options(damping=damping))
-    return solution
+    """Try `methods` in turn. If all fail, return the first result that is at least finite."""
+    failures: list[Solution] = []
+    for index, method in enumerate(methods):
+        if method == "admm" and index > 0:  # It has taken over from VAMP, on the same factors.
+            break
+        if method == "amp":
+            solution = run_amp(problem, start, key, options())
+        else:
+            solution = _sturdy(problem, methods[index:], start, options, steps, may_factorise)
+        if not _has_failed(problem, solution, steps):
+            return solution
+        failures.append(solution)
+        if solution.gap is not None and np.all(solution.gap < 1):
+            start = Start(solution.estimate, solution.cavity)
+    if may_damp and methods == ("amp",) and not isinstance(problem.model, Graph):
+        for damping in _RETRIES:
+            if np.any(failures[-1].diverged):
+                failures.append(run_amp(problem, start, key, options(damping=damping)))
+    return min(failures, key=_badness)
+
+
+def _badness(solution: Solution) -> tuple[float, float]:
+    gap = 0.0 if solution.gap is None else float(np.nan_to_num(solution.gap, nan=np.inf).max())
+    return float(np.sum(solution.diverged)), gap
 
 
 def _has_failed(problem: Problem, solution: Solution, steps: int | None) -> bool:
-    should_settle = steps is None and isinstance(problem.model.input, AbstractInput)  # pyright: ignore[reportAttributeAccessIssue]
+    should_settle = steps is None and isinstance(
+        getattr(problem.model, "input", None), AbstractInput
+    )
     is_short = should_settle and np.any(solution.status == Status.out_of_steps)
     return bool(is_short or np.any(solution.diverged))
 
@@ -196,7 +233,7 @@ def _sturdy(
     """A factorisation, and the steps that use it, are in float64 whatever the data's precision."""
     dtype, was_wide = problem.dtype, jax.enable_x64.value
     with jax.enable_x64():
-        spectrum = sturdy.spectrum_of(problem, may_factorise)
+        spectrum = sturdy.spectrum_of(problem, methods[0], may_factorise)
     with jax.enable_x64(was_wide or spectrum.norms.dtype.itemsize == 8):
         if steps is None:
             solution = sturdy.persevere(

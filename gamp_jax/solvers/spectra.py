@@ -1,4 +1,4 @@
-"""The linear step of VAMP and ADMM, for a matrix Ã whose columns are scaled to norm 1.
+"""The linear step of VAMP, ADMM and EP, for a matrix Ã whose columns are scaled to norm 1.
 
 Given u and z, it finds the u + δ that minimises `ratio` ‖δ‖² + ‖z − Ã (u + δ)‖².
 """
@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax.engine.matrix import AbstractMatrix, Dense
 from gamp_jax.engine.operators import AbstractFast
-from gamp_jax.numerics import by_row, cast, divide, root, squared
+from gamp_jax.numerics import by_row, cast, contract, divide, root, squared
 
+Pair = tuple[Array, Array]
 _LANCZOS_STEPS, _LANCZOS_PROBES = 40, 8
 
 
@@ -34,44 +36,87 @@ class Spectrum(eqx.Module):
     norms: Float[Array, " d"]
     """Of the matrix's columns, by which they are divided."""
     live_rows: Bool[Array, " n"]
+
+    @abc.abstractmethod
+    def times(self, u: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
+        """Given the precisions `sent` with u and z, also those that the matrix adds to each."""
+
+    def first_guess(self, u: Array, z: Array) -> Any:
+        return None
+
+
+class Entrywise(Spectrum):
+    """Every entry of u and z has its own precision, which costs a d×d factorisation a step."""
+
+    matrix: Dense
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, dtype: Any) -> "Entrywise":
+        norms, live_rows, values = _scaled(matrix, dtype, False)
+        return cls(norms, live_rows, Dense(values))
+
+    def times(self, u: Array) -> Array:
+        return self.matrix.times(u)
+
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: None) -> tuple[Correction, Pair]:
+        values, residual = self.matrix.values, z - self.times(u)
+        system = contract(jnp.conj(values.T) * sent[1][None], values) + jnp.diag(sent[0])
+        identity = jnp.eye(len(system), dtype=system.dtype)
+        half = solve_triangular(jnp.linalg.cholesky(system), identity, lower=True)
+        step = Dense(half).adjoint_times(
+            contract(half, self.matrix.adjoint_times(sent[1] * residual))
+        )
+        variances = (
+            squared(half).sum(axis=0),
+            squared(contract(values, jnp.conj(half.T))).sum(axis=1),
+        )
+        columns, rows = (
+            jnp.maximum(divide(1, variance) - precision, 1e-12 * precision)
+            for variance, precision in zip(variances, sent, strict=True)
+        )
+        return Correction(step, residual - self.times(step)), (columns, rows)
+
+
+class AbstractShared(Spectrum):
+    """All of u shares one precision, and all of z another. Only their ratio matters."""
+
     eigenvalues: Array
     """Of Ã Ãᴴ. Those left out are 0."""
     counts: Array
     """How many times each counts."""
 
     @abc.abstractmethod
-    def times(self, u: Array) -> Array: ...
-
-    @abc.abstractmethod
     def correct(self, u: Array, z: Array, ratio: Array, guess: Any) -> Correction: ...
 
-    def first_guess(self, u: Array, z: Array) -> Any:
-        return None
-
-    def freedom(self, ratio: Array) -> tuple[Array, Array, Array]:
-        """The directions that the data decide, and those that remain of u's and of z's."""
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
+        ratio = sent[0] / sent[1]
+        # The directions that the data decide, and those that remain of u's and of z's.
         taken = jnp.sum(self.counts * self.eigenvalues / (self.eigenvalues + ratio))
+        taken = jnp.maximum(taken, jnp.finfo(taken.dtype).tiny ** 0.5)
         rest, rank = jnp.sum(self.counts * ratio / (self.eigenvalues + ratio)), self.counts.sum()
         sizes = (jnp.sum(live, dtype=rest.dtype) for live in (self.norms > 0, self.live_rows))
-        columns, rows = (jnp.maximum(size - rank, 0) + rest for size in sizes)
-        return taken, columns, rows
+        columns, rows = (jnp.where(size - rank > 0.5, size - rank, 0) + rest for size in sizes)
+        added = sent[0] * divide(taken, columns), sent[1] * rows / taken
+        return self.correct(u, z, ratio, guess), added
 
 
-class Factorised(Spectrum):
+class Factorised(AbstractShared):
     left: Dense
     right: Dense
     """Ã = `left` · diag(√eigenvalues) · `right`."""
 
     @classmethod
     def of(cls, matrix: AbstractMatrix, dtype: Any, evenly: bool) -> "Factorised":
-        values = cast(matrix, dtype).to_array()
-        norms = _norms(squared(values).sum(axis=0), evenly)
+        norms, live_rows, values = _scaled(matrix, dtype, evenly)
         # A singular value decomposition, since the Gram matrix loses half of the digits.
-        left, singular, right = jnp.linalg.svd(values * divide(1, norms)[None], full_matrices=False)
+        left, singular, right = jnp.linalg.svd(values, full_matrices=False)
         is_kept = singular > max(values.shape) * jnp.finfo(dtype).eps * singular[0]
         left = jnp.where(is_kept[None], left, 0)
         right = jnp.where(is_kept[:, None] & (norms > 0)[None], right, 0)
-        parts = jnp.any(values != 0, axis=1), singular**2, is_kept.astype(dtype)
+        parts = live_rows, singular**2, is_kept.astype(dtype)
         return cls(norms, *parts, Dense(left), Dense(right))
 
     def times(self, u: Array) -> Array:
@@ -86,7 +131,7 @@ class Factorised(Spectrum):
         return Correction(self.right.adjoint_times(root(eigenvalues) * dual), leftover)
 
 
-class AbstractApplied(Spectrum):
+class AbstractApplied(AbstractShared):
     matrix: Any
 
     def times(self, u: Array) -> Array:
@@ -164,6 +209,13 @@ class Iterative(AbstractApplied):
         if self.is_wide:
             return Correction(self.adjoint_times(found), ratio * found, found)
         return Correction(found, residual - self.times(found), found)
+
+
+def _scaled(matrix: AbstractMatrix, dtype: Any, evenly: bool) -> tuple[Array, Array, Array]:
+    """The columns' norms, the rows that are not empty, and Ã."""
+    values = cast(matrix, dtype).to_array()
+    norms = _norms(squared(values).sum(axis=0), evenly)
+    return norms, jnp.any(values != 0, axis=1), values * divide(1, norms)[None]
 
 
 def _norms(squares: Array, evenly: bool) -> Array:

@@ -1,9 +1,10 @@
-"""Vector AMP and ADMM: one iteration, in which each factor in turn meets an exact linear step.
+"""Vector AMP, ADMM and EP: one iteration, in which both factors meet an exact linear step.
 
 Each side hands the linear step a point, a multiplier and a precision, and gets a cavity back.
 VAMP (Schniter, Rangan and Fletcher) takes the precisions from the mean slopes, which plays the
-part of the Onsager term. ADMM keeps them equal on the way in and out, and all but fixed, and so
-converges on every convex problem. The signal is in units u = x times its column's norm.
+part of the Onsager term, and expectation propagation from each entry's own slope. ADMM keeps them
+equal on the way in and out, and all but fixed, and so converges on every convex problem. The signal
+is in units u = x times its column's norm.
 """
 
 from dataclasses import replace
@@ -24,7 +25,10 @@ from gamp_jax.factors.losses import AbstractKinked
 from gamp_jax.models.base import Cavity, Problem, Start
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.numerics import by_row, complex_of, divide, root, select, squared
-from gamp_jax.solvers.spectra import Spectrum
+from gamp_jax.solvers.spectra import Entrywise, Spectrum
+
+_LEAST_SHARE = 1e-3
+"""Of its cavity's precision, that an entry sends back in EP. A negative one is unstable."""
 
 
 class Side(NamedTuple):
@@ -87,34 +91,36 @@ class Splitting(eqx.Module):
                 noise = jax.random.normal(jax.random.key(0), shape, estimate.dtype)
                 estimate += 0.3 * root(variance) * noise
             slope = jnp.asarray(1e-6, dtype)
-            precision = slope / (variance * self._columns.mean(spectrum.norms**2))
-            output_precision = 1 / (variance * per_row)
+            precision = slope / _or_one(variance * self._columns.mean(spectrum.norms**2))
+            output_precision = 1 / _or_one(variance * per_row)
         else:
             is_kinked = isinstance(
                 getattr(self.model.output, "loss", self.model.output), AbstractKinked
             )
             size = jnp.mean(jnp.abs(self.y)) if is_kinked else jnp.ones((), dtype)
-            slope, precision = jnp.zeros((), dtype), 1 / jnp.where(size > 0, size, 1)
+            slope, precision = jnp.zeros((), dtype), 1 / _or_one(size)
             output_precision = precision
             if isinstance(self.model.output, AbstractChannel):
-                output_precision = precision = divide(1, jnp.nanmean(squared(self.y))) + 1e-30
+                output_precision = precision = 1 / _or_one(jnp.nanmean(squared(self.y)))
         estimate = estimate if start is None else start.estimate
         u = by_row(spectrum.norms, estimate) * estimate
         z, multiplier = spectrum.times(u), jnp.zeros_like(u)
         mean = z
         if start is not None and (cavity := start.cavity) is not None:
             told, variance = cavity.levels()
-            told = self._columns.mean(divide(told, spectrum.norms**2))
+            told = divide(told, spectrum.norms**2)
+            if not self.is_entrywise:
+                told, variance = self._columns.mean(told), jnp.mean(variance)
+            output_precision = jnp.where(variance > 0, divide(1, variance), output_precision)
             precision = jnp.where(told > 0, told, precision)
-            output_precision = jnp.where(variance > 0, divide(1, variance), precision)
             mean = z - cavity.score / output_precision
             multiplier = divide(cavity.gradient, by_row(spectrum.norms, u))
-            slope = cavity.freedom
-        signal = Side(
-            u + multiplier / precision, precision, u, multiplier, jnp.stack([slope, 1 - slope])
+            slope = cavity.freedom if self.is_entrywise else jnp.mean(cavity.freedom)
+        signal = self._side(
+            u + multiplier / precision, precision, u, multiplier, (slope, 1 - slope)
         )
-        output = Side(mean, output_precision, z, 0 * z, signal.slope)
-        return Split(signal, output, (mean, output_precision), estimate, spectrum.first_guess(u, z))
+        output = self._side(mean, output_precision, z, 0 * z, (jnp.zeros((), dtype),) * 2)
+        return Split(signal, output, (mean, output.precision), estimate, spectrum.first_guess(u, z))
 
     def step(self, state: Split, control: Control, count: Array) -> tuple[Split, Array]:
         """The next state, and how far the linear step and the factors still disagree."""
@@ -123,28 +129,27 @@ class Splitting(eqx.Module):
         sizes = (
             jnp.sum(live, dtype=self.dtype) for live in (spectrum.norms > 0, spectrum.live_rows)
         )
-        sent = [
+        sent = tuple(
             side.precision * jnp.where(control.is_vamp, self._odds(side, size), 1)
             for side, size in zip(sides, sizes, strict=True)
-        ]
+        )
         u, z = (s.point - s.multiplier / p for s, p in zip(sides, sent, strict=True))
-        step, leftover, guess = spectrum.correct(u, z, sent[0] / sent[1], state.guess)
-        taken, free_columns, free_rows = spectrum.freedom(sent[0] / sent[1])
-        taken = jnp.maximum(taken, jnp.finfo(self.dtype).tiny ** 0.5)
-        extrinsic = sent[0] * divide(taken, free_columns), sent[1] * free_rows / taken
+        (step, leftover, guess), extrinsic = spectrum.linear_step(
+            u, z, (sent[0], sent[1]), state.guess
+        )
         pairs = (u + step, -sent[0] * step), (z - leftover, sent[1] * leftover)
         lives = spectrum.norms > 0, spectrum.live_rows
         signal, output = (
             self._cavity(*parts, control, count)
             for parts in zip(sides, pairs, extrinsic, lives, strict=True)
         )
-        # A function needs the noise that its input really has: its distance from the last point,
-        # less that point's own error.
-        moved = self._columns.power(signal[0] - u)
-        error = jnp.sum(squared(z - spectrum.times(u))) / jnp.sum(
-            spectrum.counts * spectrum.eigenvalues
-        )
-        noise = jnp.maximum(moved - error, moved / 20) / (u.size // len(u))
+        noise = 1 / signal[1]
+        if not isinstance(self.model.input, AbstractInput):
+            # A function needs the noise that its input really has: its distance from the last
+            # point, less that point's own error.
+            moved = self._columns.power(signal[0] - u)
+            error = jnp.sum(squared(z - spectrum.times(u))) / len(u)
+            noise = jnp.maximum(moved - error, moved / 20) / (u.size // len(u))
         estimate, answer = self._answer_signal(*signal, noise, count)
         changes = [
             divide(rows.power(pair[0] - side.point), rows.power(side.point) + rows.power(side.mean))
@@ -154,6 +159,10 @@ class Splitting(eqx.Module):
         changes.append(divide(moved, moved + self._columns.power(answer.point)))
         change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.stack(changes))))
         return Split(answer, sides[1], output, estimate, guess), change
+
+    @property
+    def is_entrywise(self) -> bool:
+        return isinstance(self.spectrum, Entrywise)
 
     @property
     def dtype(self) -> Any:
@@ -168,7 +177,8 @@ class Splitting(eqx.Module):
             precision = precision[0]
         precision, variance = self._square(precision), self._square(1 / output.precision)
         field, zero = signal.precision * norms * signal.mean, jnp.zeros((), self.dtype)
-        expected = output.precision * output.slope[1] * (field.size // len(field))
+        expected = jnp.full(len(self.y), output.precision * output.slope[1])
+        expected = self._rows.mean(expected) * (field.size // len(field))
         noise = precision * divide(self._rows.power(output.multiplier), expected)
         fields = ({OUTPUT: x} for x in (field, -precision, noise, zero))
         bottom = At(*fields, step=count, data=None, rows=Rows(len(field)))  # pyright: ignore[reportCallIssue]
@@ -212,12 +222,21 @@ class Splitting(eqx.Module):
     def _rows(self) -> Rows:
         return _live(self.spectrum.live_rows, self.dtype)
 
+    def _side(
+        self, mean: Array, precision: Array, point: Array, multiplier: Array, slopes: Any
+    ) -> Side:
+        shape = mean.shape if self.is_entrywise else ()
+        precision, *slopes = (jnp.broadcast_to(x, shape) for x in (precision, *slopes))
+        return Side(mean, precision, point, multiplier, jnp.stack(slopes))
+
     def _odds(self, side: Side, size: Array) -> Array:
         """The precision that a factor sends, over that which it got."""
         least = 0.5 / jnp.maximum(size, 1)
         is_sharp = isinstance(self.model.input, AbstractPrior) and isinstance(
             self.model.output, AbstractChannel
         )
+        if self.is_entrywise:
+            return jnp.maximum(side.slope[1], _LEAST_SHARE) / jnp.maximum(side.slope[0], 1e-10)
         sharpest = 100 * jnp.finfo(self.dtype).eps ** 2 if is_sharp else least
         return jnp.maximum(side.slope[1], least / 100 if is_sharp else least) / jnp.maximum(
             side.slope[0], sharpest
@@ -272,7 +291,11 @@ class Splitting(eqx.Module):
         student, variance = self.model.output, 1 / precision
         at = self._output_at(mean, self._square(variance))
         if isinstance(student, AbstractChannel):
-            variance = jnp.mean(student.usable_variance(mean, variance, at))
+            variance = (
+                jnp.maximum(variance, student.rounding(mean, at))
+                if self.is_entrywise
+                else student.usable_variance(mean, variance, at)
+            )
 
         def score(mean: Array) -> Array:
             if mean.ndim == 2:
@@ -289,6 +312,8 @@ class Splitting(eqx.Module):
     def _with_slope(
         self, function: Any, rule: Rule, x: Array, variance: Array, rows: Rows, count: Array
     ) -> tuple[Array, Array]:
+        if self.is_entrywise:
+            return jax.jvp(function, (x,), (jnp.ones_like(x),))
         key = jax.random.fold_in(jax.random.key(0), count)
         value, slope = message_and_slope(
             lambda x, _: function(x), rule, x, self._square(variance), rows, key
@@ -306,6 +331,11 @@ class Splitting(eqx.Module):
         return jnp.tensordot(
             level, jnp.eye(self.y.shape[1], dtype=self.dtype), 0, precision="highest"
         )
+
+
+def _or_one(scale: Array) -> Array:
+    """For data or a matrix of zeros, which have no scale."""
+    return jnp.where(scale > 0, scale, 1)
 
 
 def _live(is_live: Array, dtype: Any) -> Rows:

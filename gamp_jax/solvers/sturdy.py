@@ -20,7 +20,7 @@ from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import cast
 from gamp_jax.results import Solution
 from gamp_jax.solvers.certificates import accepted_gap
-from gamp_jax.solvers.spectra import Diagonalised, Factorised, Iterative, Spectrum
+from gamp_jax.solvers.spectra import Diagonalised, Entrywise, Factorised, Iterative, Spectrum
 from gamp_jax.solvers.splitting import Control
 from gamp_jax.solvers.stretches import Stretch, first_state, run_stretch
 from gamp_jax.trajectory import Options
@@ -34,18 +34,21 @@ _MOST_FLOPS, _MOST_DENSIFIED = 5e11, 2**24
 _SPECTRA: dict[tuple[int, bool], Spectrum] = {}
 """Factors are kept while their matrix lives, so a path of penalties needs them once."""
 
-_factorise, _diagonalise, _survey = (
-    compiled(kind.of) for kind in (Factorised, Diagonalised, Iterative)
+_factorise, _diagonalise, _survey, _scale = (
+    compiled(kind.of) for kind in (Factorised, Diagonalised, Iterative, Entrywise)
 )
 
 
-def spectrum_of(problem: Problem, may_factorise: bool) -> Spectrum:
+def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Spectrum:
     model: Any = problem.model
     matrix: AbstractMatrix = problem.links[SIGNAL, OUTPUT].matrix
     # A function needs white noise, and a prior of rows one precision for all.
     evenly = not isinstance(model.input, AbstractInput) or bool(
         model.width and isinstance(model.input, AbstractPrior)
     )
+    if method == "ep":
+        resources.reserve(sum(matrix.shape) * matrix.shape[1], float, "Expectation propagation")
+        return _scale(matrix, jax.dtypes.canonicalize_dtype(float))
     if isinstance(matrix, AbstractFast):
         return _diagonalise(cast(matrix, problem.dtype))
     if is_transforming():
@@ -67,11 +70,11 @@ def one_stretch(
     problem: Problem, spectrum: Spectrum, start: Start | None, options: Options, method: str
 ) -> Solution:
     """All of `options.steps` at one setting."""
-    usual = _DAMPINGS[0] if method == "vamp" else _RELAXED
+    usual = {"vamp": _DAMPINGS[0], "ep": _DAMPINGS[1], "admm": _RELAXED}[method]
     share = options.damping.share
     damping = usual if options.damping.adaptive else 0.0 if share is None else share
     control = Control.of(
-        damping, method == "vamp", 0.0, int(start is not None and start.cavity is not None)
+        damping, method != "admm", 0.0, int(start is not None and start.cavity is not None)
     )
     state = first_state(problem, spectrum, start)
     stretch = run_stretch(problem, spectrum, state, control, _tolerant(options, problem.dtype))
@@ -92,7 +95,12 @@ def persevere(
     if not isinstance(model.input, AbstractInput):  # It may never settle.
         course.take("vamp", _DAMPINGS[0])
     elif not model.is_convex:
-        _settle(course, _DAMPINGS if options.damping.adaptive else [options.damping.share or 0.0])
+        dampings = _DAMPINGS[methods[0] == "ep" :]
+        _settle(
+            course,
+            methods[0],
+            dampings if options.damping.adaptive else [options.damping.share or 0.0],
+        )
     else:
         _minimise(course, methods, 1e-3 * accepted_gap(dtype))
     return course.solution()
@@ -109,7 +117,7 @@ class _Course:
         self.stretches: list[Stretch] = []
 
     def take(self, method: str, damping: Any, rebalancing: float = 0.0) -> Stretch:
-        control = Control.of(damping, method == "vamp", rebalancing, self.taken)
+        control = Control.of(damping, method != "admm", rebalancing, self.taken)
         stretch = run_stretch(self.problem, self.spectrum, self.state, control, self.options)
         stretch = stretch._replace(solution=replace(stretch.solution, method=method))
         if not np.any(stretch.solution.diverged):
@@ -138,11 +146,11 @@ class _Course:
         )
 
 
-def _settle(course: _Course, dampings: Any) -> None:
+def _settle(course: _Course, method: str, dampings: Any) -> None:
     """Damp more whenever a stretch has not halved the change."""
     level, before = 0, np.inf
     for _ in range(_MOST_STRETCHES["vamp"]):
-        stretch = course.take("vamp", dampings[level])
+        stretch = course.take(method, dampings[level])
         statuses = stretch.solution.status
         if not np.any((statuses == Status.out_of_steps) | (statuses == Status.diverged)):
             return

@@ -1,0 +1,126 @@
+"""Models written as on a Python line, such as `GLM(Gaussian(), Sign(), alpha=2)`. No code is run.
+
+A bare name is looked up by the argument that it fills, so `Gaussian` is a prior or a channel as its
+place demands.
+"""
+
+import ast
+import difflib
+import inspect
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors, storage
+from gamp_jax.cli.reading import read_array
+from gamp_jax.models.base import AbstractModel
+
+_MODULES = models, priors, channels, penalties, losses, denoisers, ensembles
+_PREFERRED = {
+    "prior": priors,
+    "left": priors,
+    "denoiser": priors,
+    "channel": channels,
+    "layers": channels,
+    "loss": losses,
+    "ensemble": ensembles,
+    "entries": ensembles,
+}
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: lambda base, exponent: (1.0 * base) ** exponent,
+}
+_MOST_CHARACTERS = 10_000
+
+
+class Expression:
+    """Call it with the values of its `variables` to get the model."""
+
+    def __init__(self, text: str, folder: Path = Path()) -> None:
+        """Files that `read("…")` and `load("…")` name are found from `folder`."""
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"A model may have {_MOST_CHARACTERS:,} characters: use read('file').")
+        try:
+            self.tree = ast.parse(f"({text.strip()}\n)", mode="eval").body
+        except (SyntaxError, RecursionError, MemoryError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise ValueError(f"Cannot read the model {text!r:.200}: {cause}.") from None
+        calls = [node for node in ast.walk(self.tree) if isinstance(node, ast.Call)]
+        callees = {id(part) for call in calls for part in ast.walk(call.func)}
+        names = [
+            n.id for n in ast.walk(self.tree) if isinstance(n, ast.Name) and id(n) not in callees
+        ]
+        self.variables, self.folder = list(dict.fromkeys(names)), folder
+        self.files = [
+            folder / str(call.args[0].value)
+            for call in calls
+            if ast.unparse(call.func) in ("read", "load")
+            and call.args
+            and isinstance(call.args[0], ast.Constant)
+        ]
+
+    def __call__(self, /, **values: Any) -> Any:
+        model = self._value(self.tree, values, "")
+        if not isinstance(model, AbstractModel):
+            raise ValueError(f"{ast.unparse(self.tree)} is not a model: one of {models.__all__}.")
+        return model
+
+    def _value(self, node: ast.expr, values: Mapping[str, Any], place: str) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.List(items) | ast.Tuple(items):
+                return [self._value(item, values, place) for item in items]
+            case ast.Name(name) if name in values:
+                return values[name]
+            case ast.Name(name):
+                raise ValueError(
+                    f"The model uses {name}, which has no value. A part is written {name}()."
+                )
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._number(operand, values)
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                return _ARITHMETIC[type(sign)](
+                    self._number(left, values), self._number(right, values)
+                )
+            case ast.Call(ast.Name("read"), [ast.Constant(str(name))]):
+                return read_array(self.folder / name)
+            case ast.Call(ast.Name("load"), [ast.Constant(str(name))]):
+                return storage.load(self.folder / name)
+            case ast.Call(callee, given, keywords):
+                part = _named(ast.unparse(callee), place)
+                try:
+                    bound = inspect.signature(part).bind(
+                        *given, **{str(k.arg): k.value for k in keywords}
+                    )
+                except TypeError as error:
+                    raise ValueError(f"In {ast.unparse(node)}: {error}.") from None
+                return part(**{k: self._value(v, values, k) for k, v in bound.arguments.items()})
+        raise ValueError(f"A model cannot contain {ast.unparse(node)}.")
+
+    def _number(self, node: ast.expr, values: Mapping[str, Any]) -> Any:
+        if isinstance(value := self._value(node, values, ""), str | bytes | list):
+            raise ValueError(f"Arithmetic needs numbers, not {ast.unparse(node)}.")
+        return value
+
+
+def _named(name: str, place: str) -> Any:
+    known = {}
+    for module in (*_MODULES[::-1], *filter(None, [_PREFERRED.get(place)])):
+        prefix = module.__name__.rpartition(".")[2]
+        for each in module.__all__:
+            known[each] = known[f"{prefix}.{each}"] = getattr(module, each)
+    if place == "loss":
+        known |= {
+            each: getattr(channels, each) for each in channels.__all__ if each not in losses.__all__
+        }
+    if name not in known:
+        close = difflib.get_close_matches(name, known, 1)
+        raise ValueError(
+            f"There is no part called {name}." + (f" Did you mean {close[0]}?" if close else "")
+        )
+    return known[name]

@@ -1,0 +1,135 @@
+"""The work of `solve`, `predict`, `simulate` and `threshold`. Each returns whether it succeeded."""
+
+import contextlib
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import gamp_jax as gj
+from gamp_jax.cli import reports
+from gamp_jax.cli.expressions import Expression
+from gamp_jax.cli.reading import read_array, read_problem
+from gamp_jax.models import GLM, GaussianMixture, Spiked
+
+
+def solve(
+    sources: tuple[str, str | None, str | None],
+    text_options: dict[str, Any],
+    model: Expression | None,
+    method: Any,
+    output: Path | None,
+    plot: Path | None,
+    as_json: bool,
+) -> bool:
+    stated, names, facts = model and model(), None, {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gj.ConvergenceWarning)
+        with reports.working("Reading"):
+            if isinstance(stated, Spiked):
+                data = [read_array(sources[0], **text_options)]
+            else:
+                *data, names = read_problem(*sources, **text_options)
+        if stated is None:
+            learned = gj.recover(*data)
+            solution, facts = (
+                learned.solution,
+                {
+                    "non_zero_share": learned.model.prior.rho,
+                    "noise_variance": learned.model.channel.variance,
+                },
+            )  # pyright: ignore[reportOptionalMemberAccess, reportAttributeAccessIssue]
+        elif isinstance(stated, GLM | Spiked | GaussianMixture):
+            with reports.working("Solving"):
+                solution = gj.solve(stated.observe(*data), method=method)  # pyright: ignore[reportCallIssue]
+        else:
+            raise ValueError("The command solves models with one matrix. For others use Python.")
+    for warning in caught:
+        print(f"Warning: {warning.message}", file=sys.stderr)
+    columns = {"estimate": np.asarray(solution.estimate)}
+    with contextlib.suppress(ValueError):  # Refused on this design.
+        columns |= {} if solution.variance is None else {"variance": np.asarray(solution.variance)}
+    facts = {
+        "status": reports.status_names(solution.status),
+        "method": solution.method,
+        "steps": solution.steps,
+        "state_evolution_applies": solution.state_evolution_applies,
+        **({} if solution.gap is None else {"duality_gap": solution.gap}),
+        **({} if solution.intercept is None else {"intercept": solution.intercept}),
+        **{name: np.asarray(values)[..., -1] for name, values in solution.metrics.items()},
+        **facts,
+    }
+    if output is not None:
+        reports.save_estimate(output, columns, names)
+    if plot is not None:
+        reports.save_figure(plot, gj.plot.estimate(solution, ax=_axes()).figure)
+    label = {"name": names} if names else {"index": range(len(columns["estimate"]))}
+    reports.show(
+        facts, label | reports.flat_columns(columns) if as_json or not output else {}, as_json
+    )
+    return bool(np.all(solution.converged))
+
+
+def predict(model: Expression, steps: int, plot: Path | None, as_json: bool) -> bool:
+    with reports.working("Predicting"):
+        theory = jax.block_until_ready(gj.state_evolution(model(), steps=steps))
+    if plot is not None:
+        reports.save_figure(plot, gj.plot.trajectory(theory=theory, ax=_axes()).figure)
+    columns = {"step": range(1, steps + 1), **_informative(theory.metrics)}
+    reports.show({"status": reports.status_names(theory.status)}, columns, as_json)
+    return not theory.diverged
+
+
+def simulate(
+    model: Expression, seed: int, plot: Path | None, as_json: bool, **options: Any
+) -> bool:
+    with reports.working("Simulating"):
+        runs = jax.block_until_ready(gj.simulate(model(), jax.random.key(seed), **options))
+        if plot is not None:
+            theory = gj.state_evolution(model(), steps=options["steps"])
+            reports.save_figure(plot, gj.plot.trajectory(runs, theory, ax=_axes()).figure)
+    kept, columns = ~np.asarray(runs.diverged), {"step": range(1, options["steps"] + 1)}
+    for name, values in _informative(runs.metrics).items() if kept.any() else ():
+        columns[name] = values[kept].mean(axis=0)
+        if kept.sum() > 1:
+            columns[f"{name}_error"] = values[kept].std(axis=0, ddof=1) / kept.sum() ** 0.5
+    counts = {"trials": len(kept), "converged": np.sum(runs.converged), "diverged": np.sum(~kept)}
+    reports.show(counts, columns, as_json)
+    return bool(kept.all())
+
+
+def threshold(
+    model: Expression, bracket: tuple[float, float], kind: Any, plot: Path | None, as_json: bool
+) -> bool:
+    if len(model.variables) != 1:
+        raise ValueError(
+            f"The model must have one variable, as in alpha=x, but has {model.variables or 'none'}."
+        )
+    (name,) = model.variables
+
+    def build(value: Any) -> Any:
+        return model(**{name: value})
+
+    with reports.working("Searching"):
+        found = float(gj.threshold(build, bracket, kind=kind))
+        if plot is not None:
+            ax = gj.plot.fixed_points(build, np.linspace(*bracket, 81), {kind: found}, ax=_axes())
+            ax.set_xlabel(name)
+            reports.save_figure(plot, ax.figure)
+    reports.show({"kind": kind, "variable": name, "threshold": found}, {}, as_json)
+    return True
+
+
+def _informative(metrics: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The error first."""
+    order = sorted(metrics, key=lambda name: (name != "mse", name != "test_error"))
+    return {name: np.asarray(metrics[name]) for name in order}
+
+
+def _axes() -> Any:
+    from matplotlib.figure import Figure  # Slow to import.
+
+    return Figure(figsize=(6.4, 4.2), layout="constrained").subplots()

@@ -1,0 +1,121 @@
+"""How commands show and save their results."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from gamp_jax.engine.status import STATUS_NAMES, Status
+from gamp_jax.files import written_atomically
+
+_MOST_ROWS = 40
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """A spinner with the time so far, on a terminal."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn(description), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        bar.add_task(description, total=None)
+        yield
+
+
+def status_names(status: Status) -> Any:
+    return np.select(
+        [status == getattr(Status, n) for n in STATUS_NAMES], STATUS_NAMES, ""
+    ).tolist()
+
+
+def show(facts: Mapping[str, Any], columns: Mapping[str, Any], as_json: bool) -> None:
+    """Print facts, and columns as a table. A long table is thinned out; JSON has everything."""
+    if as_json:
+        print(json.dumps(_plain({**facts, **columns}), allow_nan=False))
+        return
+    length = len(next(iter(columns.values()), []))
+    shown = np.unique(np.linspace(0, length - 1, min(length, _MOST_ROWS)).round().astype(int))
+    cells = [[name, *(_text(values[row]) for row in shown)] for name, values in columns.items()]
+    for row in zip(
+        *([cell.rjust(max(map(len, column))) for cell in column] for column in cells), strict=True
+    ):
+        print("  ".join(row))
+    if length:
+        print(f"({len(shown)} of {length} rows; --json has all)\n" if len(shown) < length else "")
+    for name, value in facts.items():
+        print(f"{name.replace('_', ' ')}: {_text(value)}")
+
+
+def save_estimate(path: Path, columns: Mapping[str, Any], names: Sequence[str] | None) -> None:
+    """`columns` holds the estimate and perhaps its variance. A .npy file takes only the first."""
+    suffix = path.suffix.lower()
+    with written_atomically(path) as file:
+        if suffix == ".npy":
+            np.save(file, columns["estimate"])
+        elif suffix == ".npz":
+            np.savez(file, **columns)
+        elif suffix == ".mat":
+            scipy.io.savemat(file, dict(columns), oned_as="column")
+        else:
+            table = ({"name": map(_as_text, names)} if names else {}) | flat_columns(columns)
+            text = io.StringIO()
+            csv.writer(text).writerows([table, *zip(*table.values(), strict=True)])
+            file.write(text.getvalue().encode())
+
+
+def flat_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """With one real vector for each column, or part, of an array."""
+    flat = {}
+    for name, values in columns.items():
+        parts = (
+            {name: values}
+            if np.ndim(values) == 1
+            else {f"{name}_{k}": v for k, v in enumerate(values.T, 1)}
+        )
+        for label, part in parts.items():
+            flat |= (
+                {f"{label}_real": part.real, f"{label}_imag": part.imag}
+                if np.iscomplexobj(part)
+                else {label: part}
+            )
+    return flat
+
+
+def save_figure(path: Path, figure: Any) -> None:
+    with written_atomically(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would take such a name for a formula."""
+    return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def _text(value: Any) -> str:
+    value = _plain(value, keep_nan=True)
+    if isinstance(value, list):
+        return ", ".join(map(_text, value[:10])) + (", …" if len(value) > 10 else "")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return (
+        f"{value:.6g}" if isinstance(value, float) else "".join(filter(str.isprintable, str(value)))
+    )
+
+
+def _plain(value: Any, keep_nan: bool = False) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, keep_nan) for item in value]
+    return None if isinstance(value, float) and not (keep_nan or math.isfinite(value)) else value

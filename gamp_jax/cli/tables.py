@@ -1,0 +1,159 @@
+"""Tables of numbers in text files, as spreadsheets and people write them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_NUMBER = re.compile(r"[-+−]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_MAYBE_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_SAMPLED_LINES = 200
+
+Row = tuple[int, list[str]]
+"""A line's number, and its cells."""
+
+
+class Table(NamedTuple):
+    values: np.ndarray
+    names: list[str] | None
+
+
+def read_table(path: Path, decimal: str | None = None, header: bool | None = None) -> Table:
+    """Skip titles, comments, blank rows and an unnamed index. Refuse whatever is ambiguous.
+
+    Args:
+        decimal: the decimal mark, `"."` or `","`.
+        header: whether a first row of numbers holds the columns' names.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    try:
+        delimiter = _delimiter(text, decimal)
+        rows = _rows(text, delimiter)
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a table: {error}.") from None
+    names, body = _split(path, rows, header)
+    if delimiter == "," and decimal is None and _may_be_one_column(names, body):
+        raise ValueError(
+            f"{path}, line {body[0][0]}: {','.join(body[0][1])} may be one number or two. Pass "
+            "--decimal , or --decimal . to say which."
+        )
+    mark = decimal or _decimal_mark(path, body, delimiter)
+    return Table(np.array([_numbers(path, row, mark) for row in body]), names)
+
+
+def _rows(text: str, delimiter: str) -> list[Row]:
+    text = re.sub(
+        r"(?m)^(#(?![A-Z/]+[!?]?([\t;,|]|$)).*|sep=.)$", "", text
+    )  # Not a spreadsheet's #N/A.
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def _delimiter(text: str, decimal: str | None) -> str:
+    """The first that splits most of the last lines, which are past any title."""
+    lines = [line for line in text.splitlines()[-_SAMPLED_LINES:] if re.search(r"\d", line)]
+    bare = [re.sub(r'"[^"]*"', "0", line).strip(" ") for line in lines]
+    for delimiter in _DELIMITERS:
+        if delimiter != decimal and 2 * sum(delimiter in line for line in bare) > len(bare):
+            return delimiter
+    return "\t"
+
+
+def _split(path: Path, rows: list[Row], header: bool | None) -> tuple[list[str] | None, list[Row]]:
+    """The names, and the rows of numbers, without columns that are empty or only count the rows."""
+
+    numeric = [index for index, (_, cells) in enumerate(rows) if any(map(_is_number, cells))]
+    if not numeric:
+        raise ValueError(f"{path} holds no numbers.")
+    width = Counter(_filled(rows[index][1]) for index in numeric[::-1]).most_common(1)[0][0]
+    first = next((i for i in numeric if _starts_the_numbers(rows[i][1], width)), numeric[0])
+    lead = [cell for cell in rows[first][1] if cell]
+    is_counting = len(lead) > 1 and any(
+        lead == list(map(str, range(k, k + len(lead)))) for k in (0, 1)
+    )
+    is_named = first > 0 and _filled(rows[first - 1][1]) >= width - 1
+    if header is None and is_counting and not is_named and rows[first][1][0]:
+        raise ValueError(
+            f"{path}, line {rows[first][0]}: {', '.join(lead[:4])}… may be the columns' names or "
+            "data. Pass --header or --no-header to say which."
+        )
+    if not is_named and (header or (header is None and is_counting)):
+        first, is_named = first + 1, True
+    if not (body := rows[first:]):
+        raise ValueError(f"{path} holds no numbers below its header.")
+    for line, cells in body:
+        if _filled(cells) != width:
+            raise ValueError(
+                f"{path}, line {line}: there are {_filled(cells)} values, not {width}."
+            )
+    names = rows[first - 1][1][:width] if is_named else None
+    kept = [column for column in range(width) if any(cells[column] for _, cells in body)]
+    if names is not None:
+        names = [""] * (width - len(names)) + names  # R leaves out the name of its index.
+        if len(kept) > 1 and names[kept[0]] in ("", "Unnamed: 0"):
+            kept = kept[1:]
+        names = [names[column] for column in kept]
+    return names, [(line, [cells[column] for column in kept]) for line, cells in body]
+
+
+def _filled(cells: list[str]) -> int:
+    """The number of cells, but for empty ones at the end."""
+    return next(len(cells) - index for index, cell in enumerate(reversed(cells)) if cell)
+
+
+def _starts_the_numbers(cells: list[str], width: int) -> bool:
+    """A title or a header may hold a number too, but is mostly words."""
+    numbers = sum(map(_is_number, cells))
+    words = sum(map(bool, cells)) - numbers
+    return words == 0 or (_filled(cells) == width and numbers >= words)
+
+
+def _may_be_one_column(names: list[str] | None, body: list[Row]) -> bool:
+    return (names is None or not all(names) or len(names) == 1) and all(
+        len(cells) == 2 and re.fullmatch(r"[-+−]?\d+,\d+([eE][-+]?\d+)?", ",".join(cells))
+        for _, cells in body
+    )
+
+
+def _decimal_mark(path: Path, body: list[Row], delimiter: str) -> str:
+    marked = [(line, cell) for line, cells in body for cell in cells if "," in cell or "." in cell]
+    sure = (cell for _, cell in marked if not _MAYBE_GROUPED.fullmatch(cell))
+    if (cell := next(sure, None)) is not None:
+        last = max(",.", key=cell.rfind)
+        return last if cell.count(last) == 1 else ",."[last == ","]
+    if marked and (delimiter == ";" or any("," in cell for _, cell in marked)):
+        raise ValueError(
+            f"{path}, line {marked[0][0]}: {marked[0][1]} may be a fraction or thousands. Pass "
+            "--decimal , or --decimal . to name the decimal mark."
+        )
+    return "."
+
+
+def _numbers(path: Path, row: Row, mark: str) -> list[float]:
+    numbers, group = [], ",."[mark == ","]
+    grouped = re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
+    for column, cell in enumerate(row[1], start=1):
+        plain = cell.replace("−", "-")
+        if group in plain:
+            plain = plain.replace(group, "") if grouped.fullmatch(plain) else "?"
+        try:
+            numbers.append(float(plain.replace(mark, ".").replace("_", "?")))
+        except ValueError:
+            found = (
+                f"{cell!r} is not a number with the decimal mark {mark!r}" if cell else "is empty"
+            )
+            raise ValueError(f"{path}, line {row[0]}: value {column} {found}.") from None
+    return numbers

@@ -1,0 +1,6 @@
+"""Figures. Each function draws on matplotlib axes, by default the current ones, and returns them."""
+
+from gamp_jax.plot.runs import estimate, trajectory
+from gamp_jax.plot.theory import fixed_points
+
+__all__ = ["estimate", "fixed_points", "trajectory"]

@@ -1,0 +1,68 @@
+"""Figures of runs."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gamp_jax.plot import style
+from gamp_jax.results import Prediction, Simulation, Solution
+
+
+def trajectory(
+    runs: Simulation | Solution | None = None,
+    theory: Prediction | None = None,
+    metric: str | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """A metric at each step: the trials' median and middle 80%, beside state evolution.
+
+    A trial that diverged is drawn by itself, and ends in a cross.
+    """
+    if (first := runs or theory) is None:
+        raise TypeError("Give runs, theory or both.")
+    ax, metric, drawn = style.axes(ax), style.chosen(metric, first.metrics), []
+    if theory is not None:
+        mean, error = (np.asarray(x.metrics[metric]) for x in (theory, theory.standard_error))
+        steps = np.arange(1, len(mean) + 1)
+        ax.fill_between(
+            steps, mean - 2 * error, mean + 2 * error, color=style.THEORY, alpha=0.2, lw=0
+        )
+        ax.plot(steps, mean, color=style.THEORY, label="state evolution")
+        drawn.append(mean)
+    if runs is not None:
+        values, failed = np.atleast_2d(runs.metrics[metric]), np.atleast_1d(runs.diverged)
+        values = values[:, : int(np.max(runs.steps))] if theory is None else values
+        steps = np.arange(1, values.shape[1] + 1)
+        if count := int(np.sum(~failed)):
+            low, middle, high = np.quantile(values[~failed], [0.1, 0.5, 0.9], axis=0)
+            name = "one run" if count == 1 else f"median and middle 80% of {count} trials"
+            ax.fill_between(steps, low, high, color=style.MEASURED, alpha=0.25, lw=0)
+            ax.plot(steps, middle, "o", color=style.MEASURED, markersize=4, label=name)
+            drawn.append(middle)
+        if failed.any():
+            lasts = np.maximum(np.isfinite(values[failed]).sum(axis=1) - 1, 0)
+            ends = np.take_along_axis(values[failed], lasts[:, None], 1)
+            ax.plot(steps, values[failed].T, color=style.FAILED, linewidth=0.6)
+            ax.plot(steps[lasts], ends, "x", color=style.FAILED, label=f"{failed.sum()} diverged")
+            drawn.append(ends)
+    style.fit_scale(ax, *drawn)
+    ax.set(xlabel="step", ylabel=style.label(metric))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False)
+    return ax
+
+
+def estimate(solution: Solution, *, ax: Axes | None = None) -> Axes:
+    """Each coordinate of an estimate; if it is complex, its modulus."""
+    ax, values = style.axes(ax), np.asarray(solution.estimate)
+    is_complex = np.iscomplexobj(values)
+    values = (np.abs(values) if is_complex else values).reshape(len(values), -1)
+    for index, column in enumerate(values.T):
+        ax.vlines(np.arange(len(column)), 0, column, color=f"C{index}", linewidth=0.8)
+        ax.plot(column, ".", color=f"C{index}", markersize=4)
+    ax.set(xlabel="coordinate", ylabel="modulus of the estimate" if is_complex else "estimate")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if not np.all(solution.converged):
+        ax.set_title("not converged", color=style.FAILED)
+    return ax

@@ -1,0 +1,39 @@
+"""What all figures share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+THEORY, MEASURED, FAILED = "black", "tab:blue", "tab:red"
+_LABELS = {"mse": "mean squared error", "sure": "estimated mean squared error"}
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # Chooses a back end, which a caller with axes does not need.
+
+    return pyplot.gca()
+
+
+def label(metric: str) -> str:
+    return _LABELS.get(metric, metric.replace("_", " "))
+
+
+def chosen(metric: str | None, names: Iterable[Any]) -> str:
+    """`metric`, or by default the first error among `names`."""
+    names = [str(name) for name in names]
+    for name in [metric] if metric else ["mse", "test_error", "sure", "train_loss", *names]:
+        if name in names:
+            return name
+    raise ValueError(f"There is no metric {metric or 'to draw'}. These results have {names}.")
+
+
+def fit_scale(ax: Axes, *values: Any) -> None:
+    """A logarithmic y axis, if the values are positive and span more than a decade."""
+    finite = np.concatenate([np.ravel(v) for v in values]).astype(float)
+    finite = finite[np.isfinite(finite)]
+    if len(finite) and finite.min() >= 0 and finite.max() > 20 * finite.min():
+        ax.set_yscale("log", nonpositive="clip")
