@@ -1,6 +1,15 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
+
+# Nearly all of the suite's time is compilation, which these flags halve.
+_QUICK = (
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+) + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -25,3 +34,11 @@ def _forget_compiled_programs():
     """A process that keeps thousands of XLA kernels runs out of memory mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def unoptimised():
+    """For small arrays: programs compile in under half the time, and run four times as long."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

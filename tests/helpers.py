@@ -3,7 +3,7 @@ import numpy as np
 from scipy import stats
 
 import gamp_jax as gj
-from gamp_jax import channels, models, priors
+from gamp_jax import channels, losses, models, penalties, priors
 
 
 def sparse_recovery(rho=0.1, alpha=0.5, noise=1e-2, **student):
@@ -43,3 +43,11 @@ def deviation_from_theory(graph, transport, size, **options):
 
 def correlations(size, neighbours):
     return neighbours ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
+
+
+def lasso_model(lam):
+    return models.GLM(denoiser=penalties.L1(lam), loss=losses.Square())
+
+
+def distance(received, expected):
+    return np.linalg.norm(np.asarray(received) - np.asarray(expected)) / np.linalg.norm(expected)

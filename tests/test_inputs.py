@@ -65,7 +65,13 @@ REFUSALS = {
     "is empty": lambda: MODEL.observe(np.ones((0, 3)), []),
     "underflow or overflow": lambda: MODEL.observe(1e-25 * A, Y),
     "y divided by the matrix": lambda: MODEL.observe(1e10 * A, 1e-9 * Y),
-    "is sparse": lambda: MODEL.observe(sparse.eye_array(3), Y),
+    r"matrix\[0, 0\] is inf": lambda: MODEL.observe(np.inf * sparse.eye_array(3), Y),
+    "not the transpose": lambda: MODEL.observe((lambda x: np.cumsum(x), lambda y: y), Y),
+    r"weights must have shape \(4,\)": lambda: models.GLM(
+        denoiser=penalties.Weighted(penalties.L1(1.0), Y), loss=losses.Square()
+    ).observe(A, Y),
+    "ADMM needs a convex": lambda: gj.solve(MODEL.observe(A, Y), method="admm"),
+    r"start must have shape \(4,\)": lambda: gj.solve(MODEL.observe(A, Y), start=Y),
     "Rescale it": lambda: MODEL.observe(1e25 * A, Y),
     "is complex": lambda: MODEL.observe(A, 1j * Y),
     "must hold numbers": lambda: MODEL.observe(A, ["a", "b", "c"]),

@@ -10,7 +10,7 @@ from sklearn.linear_model import Lasso, LogisticRegression
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
-from tests.helpers import sparse_recovery
+from tests.helpers import distance, sparse_recovery
 
 
 def regression(seed, rows=200, columns=400):
@@ -25,29 +25,24 @@ def lasso(matrix, y, lam, **options):
     return gj.solve(model.observe(matrix, y), **options)
 
 
-def distance(received, expected):
-    return np.linalg.norm(np.asarray(received, float) - expected) / np.linalg.norm(expected)
-
-
 # A run stops at a relative step of 2e-6 or 1e-10, and contracts by at least 2% a step.
-PRECISIONS = [(False, 1e-4), (True, 1e-8)]
+PRECISIONS = [(np.float32, 1e-4), (np.float64, 1e-8)]
 
 
-@pytest.mark.parametrize(("x64", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("fraction", [0.3, 0.05, 0.01])
-def test_lasso_equals_scikit_learn(x64, tolerance, fraction):
+def test_lasso_equals_scikit_learn(dtype, tolerance, fraction):
     for seed in range(8):
         matrix, y = regression(seed)
         lam = fraction * np.abs(y @ matrix).max()
         peer = Lasso(lam / len(y), fit_intercept=False, tol=1e-14, max_iter=100_000).fit(matrix, y)
-        with jax.enable_x64(x64):
-            result = lasso(matrix, y, lam)
+        result = lasso(matrix.astype(dtype), y, lam)
         assert result.converged
         assert result.variance is None
         assert distance(result.estimate, peer.coef_) < tolerance
 
 
-@pytest.mark.parametrize(("x64", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize(
     ("penalty", "peer"),
     [
@@ -55,12 +50,11 @@ def test_lasso_equals_scikit_learn(x64, tolerance, fraction):
         (penalties.L1(5.0), LogisticRegression(C=0.2, l1_ratio=1, solver="saga", random_state=0)),
     ],
 )
-def test_logistic_regression_equals_scikit_learn(x64, tolerance, penalty, peer):
+def test_logistic_regression_equals_scikit_learn(dtype, tolerance, penalty, peer):
     matrix, y = regression(0, 600, 150)
     peer.set_params(fit_intercept=False, tol=1e-12, max_iter=100_000).fit(matrix, np.sign(y))
-    with jax.enable_x64(x64):
-        model = models.GLM(denoiser=penalty, loss=losses.Logistic())
-        result = gj.solve(model.observe(matrix, np.sign(y)))
+    model = models.GLM(denoiser=penalty, loss=losses.Logistic())
+    result = gj.solve(model.observe(matrix.astype(dtype), np.sign(y)))
     assert distance(result.estimate, peer.coef_[0]) < tolerance
     margins = np.sign(y) * (matrix @ peer.coef_[0])
     np.testing.assert_allclose(
@@ -75,9 +69,11 @@ def test_a_dense_prior_gives_ridge_at_the_stated_noise(stated_noise):
     matrix /= 20
     covariance = np.linalg.inv(matrix.T @ matrix / stated_noise + np.eye(400))
     model = models.GLM(priors.GaussBernoulli(1.0), channels.Gaussian(stated_noise))
-    result = gj.solve(model.observe(matrix, y))
+    result = gj.solve(model.observe(matrix, y), throw=False)
     assert distance(result.estimate, covariance @ matrix.T @ y / stated_noise) < 1e-4
-    np.testing.assert_allclose(result.variance.mean(), np.trace(covariance) / 400, rtol=0.01)
+    np.testing.assert_allclose(
+        result.approximate_variance.mean(), np.trace(covariance) / 400, rtol=0.01
+    )
 
 
 @given(st.integers(-6, 6), st.integers(-6, 6), st.integers(0, 3))
@@ -144,8 +140,8 @@ def test_statuses_and_held_metrics(key):
 def test_divergence_raises_with_its_cause_unless_told_not_to():
     matrix, y = regression(0)
     with pytest.raises(gj.DivergenceError, match=r"step \d+: the estimate grew"):
-        lasso(matrix + 1, y, 1.0)
-    result = lasso(matrix + 1, y, 1.0, throw=False)
+        lasso(matrix + 1, y, 1.0, method="amp")
+    result = lasso(matrix + 1, y, 1.0, method="amp", throw=False)
     assert result.status == gj.Status.diverged
     assert np.isnan(result.estimate).all()
     finite = np.isfinite(result.metrics["train_loss"])
@@ -157,13 +153,13 @@ def test_divergence_raises_with_its_cause_unless_told_not_to():
 
 def test_running_out_of_the_default_steps_warns():
     with pytest.warns(gj.ConvergenceWarning, match="500 steps"):
-        lasso(*regression(0), 30.0, damping=0.999)
+        lasso(*regression(0), 30.0, damping=0.999, method="amp")
 
 
 def test_one_failure_in_a_batch_spoils_no_other():
     matrix, y = regression(0)
     batch = jax.vmap(lambda matrix: lasso(matrix, y, 30.0))(jnp.array([matrix, matrix + 1]))
-    alone = lasso(matrix, y, 30.0)
+    alone = lasso(matrix.astype(np.float32), y, 30.0)
     np.testing.assert_array_equal(batch.diverged, [False, True])
     assert abs(batch.steps[0] - alone.steps) <= 2
     np.testing.assert_allclose(batch.estimate[0], alone.estimate, atol=1e-5)

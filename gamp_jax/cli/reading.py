@@ -41,7 +41,8 @@ def read_problem(
             if target not in (names or []):
                 found = f"Its columns are {', '.join(names)}." if names else "It has no header."
                 raise ValueError(
-                    f"Give a file of measurements, or name a column of {path} with --target. {found:.400}"
+                    f"Give a file of measurements, or name a column of {path} with --target. "
+                    f"{found:.400}"
                 )
             assert names is not None
             index = names.index(target)

@@ -1,4 +1,4 @@
-"""Figures. Each function draws on matplotlib axes, by default the current ones, and returns them."""
+"""Figures. Each is drawn on matplotlib axes, by default the current ones, which it returns."""
 
 from gamp_jax.plot.runs import estimate, trajectory
 from gamp_jax.plot.theory import fixed_points

@@ -49,7 +49,7 @@ def _run(problem: Problem, start: Start | None, key: Array | None, options: Opti
         )
         status = certified(status, gap, recedes)
     elif (surprise := model.surprise(view)) is not None:
-        status = fitted(status, surprise, view[OUTPUT].rows.count)
+        status = fitted(status, surprise, view[OUTPUT])
     layers = tuple(
         metrics | {"estimate": layer.estimate, "variance": layer.variance}
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)

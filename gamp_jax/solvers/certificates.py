@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.engine.status import Status
+from gamp_jax.engine.vertex import At
 from gamp_jax.models.base import Cavity
 from gamp_jax.models.glm import GLM
 from gamp_jax.numerics import by_row, derivative_of_sum, divide, root, squared
@@ -62,9 +63,13 @@ def certified(status: Status, gap: Array, recedes: Array) -> Status:
     return Status.where(status == Status.diverged, status, judged)
 
 
-def fitted(status: Status, surprise: Array, rows: int) -> Status:
+def fitted(status: Status, surprise: Array, output: At) -> Status:
     """`surprise` is the scores' power over what the model expects: 1, up to sampling error."""
-    is_misfit = (status == Status.converged) & (surprise > 2 + 8 / rows**0.5)
+    (mean,), (score,) = output.x.values(), output.message.values()
+    # Noiseless data are fitted if only rounding is left, however much less the model expects.
+    is_rounding = surprise < 1e-5 * root(output.rows.power(score)) * root(output.rows.power(mean))
+    is_misfit = (surprise > 2 + 8 / len(mean) ** 0.5) & ~is_rounding
+    is_misfit &= status == Status.converged
     return Status.where(is_misfit, Status.misfit, status)
 
 

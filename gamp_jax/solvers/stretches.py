@@ -98,7 +98,7 @@ def _run(
         )
         status = certified(status, gap, recedes)
     elif (surprise := model.surprise(view)) is not None:
-        status = fitted(status, surprise, len(splitting.y))
+        status = fitted(status, surprise, view[OUTPUT])
     if isinstance(model.input, AbstractPrior):
         variance = model.readout(view).variance
     solution = Solution(

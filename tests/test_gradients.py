@@ -1,0 +1,245 @@
+"""Gradients are those of the expected metric, or are refused."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import gamp_jax as gj
+from gamp_jax import channels, denoisers, losses, models, penalties, priors
+from gamp_jax.engine import onsager
+from tests.helpers import largest_deviation, lasso_model, sparse_recovery
+
+KEY, NOISE = jax.random.key(0), 5e-4
+
+
+def soft(multiple):
+    return sparse_recovery(
+        noise=NOISE, denoiser=denoisers.SoftThreshold(multiple), loss=losses.Square()
+    )
+
+
+def lasso(lam):
+    return sparse_recovery(noise=NOISE, denoiser=penalties.L1(lam), loss=losses.Square())
+
+
+def closed_form(threshold_of, steps=10):
+    """The error and the sparsity after soft thresholds at `threshold_of(noise, variance)`."""
+    mse, variance, active = 0.1, 0.0, 0.0
+    for _ in range(steps):
+        noise = (NOISE + mse) / 0.5
+        threshold, mse, active = threshold_of(noise, variance), 0.0, 0.0
+        for weight, power in ((0.9, 0.0), (0.1, 1.0)):
+            cut = threshold / (power + noise) ** 0.5
+            tail = 2 * stats.norm.sf(cut)
+            square = (power + noise) * ((1 + cut**2) * tail - 2 * cut * stats.norm.pdf(cut))
+            mse, active = mse + weight * (square + power * (1 - 2 * tail)), active + weight * tail
+        variance = active * (1 + variance) / 0.5
+    return np.array([mse, active])
+
+
+def slope(function, value):
+    return (function(1.001 * value) - function(0.999 * value)) / (0.002 * value)
+
+
+SOFT = slope(lambda a: closed_form(lambda noise, _: a * noise**0.5), 1.3)
+
+
+def lasso_slope(lam):
+    return slope(lambda lam: closed_form(lambda _, variance: 2 * lam * (1 + variance)), lam)[0]
+
+
+def last(result, metric="mse"):
+    return result.metrics[metric][..., -1].mean()
+
+
+@pytest.mark.parametrize(
+    ("build", "value", "steps", "expected"),
+    [
+        (soft, 1.3, 10, 7.6e-4),
+        (lasso, 0.01, 10, lasso_slope(0.01)),
+        (lambda rho: sparse_recovery(rho), 0.1, 20, 0.0941),
+        (lambda alpha: models.GLM(priors.Gaussian(), channels.Sign(), alpha), 5.0, 20, -0.0240),
+    ],
+)
+def test_gradients_of_state_evolution_match_quadrature(build, value, steps, expected):
+    gradient = jax.jit(jax.grad(lambda x: last(gj.state_evolution(build(x), steps=steps))))
+    np.testing.assert_allclose(gradient(value), expected, rtol=0.05)
+
+
+def unrolled_gradients(build, value, trials=120):
+    def error(value, key):
+        return last(gj.solve(build(value).sample(key, 1000), steps=10))
+
+    keys = jax.random.split(KEY, trials)
+    return np.asarray(jax.lax.map(lambda key: jax.grad(error)(value, key), keys))
+
+
+@pytest.mark.parametrize(
+    ("build", "value", "expected"), [(soft, 1.3, 7.6e-4), (lasso, 0.025, lasso_slope(0.025))]
+)
+def test_unrolled_gradients_have_the_expected_mean(build, value, expected):
+    gradients = unrolled_gradients(build, value)
+    assert abs(gradients.mean() - expected) < 3 * stats.sem(gradients) < abs(expected)
+
+
+def test_plain_autodiff_would_have_the_wrong_sign(monkeypatch):
+    monkeypatch.setattr(onsager, "_with_gradient_of", lambda slope, _: slope)
+    jax.clear_caches()
+    assert unrolled_gradients(soft, 1.3, trials=20).mean() < 0
+    jax.clear_caches()
+
+
+def test_a_simulation_has_a_gradient_in_the_share_of_non_zeros():
+    def errors(rho):
+        runs = gj.simulate(sparse_recovery(rho), KEY, size=10_000, trials=16, steps=15)
+        return runs.metrics["mse"][:, -1]
+
+    gradients = jax.jit(jax.jacfwd(errors))(0.1)
+    assert largest_deviation(gradients, 0.0941) < 1 < 0.03 / stats.sem(gradients)
+
+
+def test_sparsity_has_a_gradient():
+    gradient = jax.grad(lambda a: last(gj.state_evolution(soft(a), steps=10), "sparsity"))
+    np.testing.assert_allclose(gradient(1.3), SOFT[1], rtol=0.05)
+
+
+def hard_error(threshold, **declared):
+    """One step, at a noise deviation of 0.1."""
+    rule = gj.Rule(lambda r, _: jnp.where(jnp.abs(r) > threshold, r, 0), **declared)
+    return last(gj.state_evolution(sparse_recovery(0.1, 10.0, 0.0, denoiser=rule), steps=1))
+
+
+def test_a_threshold_at_a_jump_has_its_gradient_or_an_error():
+    # Moving the cut swaps r for 0 where |r| is at it, and x is r/1.01 there if it is not 0.
+    spike, slab = (w * stats.norm.pdf(0.25, 0, v**0.5) for w, v in ((0.9, 0.01), (0.1, 1.01)))
+    expected = 2 * 0.25**2 * (slab * (2 / 1.01 - 1) - spike)
+    received = jax.grad(lambda t: hard_error(t, rowwise=True, regularity="jumps"))(0.25)
+    np.testing.assert_allclose(received, expected, rtol=0.05)
+    with pytest.raises(gj.GradientError, match='regularity="jumps"'):
+        jax.grad(hard_error)(0.25)
+
+
+MEANS = np.random.default_rng(0).standard_normal((2, 100)) / 10
+RULES = lambda gain: {  # noqa: E731
+    ("a", "b"): lambda at: gain * jnp.tanh(at.x["b"] + 0.5),
+    ("b", "a"): lambda at: 2 * jax.nn.relu(at.x["a"]),
+}
+FAMILIES = {
+    "quantiser": (
+        lambda t: models.GLM(
+            priors.Gaussian(), channels.Quantiser(t * jnp.array([-1.0, 1.0])), 2.0
+        ),
+        1.5,
+    ),
+    "layers": (
+        lambda v: models.Multilayer(
+            priors.Gaussian(), [(1.5, channels.Gaussian(v)), (1.0, channels.Gaussian(0.1))]
+        ),
+        0.2,
+    ),
+    "spike": (lambda snr: models.Spiked(priors.Rademacher(), snr), 2.0),
+    "mixture": (
+        lambda lam: models.GaussianMixture(
+            MEANS, 0.5, 1.0, denoiser=penalties.L2(lam), loss=losses.Square(), binary=True
+        ),
+        0.3,
+    ),
+    "graph": (lambda gain: gj.Graph({"a": 1.0, "b": 0.5}, RULES(gain), start=1.0), 2.0),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_agrees_with_finite_differences(name):
+    build, value = FAMILIES[name]
+
+    def error(x):
+        if name == "graph":
+            return gj.state_evolution(build(x), steps=4, samples=2**15).covariance["b", "a"][-1, -1]
+        theory = gj.state_evolution(build(x), steps=4, samples=2**16)
+        return last(theory, "test_error" if name == "mixture" else "mse")
+
+    program = jax.jit(jax.value_and_grad(error))
+    (below, _), (_, gradient), (above, _) = (program(k * value) for k in (0.93, 1.0, 1.07))
+    np.testing.assert_allclose(gradient, (above - below) / (0.14 * value), rtol=0.05)
+
+
+def test_damping_has_a_gradient():
+    def error(damping):
+        return last(gj.state_evolution(sparse_recovery(), steps=3, damping=damping, samples=2**13))
+
+    program = jax.jit(jax.value_and_grad(error))
+    expected = (program(0.31)[0] - program(0.29)[0]) / 0.02
+    np.testing.assert_allclose(program(0.3)[1], expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", ["ridge", "mixture"])
+def test_fixed_points_have_implicit_gradients(name):
+    def error(lam):
+        if name == "mixture":
+            return gj.fixed_point(FAMILIES[name][0](lam), samples=2**12).metrics["test_error"]
+        ridge = sparse_recovery(denoiser=penalties.L2(lam), loss=losses.Square())
+        return gj.fixed_point(ridge).metrics["mse"]
+
+    program = jax.jit(jax.value_and_grad(error))
+    expected = (program(0.33)[0] - program(0.27)[0]) / 0.06
+    np.testing.assert_allclose(program(0.3)[1], expected, rtol=0.02)
+
+
+@pytest.fixture(scope="module")
+def regression():
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((100, 200), dtype=np.float32)
+    return matrix, matrix[:, :5].sum(axis=1) + 0.3 * rng.standard_normal(100, dtype=np.float32)
+
+
+@pytest.mark.parametrize("method", ["amp", "vamp"])
+def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(regression, method):
+    def total(lam, matrix, y):
+        return gj.solve(lasso_model(lam).observe(matrix, y), method=method).estimate.sum()
+
+    matrix, y = regression
+    x = np.asarray(gj.solve(lasso_model(10.0).observe(matrix, y)).estimate)
+    back = np.zeros(200)
+    back[x != 0] = np.linalg.inv(matrix[:, x != 0].T @ matrix[:, x != 0]).sum(axis=1)
+    in_matrix = np.outer(y - matrix @ x, back) - np.outer(matrix @ back, x)
+    received = jax.jit(jax.grad(total, (0, 1, 2)))(10.0, matrix, y)
+    for ours, expected in zip(
+        received, (-back @ np.sign(x), in_matrix, matrix @ back), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, atol=1e-3 * np.abs(expected).max())
+
+
+def test_the_memory_of_a_gradient_is_flat_if_implicit_and_a_root_if_unrolled(regression):
+    problem = lasso_model(10.0).observe(*regression)
+
+    def scratch(steps, gradient):
+        def total(lam):
+            solved = gj.solve(problem.with_model(lasso_model(lam)), steps=steps, gradient=gradient)
+            return solved.estimate.sum()
+
+        return jax.jit(jax.grad(total)).lower(10.0).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(10_000, "implicit") < 1.1 * scratch(100, "implicit")
+    assert scratch(10_000, "unrolled") < 10_000 * 300 * 4 / 2  # Half of one field a step.
+
+
+def test_gradients_that_do_not_exist_are_refused(regression, unoptimised):
+    matrix, y = regression
+
+    def solved(lam, shift=0.0, **options):
+        return gj.solve(lasso_model(lam).observe(matrix + shift, y), **options)
+
+    refusals = {
+        "did not converge": lambda x: solved(x, steps=2, gradient="implicit").estimate.sum(),
+        "diverged": lambda x: solved(x, 1.0, steps=30).estimate.sum(),
+        "discrete outcomes": lambda x: sparse_recovery(x / 10).sample(KEY, 20).y.sum(),
+        "exactly 0": lambda x: last(gj.state_evolution(sparse_recovery(noise=x - 1), steps=2)),
+    }
+    for message, function in refusals.items():
+        with pytest.raises(gj.GradientError, match=message):
+            jax.grad(function)(1.0)
+    with pytest.raises(Exception, match="only the converged run"):
+        eqx.filter_jit(jax.grad(lambda x: solved(x).metrics["train_loss"][0]))(10.0)
