@@ -11,6 +11,11 @@ _QUICK = (
 ) + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
+# Each worker keeps to one core, or their threads would spin while waiting for each other.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[int(worker[2:]) % len(cores)]})
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

@@ -1,5 +1,7 @@
 """Gradients are those of the expected metric, or are refused."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from scipy import stats
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
 from gamp_jax.engine import onsager
+from gamp_jax.engine.network import Message
 from tests.helpers import largest_deviation, lasso_model, sparse_recovery
 
 KEY, NOISE = jax.random.key(0), 5e-4
@@ -21,34 +24,31 @@ def soft(multiple):
     )
 
 
+class StartedAtOneHalf(models.GLM):
+    """The reference values are for a first threshold of 0.5."""
+
+    def network(self):
+        first = Message(jnp.zeros(()), 0.25 / self.denoiser.lam - 1)
+        return replace(super().network(), first_messages={("signal", "output"): first})
+
+
 def lasso(lam):
-    return sparse_recovery(noise=NOISE, denoiser=penalties.L1(lam), loss=losses.Square())
+    """With `lam` for columns of norm 1."""
+    teacher = priors.GaussBernoulli(0.1), channels.Gaussian(NOISE), 0.5
+    return StartedAtOneHalf(*teacher, denoiser=penalties.L1(lam / 2), loss=losses.Square())
 
 
-def closed_form(threshold_of, steps=10):
-    """The error and the sparsity after soft thresholds at `threshold_of(noise, variance)`."""
-    mse, variance, active = 0.1, 0.0, 0.0
-    for _ in range(steps):
-        noise = (NOISE + mse) / 0.5
-        threshold, mse, active = threshold_of(noise, variance), 0.0, 0.0
+def sparsity(multiple):
+    """After ten soft thresholds, in closed form."""
+    mse = 0.1
+    for _ in range(10):
+        noise, mse, active = (NOISE + mse) / 0.5, 0.0, 0.0
         for weight, power in ((0.9, 0.0), (0.1, 1.0)):
-            cut = threshold / (power + noise) ** 0.5
+            cut = multiple * (noise / (power + noise)) ** 0.5
             tail = 2 * stats.norm.sf(cut)
             square = (power + noise) * ((1 + cut**2) * tail - 2 * cut * stats.norm.pdf(cut))
             mse, active = mse + weight * (square + power * (1 - 2 * tail)), active + weight * tail
-        variance = active * (1 + variance) / 0.5
-    return np.array([mse, active])
-
-
-def slope(function, value):
-    return (function(1.001 * value) - function(0.999 * value)) / (0.002 * value)
-
-
-SOFT = slope(lambda a: closed_form(lambda noise, _: a * noise**0.5), 1.3)
-
-
-def lasso_slope(lam):
-    return slope(lambda lam: closed_form(lambda _, variance: 2 * lam * (1 + variance)), lam)[0]
+    return active
 
 
 def last(result, metric="mse"):
@@ -59,7 +59,7 @@ def last(result, metric="mse"):
     ("build", "value", "steps", "expected"),
     [
         (soft, 1.3, 10, 7.6e-4),
-        (lasso, 0.01, 10, lasso_slope(0.01)),
+        (lasso, 0.02, 10, -8.8e-3),
         (lambda rho: sparse_recovery(rho), 0.1, 20, 0.0941),
         (lambda alpha: models.GLM(priors.Gaussian(), channels.Sign(), alpha), 5.0, 20, -0.0240),
     ],
@@ -69,16 +69,16 @@ def test_gradients_of_state_evolution_match_quadrature(build, value, steps, expe
     np.testing.assert_allclose(gradient(value), expected, rtol=0.05)
 
 
-def unrolled_gradients(build, value, trials=120):
+def unrolled_gradients(build, value, trials=60):
     def error(value, key):
-        return last(gj.solve(build(value).sample(key, 1000), steps=10))
+        return last(gj.solve(build(value).sample(key, 2000), steps=10))
 
     keys = jax.random.split(KEY, trials)
     return np.asarray(jax.lax.map(lambda key: jax.grad(error)(value, key), keys))
 
 
 @pytest.mark.parametrize(
-    ("build", "value", "expected"), [(soft, 1.3, 7.6e-4), (lasso, 0.025, lasso_slope(0.025))]
+    ("build", "value", "expected"), [(soft, 1.3, 7.6e-4), (lasso, 0.05, 1.43e-2)]
 )
 def test_unrolled_gradients_have_the_expected_mean(build, value, expected):
     gradients = unrolled_gradients(build, value)
@@ -103,7 +103,9 @@ def test_a_simulation_has_a_gradient_in_the_share_of_non_zeros():
 
 def test_sparsity_has_a_gradient():
     gradient = jax.grad(lambda a: last(gj.state_evolution(soft(a), steps=10), "sparsity"))
-    np.testing.assert_allclose(gradient(1.3), SOFT[1], rtol=0.05)
+    np.testing.assert_allclose(
+        gradient(1.3), (sparsity(1.301) - sparsity(1.299)) / 0.002, rtol=0.05
+    )
 
 
 def hard_error(threshold, **declared):

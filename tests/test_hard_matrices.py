@@ -107,7 +107,9 @@ def test_bayesian_runs_are_good_or_flagged(is_sign):
         error = distance(result.estimate, truth)
         if matrix.shape[1] == 400:  # The benchmark `bayes` compares all methods on all kinds.
             others = [gj.solve(problem, method=m, throw=False).estimate for m in ("amp", "vamp")]
-            behind += [kind] * (error > 10**0.1 * np.nanmin([distance(x, truth) for x in others]))
+            behind += [kind] * bool(
+                error > 10**0.1 * np.nanmin([distance(x, truth) for x in others])
+            )
         if not result.converged:
             flagged.append(kind)
             continue

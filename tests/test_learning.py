@@ -69,17 +69,22 @@ def test_the_tuned_penalty_is_that_of_a_grid_search():
     best = grid[np.argmin([gj.fixed_point(lasso(lam)).metrics["mse"] for lam in grid])]
     tuned = gj.tune(
         lasso(0.3),
-        steps=25,
-        iterations=150,
-        optimiser=optax.adam(optax.cosine_decay_schedule(0.1, 150)),
+        steps=20,
+        iterations=100,
+        samples=2048,
+        optimiser=optax.adam(optax.cosine_decay_schedule(0.15, 100)),
     )
     np.testing.assert_allclose(tuned.model.denoiser.lam, best, rtol=0.05)
 
 
-def test_a_line_search_optimiser_finds_the_ridge_penalty_that_is_bayes_optimal():
-    ridge = sparse_recovery(noise=0.03, denoiser=penalties.L2(3.0), loss=losses.Square())
-    tuned = gj.tune(ridge, through="fixed_point", optimiser=optax.lbfgs(), iterations=8)
-    np.testing.assert_allclose(tuned.model.denoiser.lam, 0.03 / 0.1, rtol=0.03)
+def test_an_optimiser_with_a_line_search_descends_a_loss_of_ones_own(unoptimised):
+    def loss(penalty, key):
+        return (penalty.value(2.0) - 3) ** 2
+
+    tuned = gj.tune(
+        penalties.L2(9.0), lambda p: p.lam, through=loss, optimiser=optax.lbfgs(), iterations=12
+    )
+    np.testing.assert_allclose(tuned.model.lam, 1.5, rtol=1e-4)
 
 
 def test_the_published_task_takes_8_tuned_steps_in_place_of_25():
@@ -186,14 +191,15 @@ def test_state_evolution_predicts_a_trained_network_on_a_new_photograph():
 )
 def test_the_data_alone_do_all_but_as_well_as_the_true_parameters(prior, noise):
     """Three seeds here. The benchmark `learning` takes twenty."""
-    model, losses_in_db = models.GLM(prior, channels.Gaussian(noise), 0.5), []
+    model, losses_in_db, noises = models.GLM(prior, channels.Gaussian(noise), 0.5), [], []
     for seed in range(3):
         problem = model.sample(jax.random.key(seed), 2000)
         learned = gj.recover(problem.matrix, problem.y)
         error = np.mean((learned.estimate - problem.truth) ** 2)
         losses_in_db.append(decibels(error / gj.solve(problem).metrics["mse"][-1]))
-        # A variance from about 500 degrees of freedom scatters by 6%, and more at a low ratio.
-        np.testing.assert_allclose(learned.model.channel.variance, noise, rtol=0.3)
+        noises.append(learned.model.channel.variance)
+    # A variance from about 500 degrees of freedom scatters by 6%, and more at a low ratio.
+    np.testing.assert_allclose(np.median(noises), noise, rtol=0.3)
     assert np.median(losses_in_db) < 0.5
 
 

@@ -58,7 +58,8 @@ def message_and_slope(
         message, exact = probe.derivative(0.0, signed=not rule.rowwise or isinstance(side, Full))
         if regularity == "smooth":
             return message, exact.mean
-        slope, secant = exact.mean, probe.secant(width)
+        # Only a jump needs the full width. At a kink, half of it has a quarter of the bias.
+        slope, secant = exact.mean, probe.secant(width if regularity is None else width / 2)
         # With no noise on `x` there is nothing to correct, and no scale for a difference.
         difference = jnp.where(deviation > 0, secant.mean, slope)
         if regularity is None:

@@ -125,8 +125,8 @@ def _descend(
             if not is_finite:
                 free, status = last, "not finite"
                 message = (
-                    f"The loss or its gradient was not finite at iteration {index + 1}. Runs may "
-                    "have diverged: try a lower rate, fewer steps or damping."
+                    f"The loss, its gradient or a parameter was not finite at iteration "
+                    f"{index + 1}. Runs may have diverged: try a lower rate, fewer steps or damping."
                 )
                 break
             last, free = free, new
@@ -157,5 +157,7 @@ def _update(
             gradient, state, free, value=value, grad=gradient, value_fn=lambda x: evaluate(x)[0]
         )
     new: Any = optax.apply_updates(free, updates)
-    is_finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in (value, *gradient, *new)]))
+    moved = jax.tree.leaves(parameters.at(new))
+    watched = value, *gradient, *(moved[index] for index in parameters.chosen)
+    is_finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in watched]))
     return new, state, shown, is_finite

@@ -50,7 +50,9 @@ def duality_gap(
     # An exact fit has objective 0, against which even rounding would look large.
     rounding = 100 * jnp.finfo(size.dtype).eps * jnp.abs(loss.value(y, 0 * z)).sum()
     far = penalty.value(1e12 * estimate).sum() + loss.value(y, 1e12 * z).sum()
-    recedes = (far < terms[0].sum() + terms[1].sum()) & (loss.regularity == "smooth")
+    # A smooth loss on labels is never 0, so there it has underflowed on the way out.
+    recedes = (far < terms[0].sum() + terms[1].sum()) | (loss.classifies & (size == 0))
+    recedes &= loss.regularity == "smooth"
     return divide(gap, size + rounding / accepted_gap(size.dtype)), recedes
 
 

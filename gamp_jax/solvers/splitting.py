@@ -306,7 +306,7 @@ class Splitting(eqx.Module):
         pull, slope = self._with_slope(score, declared, mean, variance, self._rows, jnp.int32(0))
         slopes = jnp.stack([1 + variance * slope, -variance * slope])
         if (noise := self.model.gaussian_noise) is not None:  # Exact, where the sum would cancel.
-            slopes = jnp.stack([noise + 0 * variance, variance]) / (noise + variance)
+            slopes = jnp.stack([part / (noise + variance) for part in (noise, variance)])
         return Side(mean, 1 / variance, mean + variance * pull, -pull, slopes)
 
     def _with_slope(

@@ -170,7 +170,7 @@ def _minimise(course: _Course, methods: tuple[str, ...], aim: float) -> None:
             if method == "vamp":
                 solution = course.take(method, _DAMPINGS[0]).solution
             else:
-                solution = course.take(method, _RELAXED, 0.5 if index < 100 else 0.1).solution
+                solution = course.take(method, _RELAXED, 0.5 * 0.9**index).solution
             is_done = solution.converged & (solution.gap <= aim)
             if np.all(is_done | (solution.status == Status.unbounded)):
                 return
