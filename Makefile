@@ -14,7 +14,7 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 
-benchmark: .venv/installed
+benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks
 
 .venv/installed: pyproject.toml

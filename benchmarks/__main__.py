@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import engine, learning, theory
+from benchmarks import engine, learning, real_data, theory
 
 SUITES = {
     "simulate": engine.simulate,
@@ -16,6 +16,9 @@ SUITES = {
     "tuning": learning.tuning,
     "gradients": learning.gradients,
     "photographs": learning.photographs,
+    "learning": learning.learning,
+    "bayes": real_data.bayes,
+    "transform": real_data.transform,
 }
 
 
@@ -29,11 +32,11 @@ def main(names):
         for *cells, met in SUITES[name]():
             print(
                 "|",
-                " | ".join([*cells, {True: "yes", False: "NO", None: ""}[met]]),
+                " | ".join([*cells, "" if met is None else "yes" if met else "NO"]),
                 "|",
                 flush=True,
             )
-            missed |= met is False
+            missed |= met is not None and not met
     sys.exit(int(missed))
 
 

@@ -92,6 +92,24 @@ def gradients():
             yield job, *times, f"{ratio:.1f}×", "≤ 4×", ratio <= 4
 
 
+def learning(seeds=20):
+    laws = {
+        "Gauss-Bernoulli": (priors.GaussBernoulli(0.1), 1e-4),
+        "two slabs": (priors.GaussianMixture([0.85, 0.1, 0.05], 0.0, [0, 0.1, 4]), 1e-3),
+        "0 and ±1": (priors.SparseRademacher(0.1), 3e-2),
+    }
+    for name, (prior, noise) in laws.items():
+        gaps = []
+        for seed in range(seeds):
+            problem = models.GLM(prior, channels.Gaussian(noise), 0.5).sample(
+                jax.random.key(seed), SIZE
+            )
+            error = np.mean((gj.recover(problem.matrix, problem.y).estimate - problem.truth) ** 2)
+            gaps.append(10 * np.log10(error / gj.solve(problem).metrics["mse"][-1]))
+        job, gap = f"`recover` behind the true parameters, {name}", np.median(gaps)
+        yield job, "", "", f"{gap:.2f} dB", "< 0.5 dB", gap < 0.5
+
+
 class DCTThreshold(eqx.Module):
     threshold: denoisers.SoftThreshold
 

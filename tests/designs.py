@@ -94,3 +94,12 @@ def labelled(kind):
     matrix, _, _, y, _ = measured(kind)
     blur = 0.3 * y.std() * np.random.default_rng(0).standard_normal(len(y))
     return matrix, y, np.sign(y - np.median(y) + blur)
+
+
+def linear_estimate(matrix, y, rho, noise, is_sign):
+    covariance = rho * matrix @ matrix.T + noise * np.eye(len(y))
+    if not is_sign:
+        return rho * matrix.T @ np.linalg.solve(covariance, y)
+    scales = np.diag(covariance) ** -0.5  # Bussgang's theorem, and the arcsine law.
+    signs = np.arcsin((scales[:, None] * covariance * scales).clip(-1, 1))
+    return rho * (np.pi / 2) ** 0.5 * (matrix.T * scales) @ np.linalg.solve(signs, y)

@@ -12,7 +12,7 @@ from sklearn import linear_model
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
 from gamp_jax.solvers import sturdy
-from tests.designs import INDEPENDENT, KINDS, design, labelled, measured
+from tests.designs import INDEPENDENT, KINDS, design, labelled, linear_estimate, measured
 from tests.helpers import distance, lasso_model, sparse_recovery
 
 KEY = jax.random.key(0)
@@ -83,15 +83,6 @@ def test_the_certificate_bounds_the_excess_of_an_unfinished_run(kind):
         early = gj.solve(problem, steps=sturdy.STRETCH, tolerance=tolerance)
         assert not early.converged
         assert 0 < 1 - best / objective(matrix, y, early.estimate, l1, 0, False) < early.gap
-
-
-def linear_estimate(matrix, y, rho, noise, is_sign):
-    covariance = rho * matrix @ matrix.T + noise * np.eye(len(y))
-    if not is_sign:
-        return rho * matrix.T @ np.linalg.solve(covariance, y)
-    scales = np.diag(covariance) ** -0.5  # Bussgang's theorem, and the arcsine law.
-    signs = np.arcsin((scales[:, None] * covariance * scales).clip(-1, 1))
-    return rho * (np.pi / 2) ** 0.5 * (matrix.T * scales) @ np.linalg.solve(signs, y)
 
 
 @pytest.mark.parametrize("is_sign", [False, True])

@@ -126,7 +126,7 @@ def _descend(
                 free, status = last, "not finite"
                 message = (
                     f"The loss, its gradient or a parameter was not finite at iteration "
-                    f"{index + 1}. Runs may have diverged: try a lower rate, fewer steps or damping."
+                    f"{index + 1}. Try a lower rate, fewer steps or damping."
                 )
                 break
             last, free = free, new
