@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gamp_jax import penalties as penalties
     from gamp_jax import plot as plot
     from gamp_jax import priors as priors
+    from gamp_jax.engine.matrix import shard as shard
     from gamp_jax.engine.rules import Rule as Rule
     from gamp_jax.engine.status import Status as Status
     from gamp_jax.engine.vertex import At as At
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from gamp_jax.stepping import step as step
     from gamp_jax.storage import load as load
     from gamp_jax.storage import save as save
+    from gamp_jax.sweeps.sweep import sweep as sweep
     from gamp_jax.theory.fixed_points import fixed_point as fixed_point
     from gamp_jax.theory.fixed_points import free_energy as free_energy
     from gamp_jax.theory.fixed_points import mutual_information as mutual_information
@@ -97,6 +99,8 @@ _EXPORTS = {
         "Intervals",
         "debias",
     ),
+    "sweeps.sweep": ("sweep",),
+    "engine.matrix": ("shard",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -1,5 +1,6 @@
 """Writing a file whole or not at all."""
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -23,3 +24,10 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Of writes to `path` that were killed."""
+    target = path.resolve()
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+        leftover.unlink()

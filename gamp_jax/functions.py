@@ -48,11 +48,10 @@ def captured(tree: Any) -> tuple[Hashable, ...]:
             if isinstance(leaf, Partial):
                 visit([leaf.func, leaf.args, leaf.keywords], is_inside)
             elif isinstance(leaf, FunctionType):
-                package = (leaf.__module__ or "").partition(".")[0]
-                if id(leaf) not in seen and package not in ("gamp_jax", "jax", "equinox"):
+                if id(leaf) not in seen and is_users(leaf):
                     seen.add(id(leaf))
                     found.append(_Same(leaf))
-                    visit(_outer_values(leaf), True)
+                    visit(outer_values(leaf), True)
             elif is_inside and isinstance(leaf, numbers.Number | str):
                 found.append(repr(leaf))
             elif is_inside and isinstance(leaf, np.ndarray) and leaf.nbytes < 2**20:
@@ -64,7 +63,13 @@ def captured(tree: Any) -> tuple[Hashable, ...]:
     return tuple(found)
 
 
-def _outer_values(function: FunctionType) -> list[Any]:
+def is_users(function: FunctionType) -> bool:
+    package = (function.__module__ or "").partition(".")[0]
+    return package not in ("gamp_jax", "jax", "equinox", "numpy", "scipy")
+
+
+def outer_values(function: FunctionType) -> list[Any]:
+    """What `function` reads from its closure and its module."""
     names, codes = [], [function.__code__]
     for code in codes:
         names += code.co_names

@@ -40,29 +40,50 @@ def lazy_is_cheaper(network: Network, counts: dict[Vertex, int], sends: int) -> 
     return lazy < (2 * sends + 30) * stored_entries(network, counts)
 
 
-def reserve(entries: int, dtype: Any, job: str) -> None:
+def reserve(entries: int, dtype: Any, job: str, devices: int = 1) -> None:
     """Refuse a job that holds `entries` numbers if it cannot fit."""
-    needed, available = _peak_bytes(entries, dtype), _device_bytes()
+    needed, available = _peak_bytes(entries, dtype), devices * _device_bytes()
     if needed > available:
+        holder = "the device has" if devices == 1 else f"the {devices} devices have"
         raise MemoryError(
-            f"{job} needs about {needed / 1e9:,.1f} GB, and the device has "
-            f"{available / 1e9:,.1f} GB. Use a smaller size or fewer steps."
+            f"{job} needs about {needed / 1e9:,.1f} GB, and {holder} {available / 1e9:,.1f} GB. "
+            "Use a smaller size or fewer steps."
         )
+
+
+def should_shard(entries: int, dtype: Any, job: str, shard: bool | None) -> bool:
+    """Whether to split a job's rows over all devices: by default, if one cannot hold it."""
+    is_sharded = jax.device_count() > 1 and (not fits(entries, dtype) if shard is None else shard)
+    reserve(entries, dtype, job, jax.device_count() if is_sharded else 1)
+    return is_sharded
 
 
 def fits(entries: int, dtype: Any) -> bool:
     return _peak_bytes(entries, dtype) <= _device_bytes()
 
 
-def batch_size(runs: int, entries: int, dtype: Any) -> int:
-    """How many of `runs` independent runs to `vmap` at once. It divides `runs`.
+def most_at_once(runs: int, entries: int, dtype: Any) -> int:
+    """How many of `runs` independent runs to `vmap` on one device.
 
     A CPU is fastest on one at a time, which stays in cache and can stop by itself.
     """
     if jax.default_backend() == "cpu":
         return 1
-    most = max(1, int(_device_bytes() // _peak_bytes(entries, dtype)))
-    return max(size for size in range(1, min(runs, most) + 1) if runs % size == 0)
+    return int(np.clip(_device_bytes() // _peak_bytes(entries, dtype), 1, runs))
+
+
+def batch_size(runs: int, entries: int, dtype: Any) -> int:
+    """The same, as a divisor of `runs`."""
+    most = most_at_once(runs, entries, dtype)
+    return max(size for size in range(1, most + 1) if runs % size == 0)
+
+
+def threads(entries: int, dtype: Any) -> int:
+    """How many runs a lone CPU device should take side by side."""
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(np.clip(_device_bytes() // _peak_bytes(entries, dtype), 1, cores or 1))
 
 
 def _peak_bytes(entries: int, dtype: Any) -> int:
@@ -73,5 +94,5 @@ def _device_bytes() -> float:
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["bytes_limit"]
     if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / jax.local_device_count()
     return 2**40

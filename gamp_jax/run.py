@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks, resources, sampling
+from gamp_jax import checks, devices, resources, sampling
 from gamp_jax.compiling import compiled
 from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
@@ -32,6 +32,50 @@ _REPLICAS = 8
 _MOST_REPLICAS = 512
 
 
+class Layout(eqx.Module):
+    """How one trial is held."""
+
+    counts: dict[Vertex, int]
+    size: float
+    sends: int | None
+    """The messages that each lazy edge has room for; None if matrices are stored."""
+    entries: int
+    dtype: Any
+    is_sharded: bool
+
+    @classmethod
+    def of(
+        cls,
+        model: AbstractModel,
+        counts: dict[Vertex, int],
+        size: float,
+        steps: int,
+        transport: str,
+        keeps_path: bool = False,
+        shard: bool | None = None,
+    ) -> "Layout":
+        checks.choice("transport", transport, ("auto", "lazy", "stored"))
+        network, dtype = model.outline(), working_dtype(model)
+        sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
+        is_gaussian = all(m.ensemble.entries == "gaussian" for m in network.matrices.values())
+        if transport == "lazy" and not is_gaussian:
+            raise ValueError(
+                "Only a matrix of Gaussian entries can be lazy: use transport='stored'."
+            )
+        lazy = transport == "lazy" or (
+            transport == "auto"
+            and is_gaussian
+            and resources.lazy_is_cheaper(network, counts, sends)
+        )
+        bases = resources.basis_entries(network, counts, sends)
+        entries = (
+            bases if lazy else resources.stored_entries(network, counts)
+        ) + keeps_path * bases
+        job = f"A simulation of size {size:g} and {steps} steps"
+        is_sharded = resources.should_shard(entries, dtype, job, shard)
+        return cls(counts, size, sends if lazy else None, entries, dtype, is_sharded)
+
+
 def simulate(
     model: AbstractModel,
     key: Array,
@@ -45,32 +89,21 @@ def simulate(
     summary: Observable | None = None,
     covariance: bool | None = None,
     transport: Literal["auto", "lazy", "stored"] = "auto",
+    shard: bool | None = None,
 ) -> Simulation:
     """Draw `trials` independent problems of dimension `size`, and run AMP on each.
 
     `transport` says whether matrices are drawn in full or only along the directions that the run
-    asks for. Both give the same law, and `"auto"` takes the cheaper. `solve` explains the other
-    options. Divergence never raises: see `.status`.
+    asks for. Both give the same law, and `"auto"` takes the cheaper. `shard` splits each trial's rows
+    over all devices: by default, if one cannot hold it. `solve` explains the other options.
+    Divergence never raises: see `.status`.
     """
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
-    checks.choice("transport", transport, ("auto", "lazy", "stored"))
-    counts, scale = model.dimensions(size)
-    network, dtype, trials = model.outline(), working_dtype(model), checks.count("trials", trials)
-    sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
-    is_gaussian = all(matrix.ensemble.entries == "gaussian" for matrix in network.matrices.values())
-    if transport == "lazy" and not is_gaussian:
-        raise ValueError("Only a matrix of Gaussian entries can be lazy: use transport='stored'.")
-    lazy = transport == "lazy" or (
-        transport == "auto" and is_gaussian and resources.lazy_is_cheaper(network, counts, sends)
-    )
-    bases = resources.basis_entries(network, counts, sends)
-    entries = bases if lazy else resources.stored_entries(network, counts)
-    entries += bases if options.keeps_path else 0
-    resources.reserve(entries, dtype, f"A simulation of size {scale:g} and {steps} steps")
-    batch = resources.batch_size(trials, entries, dtype)
-    plan = checks.key(key), options, counts, scale, sends if lazy else None, trials, batch
-    rows = trials * max(counts.values())
-    return with_right_gradients(lambda: _simulate(model, *plan), (model, options), rows)
+    trials = checks.count("trials", trials)
+    layout = Layout.of(model, *model.dimensions(size), steps, transport, options.keeps_path, shard)
+    batch = 1 if layout.is_sharded else resources.batch_size(trials, layout.entries, layout.dtype)
+    plan, rows = (checks.key(key), options, layout, trials, batch), max(layout.counts.values())
+    return with_right_gradients(lambda: _simulate(model, *plan), (model, options), trials * rows)
 
 
 def state_evolution(
@@ -120,36 +153,36 @@ def state_evolution(
     return with_right_gradients(lambda: _predict(traced, *plan), (traced, options), samples)
 
 
+def run_trial(
+    model: AbstractModel,
+    options: Options,
+    key: Array,
+    layout: Layout,
+    live: dict[Vertex, Array] | None = None,
+) -> Simulation:
+    """`live` holds the true number of rows of each vertex that the layout pads."""
+    network = model.network()
+    draws = Draws(key, network, layout.counts, layout.dtype, live, layout.is_sharded)
+    if layout.sends is None:
+        (transport, instance), memory = draw_stored(network, draws, layout.size), None
+    else:
+        sizes = {vertex: rows.size / layout.size for vertex, rows in draws.rows().items()}
+        transport, memory = Lazy.draw(network, draws, sizes, layout.sends)
+        instance = transport.instance
+    iteration = Iteration(network, instance, transport, options.damping)
+    progress, measured = follow(model, iteration, memory, draws, options)
+    return Simulation(**measured.parts(), status=progress.status, steps=progress.steps)
+
+
 @compiled
 def _simulate(
-    model: AbstractModel,
-    key: Array,
-    options: Options,
-    counts: dict[Vertex, int],
-    size: float,
-    lazy_sends: int | None,
-    trials: int,
-    batch: int,
+    model: AbstractModel, key: Array, options: Options, layout: Layout, trials: int, batch: int
 ) -> Simulation:
-    dtype = working_dtype(model)
-    model, options = cast((model, options), dtype)
-    network = model.network()
-
-    def trial(key: Array) -> Simulation:
-        draws = Draws(key, network, counts, dtype)
-        if lazy_sends is None:
-            (transport, instance), memory = draw_stored(network, draws, size), None
-        else:
-            sizes: dict[Vertex, ArrayLike] = {v: count / size for v, count in counts.items()}
-            transport, memory = Lazy.draw(network, draws, sizes, lazy_sends)
-            instance = transport.instance
-        iteration = Iteration(network, instance, transport, options.damping)
-        progress, measured = follow(model, iteration, memory, draws, options)
-        return Simulation(**measured.parts(), status=progress.status, steps=progress.steps)
-
+    model, options = cast((model, options), layout.dtype)
     # Trial i depends only on the key and on i.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(trials, dtype=jnp.uint32))
-    return _in_batches(trial, keys, batch)
+    runs = _in_batches(lambda key: run_trial(model, options, key, layout), keys, batch)
+    return lax.with_sharding_constraint(runs, devices.along(None)) if layout.is_sharded else runs
 
 
 @compiled

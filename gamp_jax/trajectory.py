@@ -85,7 +85,8 @@ def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel,
     """The problem's model and iteration, in the precision of its matrices."""
     problem, damping = cast((problem, damping), problem.dtype)
     network = problem.model.network()
-    transport = Explicit(problem.links, network.structures(problem.instance.data))
+    sizes = {vertex: rows.size for vertex, rows in problem.instance.rows.items()}
+    transport = Explicit(problem.links, network.structures(problem.instance.data), sizes)
     return problem.model, Iteration(network, problem.instance, transport, damping)
 
 

@@ -131,6 +131,55 @@ def threshold(
 
 
 @app.command()
+def sweep(
+    experiment: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A TOML file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="By default the experiment's name, ending in .nc."),
+    ] = None,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the other tasks of a SLURM or MPI job.")
+    ] = False,
+) -> None:
+    """Run trials and theory over a grid. Run it again to resume, or to add trials."""
+    output = output or experiment.with_suffix(".nc")
+    _check_output("--output", output, (".nc",), [experiment])
+    with _reporting():
+        import jax
+
+        if distributed:
+            jax.distributed.initialize()
+        from gamp_jax.cli import experiments
+
+        experiments.sweep(experiment, output)
+
+
+@app.command()
+def plot(
+    results: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="From sweep.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="By default the results' name, ending in .png."),
+    ] = None,
+    metric: Annotated[str | None, typer.Option(help="By default the error.")] = None,
+    success: Annotated[
+        float | None, typer.Option(help="Show the share of trials whose metric is below this.")
+    ] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(help="Fix an axis at its nearest value, as in rho=0.1.")
+    ] = None,
+    kind: Literal["auto", "phase", "curve"] = "auto",
+) -> None:
+    """Draw a sweep, finished or not, as a phase diagram or as curves."""
+    output = output or results.with_suffix(".png")
+    _check_output("--output", output, _FIGURES, [results])
+    with _reporting():
+        from gamp_jax.cli import experiments
+
+        experiments.plot(results, output, metric, success, at or [], kind)
+
+
+@app.command()
 def demo(
     output: Annotated[
         Path, typer.Option(dir_okay=False, help="Where to save the figure (.png, .pdf or .svg).")
@@ -196,7 +245,9 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (*bad_input, ArithmeticError, MemoryError, OSError) as error:
-        message = str(error).partition(" With throw=False")[0]
+        message = " ".join(
+            [str(error).partition(" With throw=")[0], *getattr(error, "__notes__", [])]
+        )
         typer.echo(f"Error: {message}", err=True)
         code = 2 if isinstance(error, bad_input) else 3 if isinstance(error, ArithmeticError) else 1
         raise typer.Exit(code) from None

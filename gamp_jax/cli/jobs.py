@@ -65,7 +65,7 @@ def solve(
     if output is not None:
         reports.save_estimate(output, columns, names)
     if plot is not None:
-        reports.save_figure(plot, gj.plot.estimate(solution, ax=_axes()).figure)
+        reports.save_figure(plot, gj.plot.estimate(solution, ax=reports.new_axes()).figure)
     label = {"name": names} if names else {"index": range(len(columns["estimate"]))}
     reports.show(
         facts, label | reports.flat_columns(columns) if as_json or not output else {}, as_json
@@ -77,7 +77,7 @@ def predict(model: Expression, steps: int, plot: Path | None, as_json: bool) -> 
     with reports.working("Predicting"):
         theory = jax.block_until_ready(gj.state_evolution(model(), steps=steps))
     if plot is not None:
-        reports.save_figure(plot, gj.plot.trajectory(theory=theory, ax=_axes()).figure)
+        reports.save_figure(plot, gj.plot.trajectory(theory=theory, ax=reports.new_axes()).figure)
     columns = {"step": range(1, steps + 1), **_informative(theory.metrics)}
     reports.show({"status": reports.status_names(theory.status)}, columns, as_json)
     return not theory.diverged
@@ -90,7 +90,9 @@ def simulate(
         runs = jax.block_until_ready(gj.simulate(model(), jax.random.key(seed), **options))
         if plot is not None:
             theory = gj.state_evolution(model(), steps=options["steps"])
-            reports.save_figure(plot, gj.plot.trajectory(runs, theory, ax=_axes()).figure)
+            reports.save_figure(
+                plot, gj.plot.trajectory(runs, theory, ax=reports.new_axes()).figure
+            )
     kept, columns = ~np.asarray(runs.diverged), {"step": range(1, options["steps"] + 1)}
     for name, values in _informative(runs.metrics).items() if kept.any() else ():
         columns[name] = values[kept].mean(axis=0)
@@ -116,7 +118,9 @@ def threshold(
     with reports.working("Searching"):
         found = float(gj.threshold(build, bracket, kind=kind))
         if plot is not None:
-            ax = gj.plot.fixed_points(build, np.linspace(*bracket, 81), {kind: found}, ax=_axes())
+            ax = gj.plot.fixed_points(
+                build, np.linspace(*bracket, 81), {kind: found}, ax=reports.new_axes()
+            )
             ax.set_xlabel(name)
             reports.save_figure(plot, ax.figure)
     reports.show({"kind": kind, "variable": name, "threshold": found}, {}, as_json)
@@ -127,9 +131,3 @@ def _informative(metrics: dict[str, Any]) -> dict[str, np.ndarray]:
     """The error first."""
     order = sorted(metrics, key=lambda name: (name != "mse", name != "test_error"))
     return {name: np.asarray(metrics[name]) for name in order}
-
-
-def _axes() -> Any:
-    from matplotlib.figure import Figure  # Slow to import.
-
-    return Figure(figsize=(6.4, 4.2), layout="constrained").subplots()

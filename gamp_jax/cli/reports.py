@@ -91,6 +91,12 @@ def flat_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def new_axes() -> Any:
+    from matplotlib.figure import Figure  # Slow to import.
+
+    return Figure(figsize=(6.4, 4.2), layout="constrained").subplots()
+
+
 def save_figure(path: Path, figure: Any) -> None:
     with written_atomically(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)

@@ -36,7 +36,15 @@ def design_of(matrix: Any) -> Design:
     (rows, columns), pair = matrix.shape, 2
     if min(rows, columns) < _LEAST_SIDE:
         return "small"
-    count = min(rows, _SAMPLED_ROWS, max(_MOST_SAMPLED_ENTRIES // columns, 16))
+    count = min(
+        rows,
+        _SAMPLED_ROWS,
+        max(
+            _MOST_SAMPLED_ENTRIES
+            // (max(rows, columns) if isinstance(matrix, AbstractMatrix) else columns),
+            16,
+        ),
+    )
     # In pairs of neighbours, so that rows which follow each other in time show it.
     starts = np.random.default_rng(0).choice(rows // pair, count // pair, replace=False)
     if checks.is_traced(matrix) or (

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
+from gamp_jax import devices
 from gamp_jax.engine.network import Network
-from gamp_jax.engine.vertex import Vertex
+from gamp_jax.engine.vertex import Rows, Vertex
 
 
 class Draws:
@@ -20,8 +22,18 @@ class Draws:
     weighted = False
     """Whether rows are samples, which may carry weights."""
 
-    def __init__(self, key: Array, network: Network, counts: dict[Vertex, int], dtype: Any) -> None:
+    def __init__(
+        self,
+        key: Array,
+        network: Network,
+        counts: dict[Vertex, int],
+        dtype: Any,
+        live: dict[Vertex, Array] | None = None,
+        is_sharded: bool = False,
+    ) -> None:
+        """With `live`, some of the `counts` may be padded, and no draw depends on the padding."""
         self.counts, self.dtype, self.parts = counts, dtype, 1 + network.is_complex
+        self._live, self._is_sharded = live, is_sharded
         # One split with keys to spare: each further split would be compiled on its own.
         self._keys = jax.random.split(key, 8 * len(network.edges) + 8)
         self._used = 0
@@ -34,7 +46,27 @@ class Draws:
         shape = (count, self.counts[vertex])
         if count == 0:
             return jnp.zeros(shape, self.dtype)
-        return jax.random.normal(self.key(), shape, self.dtype)
+        return self.split(self.table(jax.random.normal, self.key(), shape), 1)
+
+    def table(self, draw: Callable[..., Array], key: Array, shape: tuple[int, int]) -> Array:
+        """`draw(key, shape, dtype)`."""
+        if self._live is None:
+            return draw(key, shape, self.dtype)
+        return jax.vmap(lambda key: draw(key, (1, shape[1]), self.dtype)[0])(
+            jax.random.split(key, shape[0])
+        )
+
+    def split(self, values: Array, axis: int) -> Array:
+        """Over the devices along its axis of rows, if the run is sharded."""
+        if not self._is_sharded:
+            return values
+        return lax.with_sharding_constraint(values, devices.along(axis % values.ndim))
+
+    def rows(self) -> dict[Vertex, Rows]:
+        live = self._live or {}
+        return {
+            v: Rows.padded(n, live[v]) if v in live else Rows(n) for v, n in self.counts.items()
+        }
 
     def noise(self, vertex: Vertex, count: int) -> Array:
         """Normals of variance 1, of the kind that the network's variables are."""

@@ -31,13 +31,15 @@ def draw_instance(
 
     `rows` holds the weights that vertices have already.
     """
-    rows = {vertex: Rows(count) for vertex, count in draws.counts.items()} | (rows or {})
+    rows = draws.rows() | (rows or {})
     data, truth = draw_data(network, draws), {}
     for plant in network.teacher:
         vertex, parent = plant.vertex, plant.parent
         incoming = []
         if parent is not None:
-            incoming = [multiply((parent, vertex), truth[parent], rows[parent])]
+            incoming = [
+                multiply((parent, vertex), rows[parent].masked(truth[parent]), rows[parent])
+            ]
         weighted = (
             draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated
         )

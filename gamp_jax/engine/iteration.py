@@ -188,7 +188,8 @@ class Iteration(eqx.Module):
         return Message(value, jnp.where(jnp.isnan(slope) & jnp.all(variance == 0), 0, slope))
 
     def _send(self, state: State, memory: Any, edge: Edge, message: Message) -> tuple[Field, Any]:
-        old, gain, value = state.fields[edge], self.transport.gains[edge], message.value
+        old, gain = state.fields[edge], self.transport.gains[edge]
+        value = self.instance.rows[edge[0]].masked(message.value)
         onsager, structure = gain * message.slope, self.transport.structures.get(edge)
         echo = onsager_term(state.fields[reverse(edge)].message, onsager, structure)
         x, memory = self.transport.send(memory, edge, value, echo)

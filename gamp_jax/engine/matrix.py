@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gamp_jax import checks
+from gamp_jax import checks, devices
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.numerics import contract, divide, squared, working_dtype
 
 _ALIGNMENT = 64
@@ -58,10 +59,7 @@ class AbstractMatrix(eqx.Module):
 
 @jax.jit
 def _some_rows(matrix: AbstractMatrix, indices: Array) -> Array:
-    def row(index: Array) -> Array:
-        return matrix.transpose_times(jax.nn.one_hot(index, matrix.shape[0], dtype=matrix.dtype))
-
-    return jax.lax.map(row, indices)
+    return matrix.transpose_times(jax.nn.one_hot(indices, matrix.shape[0], dtype=matrix.dtype).T).T
 
 
 class Dense(AbstractMatrix):
@@ -157,6 +155,53 @@ class Borrowed(AbstractMatrix):
     def to_array(self) -> Float[Array, "n d"]:
         rolled = jnp.concatenate([self.body.values, self.last_row.values])
         return self._unroll(rolled.T, self.first_columns.values.T).T
+
+
+class Sharded(AbstractMatrix):
+    """Split by rows over all devices, with rows of zeros added to make the shares equal."""
+
+    padded: Dense
+    rows: int = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.padded.shape[1]
+
+    def times(self, x: Array) -> Array:
+        return jax.lax.with_sharding_constraint(self.padded.times(x), devices.along(None))[
+            : self.rows
+        ]
+
+    def transpose_times(self, x: Array) -> Array:
+        extra = [(0, self.padded.shape[0] - self.rows)] + [(0, 0)] * (x.ndim - 1)
+        return jax.lax.with_sharding_constraint(
+            self.padded.transpose_times(jnp.pad(x, extra)), devices.along(None)
+        )
+
+    def column_squares(self) -> Float[Array, " d"]:
+        return jax.lax.with_sharding_constraint(self.padded.column_squares(), devices.along(None))
+
+    def to_array(self) -> Float[Array, "n d"]:
+        return self.padded.values[: self.rows]
+
+
+@keeping_precision
+def shard(matrix: Any) -> Sharded:
+    """A matrix for `observe`, split by rows over the devices of all processes.
+
+    Each process passes the same array, and reads only its own rows, so it may be a `numpy.memmap`.
+    """
+    values = checks.numeric_array("The matrix", matrix)
+    checks.shape("The matrix", values, (None, None))
+    (rows, columns), count = values.shape, jax.device_count()
+    share = -(-rows // count)
+
+    def part(index: Any) -> np.ndarray:
+        block = np.asarray(values[index])
+        return block if len(block) == share else np.pad(block, ((0, share - len(block)), (0, 0)))
+
+    padded = jax.make_array_from_callback((share * count, columns), devices.along(0), part)
+    return Sharded(Dense(padded), rows)
 
 
 def as_matrix(values: Any) -> AbstractMatrix:

@@ -51,7 +51,7 @@ def message_and_slope(
 
     def along(column: Array, deviation: Array) -> tuple[Array, Array]:
         probe = _Probe(function, x, rows, signs, column, side)
-        width = lax.stop_gradient(deviation) * rows.count**-0.2
+        width = lax.stop_gradient(deviation) * rows.size**-0.2
         if regularity == "jumps":  # No derivative is taken, so the rule may be a black box.
             message, inputs = hoisted(lambda: function(x, None))
             return jumping(_DECLARED, message(inputs), inputs), probe.secant(width).mean

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, ArrayLike, Float
 
-from gamp_jax.numerics import contract, squared
+from gamp_jax.numerics import by_row, contract, squared
 
 Vertex = Hashable
 Edge = tuple[Vertex, Vertex]
@@ -27,16 +27,33 @@ class Rows(eqx.Module):
     """Of mean 1. None means equal weights."""
     is_exact: bool = eqx.field(static=True, default=False)
     """Whether the rows are quadrature nodes, which stand for infinitely many."""
+    live: Float[Array, ""] | None = None
+    """If the rows are padded, so that sizes share a compiled program: how many are real."""
+
+    @classmethod
+    def padded(cls, count: int, live: Array) -> "Rows":
+        is_real = jnp.arange(count, dtype=jnp.int32) < live.astype(jnp.int32)
+        return cls(count, jnp.where(is_real, count / live, 0), live=live)
 
     @property
-    def resolution(self) -> float:
+    def size(self) -> Any:
+        return self.count if self.live is None else self.live
+
+    @property
+    def resolution(self) -> Any:
         """The number of independent draws that the rows are worth."""
-        return float("inf") if self.is_exact else self.count
+        return float("inf") if self.is_exact else self.size
+
+    def masked(self, values: Array) -> Array:
+        """With zeros in the padding, as a matrix must get them."""
+        if self.live is None or self.weights is None:
+            return values
+        return jnp.where(by_row(self.weights > 0, values), values, 0)
 
     def weigh(self, values: Array) -> Array:
         if self.weights is None:
             return values
-        return values * self.weights.reshape((-1,) + (1,) * (values.ndim - 1))
+        return values * by_row(self.weights, values)
 
     def reweighted(self, factors: Float[Array, " rows"]) -> "Rows":
         weights = self.weigh(factors)

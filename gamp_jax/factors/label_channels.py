@@ -36,7 +36,7 @@ class AbstractFinite(AbstractLayer):
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         # Only rows within √V of a boundary say anything. Keep about ten there: with none the
         # precision drops to 0, and an exact estimate would be forgotten.
-        share = min(10 / (at.rows.resolution * len(self.kinks())), 0.1)
+        share = jnp.minimum(10 / (at.rows.resolution * len(self.kinks())), 0.1)
         variance = jnp.maximum(variance, at.mean(mean**2) * share**2)
         return jnp.where(variance == 0, 1, variance)  # A start from zero: labels have no scale.
 

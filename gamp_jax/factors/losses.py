@@ -63,7 +63,7 @@ class AbstractKinked(AbstractLoss):
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         # Keep about ten rows at the kink, or the precision is 0 and the run stands still.
         misfit = at.mean(jnp.abs(at.data - mean))
-        share = min(10 / at.rows.resolution, 0.1)
+        share = jnp.minimum(10 / at.rows.resolution, 0.1)
         return jnp.maximum(variance, jnp.where(variance == 0, 2, share) * misfit)
 
 

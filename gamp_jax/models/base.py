@@ -123,14 +123,17 @@ class AbstractModel(eqx.Module):
         terms = max(matrix.ensemble.terms for matrix in self.outline().matrices.values())
         return 1.0 if terms <= 4 else 4.0  # Many blocks leave each with few samples.
 
-    def dimensions(self, size: int | None) -> tuple[dict[Vertex, int], float]:
-        """The number of rows of each vertex, and the size."""
+    def dimensions(
+        self, size: int | None, like: "AbstractModel | None" = None
+    ) -> tuple[dict[Vertex, int], float]:
+        """The number of rows of each vertex, and the size. A model `like` it saves tracing it."""
+        like = self if like is None else like
         if checks.is_traced(sizes := self.sizes()):
             raise TypeError(
                 "alpha and the sizes of vertices set array shapes here, so they cannot be traced. "
                 "Keep them Python floats, and use equinox.filter_jit or filter_grad on a model."
             )
-        sizes, lengths = {v: float(np.asarray(ratio)) for v, ratio in sizes.items()}, self.lengths()
+        sizes, lengths = {v: float(np.asarray(ratio)) for v, ratio in sizes.items()}, like.lengths()
         if size is None and not lengths:
             raise TypeError("Give the dimension of the problem as size=.")
         implied = (length / sizes[vertex] for vertex, length in lengths.items())
@@ -144,18 +147,24 @@ class AbstractModel(eqx.Module):
                     f"At size {total:g} vertex {vertex!r} has {count} rows, but the model's "
                     f"arrays for it have {lengths[vertex]}."
                 )
-        for edge, matrix in self.outline().matrices.items():
+        for edge, matrix in like.outline().matrices.items():
             matrix.ensemble.check_shape(
                 f"The matrix of edge {edge}", (counts[edge[1]], counts[edge[0]])
             )
         return counts, total
 
-    def sample(self, key: Array, size: int | None = None) -> "Problem":
-        """Draw a problem with stored matrices, and keep the truth beside it for the metrics."""
+    def sample(
+        self, key: Array, size: int | None = None, *, shard: bool | None = None
+    ) -> "Problem":
+        """Draw a problem with stored matrices, and keep the truth beside it for the metrics.
+
+        `shard` splits the matrices by rows over all devices: by default, if one cannot hold them.
+        """
         counts, total = self.dimensions(size)
         entries = resources.stored_entries(self.outline(), counts)
-        resources.reserve(entries, working_dtype(self), f"Storing the matrices of size {total:g}")
-        links, instance = _draw(self, checks.key(key), counts, total, captured(self))
+        job = f"Storing the matrices of size {total:g}"
+        is_sharded = resources.should_shard(entries, working_dtype(self), job, shard)
+        links, instance = _draw(self, checks.key(key), counts, total, is_sharded, captured(self))
         is_plain = all(type(m.ensemble) is Independent for m in self.outline().matrices.values())
         return Problem(self, links, instance, "independent" if is_plain else "unchecked")
 
@@ -234,11 +243,20 @@ class Problem(eqx.Module):
 
 
 @compiled
-def _draw(model: AbstractModel, key: Array, counts: dict[Vertex, int], size: float, _: Any) -> Any:
+def _draw(
+    model: AbstractModel,
+    key: Array,
+    counts: dict[Vertex, int],
+    size: float,
+    is_sharded: bool,
+    _: Any,
+) -> Any:
     dtype = working_dtype(model)
     model = cast(model, dtype)
     network = model.network()
-    transport, instance = draw_stored(network, Draws(key, network, counts, dtype), size)
+    transport, instance = draw_stored(
+        network, Draws(key, network, counts, dtype, None, is_sharded), size
+    )
     return {edge: model.as_observed(edge, link) for edge, link in transport.links.items()}, instance
 
 

@@ -3,9 +3,15 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from scipy.special import ndtri
 
+from gamp_jax import checks
+from gamp_jax.models.base import Problem
+from gamp_jax.models.graph import Graph
 from gamp_jax.plot import style
 from gamp_jax.results import Prediction, Simulation, Solution
+from gamp_jax.stepping import init
+from gamp_jax.stepping import step as take_step
 
 
 def trajectory(
@@ -65,4 +71,43 @@ def estimate(solution: Solution, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if not np.all(solution.converged):
         ax.set_title("not converged", color=style.FAILED)
+    return ax
+
+
+def quantiles(problem: Problem, step: int = 5, *, ax: Axes | None = None) -> Axes:
+    """A Q-Q plot: the noise on each field after `step` steps, over its predicted deviation.
+
+    A model's fields hold its signal too, so the problem needs its truth.
+    """
+    ax, state = style.axes(ax), init(problem)
+    for _ in range(checks.count("step", step)):
+        state, info = take_step(problem, state)
+    reach = 0.0
+    for vertex, at in info.view.items():  # pyright: ignore[reportPossiblyUnboundVariable]
+        if not isinstance(problem.model, Graph) and (
+            vertex != problem.model.signal or at.truth is None
+        ):
+            continue
+        for source, x in at.x.items():
+            noise, variance = np.asarray(x).reshape(len(x), -1), np.asarray(at.variance[source])
+            if at.truth is not None:
+                truth = np.asarray(at.truth).reshape(len(x), -1)
+                noise = noise - truth @ np.linalg.lstsq(truth, noise)[0]
+            variance = variance.diagonal(0, -2, -1) if x.ndim == 2 else variance[..., None]
+            noise = (noise / np.sqrt(variance)).ravel()
+            noise = np.sort(
+                2**0.5 * noise.view(noise.real.dtype) if np.iscomplexobj(noise) else noise
+            )
+            normal = ndtri((np.arange(len(noise)) + 0.5) / len(noise))
+            # Every point of the tails, and enough of the middle.
+            kept = np.unique(np.searchsorted(normal, np.linspace(normal[0], normal[-1], 300)))
+            ax.plot(normal[kept], noise[kept], ".", markersize=4, label=f"{source} → {vertex}")
+            reach = max(reach, normal[-1])
+    if not reach:
+        raise ValueError("A Q-Q plot needs the truth: use model.sample, or observe with truth=.")
+    ax.plot([-reach, reach], [-reach, reach], color=style.THEORY, linewidth=1, label="predicted")
+    ax.set(
+        xlabel="standard normal quantile", ylabel=f"noise at step {step}, in predicted deviations"
+    )
+    ax.legend(frameon=False)
     return ax

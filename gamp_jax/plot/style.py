@@ -31,9 +31,12 @@ def chosen(metric: str | None, names: Iterable[Any]) -> str:
     raise ValueError(f"There is no metric {metric or 'to draw'}. These results have {names}.")
 
 
+def spans_decades(values: np.ndarray) -> bool:
+    return bool(len(values) and values.min() > 0 and values.max() > 20 * values.min())
+
+
 def fit_scale(ax: Axes, *values: Any) -> None:
-    """A logarithmic y axis, if the values are positive and span more than a decade."""
-    finite = np.concatenate([np.ravel(v) for v in values]).astype(float)
-    finite = finite[np.isfinite(finite)]
-    if len(finite) and finite.min() >= 0 and finite.max() > 20 * finite.min():
+    """A logarithmic y axis, if that suits the values."""
+    joined = np.concatenate([np.ravel(v) for v in values]).astype(float)
+    if spans_decades(joined[np.isfinite(joined)]):
         ax.set_yscale("log", nonpositive="clip")

@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.ticker import MaxNLocator
 
 from gamp_jax import checks
+from gamp_jax.models.base import AbstractModel
 from gamp_jax.plot import style
 from gamp_jax.theory.fixed_points import fixed_point
+from gamp_jax.theory.profiles import block_errors, landscape
 
 
 def fixed_points(
@@ -31,4 +36,34 @@ def fixed_points(
         ax.axvline(place, color=f"C{index}", linestyle="--", label=f"{name} threshold, {place:.4g}")
     ax.set_ylabel(style.label(str(metric)))
     ax.legend(frameon=False)
+    return ax
+
+
+def free_energy(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
+    """The free energy against the error. AMP descends from the right, to the nearest minimum."""
+    ax, (errors, energies) = style.axes(ax), landscape(model)
+    ax.plot(errors, energies, color=style.THEORY)
+    for start, name, marker in (
+        ("uninformed", "AMP ends here", "o"),
+        ("informed", "from the truth", "+"),
+    ):
+        error = np.clip(fixed_point(model, start=start).metrics["mse"], errors[0], errors[-1])  # pyright: ignore[reportArgumentType]
+        ax.plot(error, np.interp(error, errors, energies), marker, markersize=9, label=name)
+    ax.set(xlabel=style.label("mse"), ylabel="free energy (nats per unknown)")
+    ax.legend(frameon=False)
+    return ax
+
+
+def wave(model: AbstractModel, steps: int, *, curves: int = 8, ax: Axes | None = None) -> Axes:
+    """The predicted error in each block of a spatially coupled model, at evenly spaced steps."""
+    ax, errors = style.axes(ax), block_errors(model, steps)
+    shown = np.unique(np.linspace(0, steps - 1, checks.count("curves", curves)).round().astype(int))
+    colours = ScalarMappable(Normalize(1, steps), "viridis")
+    for step in shown:
+        ax.plot(
+            np.arange(1, errors.shape[1] + 1), errors[step], ".-", color=colours.to_rgba(step + 1)
+        )
+    ax.figure.colorbar(colours, ax=ax, label="step")
+    ax.set(xlabel="block of the signal", ylabel=style.label("mse"))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax

@@ -11,7 +11,7 @@ import numpy as np
 from gamp_jax import resources
 from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.loop import default_tolerance
-from gamp_jax.engine.matrix import AbstractMatrix
+from gamp_jax.engine.matrix import AbstractMatrix, Sharded
 from gamp_jax.engine.operators import AbstractFast, AbstractOperator, Sparse
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractInput, AbstractPrior
@@ -58,7 +58,7 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
         3 * entries, float
     )
     may_factorise &= entries <= _MOST_DENSIFIED or not isinstance(matrix, Sparse | AbstractOperator)
-    if not may_factorise:
+    if not may_factorise or isinstance(matrix, Sharded):
         return _survey(cast(matrix, problem.dtype), evenly)
     if (name := (id(matrix), evenly)) not in _SPECTRA:
         _SPECTRA[name] = _factorise(matrix, np.dtype(float), evenly)

@@ -112,6 +112,7 @@ class BayesMap(eqx.Module):
             )
             for v, ratio in zip(self.carried(), ratios, strict=True)
         }
+        given = dict(known)
         precisions, energy, above = {}, jnp.zeros((), point.dtype), jnp.zeros((), point.dtype)
         for plant in reversed(self.network.teacher):
             vertex, parent, inputs = plant.vertex, plant.parent, {}
@@ -136,7 +137,9 @@ class BayesMap(eqx.Module):
             else:
                 known[vertex] = estimate
         for (v, w), weight in spike_weights(self.network, self.sizes).items():
-            errors = known[v].error * known[w].error - self.priors[v].total * self.priors[w].total
+            # With the estimates that the sweep read, the energy is stationary at a fixed point.
+            left, right = ((known | given)[end].error for end in (v, w))
+            errors = left * right - self.priors[v].total * self.priors[w].total
             energy += weight * errors.mean()
         return Sweep(known, energy, above)
 

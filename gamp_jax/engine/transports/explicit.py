@@ -29,11 +29,13 @@ class Explicit(AbstractTransport):
     gains: dict[Edge, Array]
     structures: dict[Edge, Structure]
 
-    def __init__(self, links: dict[Edge, Link], structures: dict[Edge, Structure]) -> None:
+    def __init__(
+        self, links: dict[Edge, Link], structures: dict[Edge, Structure], sizes: dict[Vertex, Any]
+    ) -> None:
         self.links, self.gains, self.structures = links, {}, structures
         for edge, link in links.items():
-            self.gains[reverse(edge)] = link.variance * link.matrix.shape[0]
-            self.gains[edge] = link.variance * link.matrix.shape[1]
+            for way in (edge, reverse(edge)):
+                self.gains[way] = link.variance * sizes[way[0]]
 
     def multiply(self, edge: Edge, message: Array) -> Array:
         if edge in self.links:
@@ -52,9 +54,8 @@ def draw_stored(network: Network, draws: Draws, size: float) -> tuple[Explicit, 
 
     def draw(edge: Edge, data: dict[Vertex, Any]) -> Array:
         matrix, shape = network.matrices[edge], (draws.counts[edge[1]], draws.counts[edge[0]])
-        values = draws.paired(
-            matrix.ensemble.draw(keys[edge], (draws.parts * shape[0], shape[1]), draws.dtype)
-        )
+        values = draws.table(matrix.ensemble.draw, keys[edge], (draws.parts * shape[0], shape[1]))
+        values = draws.split(draws.paired(values), 0)
         if edge == reverse(edge):
             upper = jnp.triu(values, 1)
             values = upper + upper.T + jnp.diag(2**0.5 * jnp.diag(values))
@@ -72,5 +73,8 @@ def draw_stored(network: Network, draws: Draws, size: float) -> tuple[Explicit, 
         if matrix.spike is not None:
             right, left = (instance.truth[vertex] for vertex in edge)
             values += matrix.spike / size * contract(left, right.T, left.ndim - 1)
-        links[edge] = Link(Dense(values), jnp.asarray(matrix.variance / size, draws.dtype))
-    return Explicit(links, network.structures(instance.data)), instance
+        links[edge] = Link(
+            Dense(draws.split(values, 0)), jnp.asarray(matrix.variance / size, draws.dtype)
+        )
+    sizes = {vertex: rows.size for vertex, rows in instance.rows.items()}
+    return Explicit(links, network.structures(instance.data), sizes), instance

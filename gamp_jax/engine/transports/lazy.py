@@ -47,7 +47,7 @@ class Lazy(AbstractGaussian):
     ) -> tuple[Self, Memory]:
         noise, bases, memory = dict(self.noise), dict(bases), {}
         for edge in filter(self._is_mirrored, network.edges):
-            noise[_mirror(edge)] = draws.normals(edge[0], bases[edge].slots)
+            noise[_mirror(edge)] = draws.noise(edge[0], bases[edge].slots)
             bases[_mirror(edge)] = bases[edge]
         for wire, basis in bases.items():
             opposite, taught = noise[self._opposite(wire)], dict(self.taught).get(wire, 0)
@@ -56,7 +56,8 @@ class Lazy(AbstractGaussian):
             overlaps = jnp.einsum(
                 "...ir,...jr->...ij", known, jnp.conj(opposite), precision="highest"
             )
-            overlaps = zeros.at[..., :taught, :].set(overlaps / opposite.shape[-1])
+            overlaps = zeros.at[..., :taught, :].set(overlaps / self.instance.rows[wire[0]].size)
+            basis = Basis(draws.split(basis.directions, -1), basis.filled)
             memory[wire] = Revealed(basis, overlaps, zeros)
         return replace(self, noise=noise), memory
 
@@ -113,7 +114,7 @@ def _query(
     other, slot = opposite or known, known.basis.next_slot()
     basis, coordinates, direction = known.basis.absorb(vector, source)
     overlap = source.project(opposite_noise, direction)
-    correction = (source.count / target.count) ** 0.5 * overlap
+    correction = (source.size / target.size) ** 0.5 * overlap
     correction -= jnp.conj(jnp.sum(jnp.where(slot[None, :], other.overlaps, 0), axis=1))
     is_earlier = jnp.arange(len(overlap), dtype=jnp.int32) < other.basis.filled
     correction = jnp.where(is_earlier, correction, 0)

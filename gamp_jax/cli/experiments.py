@@ -1,0 +1,129 @@
+"""The work of `sweep` and `plot`: an experiment in a TOML file, and the figure of its results."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import gamp_jax as gj
+from gamp_jax import checks
+from gamp_jax.cli import reports
+from gamp_jax.cli.expressions import Expression
+from gamp_jax.engine.status import STATUS_NAMES
+from gamp_jax.plot.tables import axes_of
+from gamp_jax.sweeps.table import read
+
+_NUMBER = (int, float)
+_KEYS: dict[str, Any] = {
+    "model": str,
+    "grid": dict,
+    "steps": int,
+    "trials": int,
+    "size": int,
+    "seed": int,
+    "theory": (str, bool),
+    "history": bool,
+    "damping": _NUMBER,
+    "tolerance": _NUMBER,
+    "samples": int,
+    "transport": str,
+}
+_RANGE: dict[str, Any] = {"from": _NUMBER, "to": _NUMBER, "points": int, "log": bool}
+_WORDS = {str: "text in quotes", dict: "a table", int: "a whole number", bool: "true or false"}
+
+
+def sweep(path: Path, output: Path) -> None:
+    try:
+        options = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not TOML in UTF-8: {error}.") from None
+    _check_keys(options, _KEYS, ("model", "grid", "steps"), "")
+    grid = {name: _axis(f"grid.{name}", axis) for name, axis in options.pop("grid").items()}
+    model = Expression(options.pop("model"), path.parent)
+    for name in model.variables:
+        if name not in grid:
+            raise ValueError(f"model uses {name}, but grid.{name} is missing.")
+    for name in grid:
+        if name not in (*model.variables, "size"):
+            raise ValueError(f"grid.{name} is not used in model.")
+    seed = checks.count("seed", options.pop("seed", 0), least=0)
+    checks.require("seed", seed, lambda n: n < 2**31, "below 2³¹")
+    if isinstance(options.get("theory"), bool):
+        options["theory"] = "state_evolution" if options["theory"] else None
+
+    def build(**point: Any) -> Any:
+        return model(**point)
+
+    key = jax.random.key(seed) if options.get("trials") else None
+    table = gj.sweep(build, grid, key, checkpoint=output, **options)
+    if jax.process_index() == 0:
+        codes = table["status"].values if "status" in table else np.array([])
+        counts = {name: np.sum(codes == code) for code, name in enumerate(STATUS_NAMES)}
+        reports.show({name: n for name, n in counts.items() if n} | {"saved_as": output}, {}, False)
+
+
+def plot(
+    path: Path, output: Path, metric: str | None, success: float | None, at: list[str], kind: str
+) -> None:
+    table = read(path)
+    for choice in at:
+        name, _, text = choice.partition("=")
+        if name not in table.coords:
+            raise ValueError(f"--at {choice}: the axes are {', '.join(map(str, table.coords))}.")
+        is_number = table[name].dtype.kind in "iuf"
+        table = (
+            table.sel({name: float(text)}, method="nearest")
+            if is_number
+            else table.sel({name: text})
+        )
+    axes = axes_of(table)
+    is_plane = len(axes) == 2 and (success is not None or min(table.sizes[a] for a in axes) > 6)
+    if kind == "phase" or (kind == "auto" and is_plane):
+        ax = gj.plot.phase_diagram(table, metric, success=success, ax=reports.new_axes())
+    else:
+        ax = gj.plot.learning_curve(table, metric, ax=reports.new_axes())
+    reports.save_figure(output, ax.figure)
+    print(f"Saved the figure as {output}")
+
+
+def _check_keys(
+    given: dict[str, Any], kinds: dict[str, Any], needed: tuple[str, ...], prefix: str
+) -> None:
+    for name, value in given.items():
+        if name not in kinds:
+            close = difflib.get_close_matches(name, kinds, 1)
+            hint = (
+                f"Did you mean {prefix}{close[0]}?" if close else f"There are {', '.join(kinds)}."
+            )
+            raise ValueError(f"There is no key {prefix}{name}. {hint}")
+        allowed = kinds[name] if isinstance(kinds[name], tuple) else (kinds[name],)
+        if type(value) not in allowed:
+            wanted = "a number" if float in allowed else " or ".join(_WORDS[k] for k in allowed)
+            raise ValueError(f"{prefix}{name} must be {wanted}, not {value!r:.80}.")
+    for name in needed:
+        if name not in given:
+            raise ValueError(f"The key {prefix}{name} is missing.")
+
+
+def _axis(name: str, axis: Any) -> Any:
+    if not isinstance(axis, dict):
+        if name.removeprefix("grid.") in _KEYS and name != "grid.size":
+            raise ValueError(f"{name} is not an axis. Put that key above the line [grid].")
+        values = axis if isinstance(axis, list) else [axis]
+        if len({isinstance(value, str) for value in values}) > 1:
+            raise ValueError(f"{name} mixes numbers and text.")
+        return values
+    _check_keys(axis, _RANGE, ("from", "to", "points"), f"{name}.")
+    checks.require(
+        f"{name}.points", axis["points"], lambda n: (n > 0) & (n <= 10**6), "from 1 to 1,000,000"
+    )
+    if axis.get("log"):
+        for end in ("from", "to"):
+            checks.positive(f"With log, {name}.{end}", axis[end])
+    values = (np.geomspace if axis.get("log") else np.linspace)(
+        axis["from"], axis["to"], axis["points"]
+    )
+    return values.round() if name == "grid.size" else values

@@ -1,0 +1,63 @@
+"""The graph of a model."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Circle
+
+from gamp_jax import checks
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.plot import style
+
+
+def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
+    """A vertex for each variable, shaded if it is observed, and a line for each random matrix."""
+    checks.instance("model", model, AbstractModel, "a model or a Graph")
+    ax, network = style.axes(ax), model.outline()
+    vertices = list(network.vertices)
+    order = {vertex: index for index, vertex in enumerate(vertices)}
+    is_chain = all(abs(order[v] - order[w]) <= 1 for v, w in network.matrices)
+    turns = np.exp(1j * (np.pi / 2 - 2 * np.pi * np.arange(len(vertices)) / len(vertices)))
+    places = np.arange(len(vertices)) + 0j if is_chain else turns / abs(turns[1] - turns[0])
+    place, outward = (
+        dict(zip(vertices, x, strict=True))
+        for x in (places, np.full(len(places), 1j) if is_chain else turns)
+    )
+    try:
+        sizes = {vertex: f"\n{float(size):.3g} × size" for vertex, size in model.sizes().items()}
+    except ValueError:  # It has no teacher, and the data will set the sizes.
+        sizes = {}
+    for (v, w), matrix in network.matrices.items():
+        middle = (place[v] + place[w]) / 2 + 0.08j
+        if v == w:
+            centre, middle = (place[v] + reach * outward[v] for reach in (0.32, 0.6))
+            ax.add_patch(Circle((centre.real, centre.imag), 0.18, fill=False, color=style.THEORY))
+        else:
+            ends = np.array([place[v], place[w]])
+            ax.plot(ends.real, ends.imag, color=style.THEORY, linewidth=1, zorder=1)
+        kind = type(matrix.ensemble).__name__.lower()
+        notes = [kind] * (kind != "independent") + ["spiked"] * (matrix.spike is not None)
+        ax.text(middle.real, middle.imag, "\n".join(notes), ha="center", fontsize=8)
+    observed = {plant.vertex for plant in network.teacher if plant.observed} | set(network.data)
+    for vertex, point in place.items():
+        colour = "0.8" if vertex in observed or vertex == "output" else "white"
+        ax.add_patch(
+            Circle(
+                (point.real, point.imag), 0.27, facecolor=colour, edgecolor=style.THEORY, zorder=2
+            )
+        )
+        ax.text(
+            point.real,
+            point.imag,
+            f"{vertex}{sizes.get(vertex, '')}",
+            ha="center",
+            va="center",
+            fontsize=9,
+            parse_math=False,
+        )
+    ax.set(
+        aspect="equal",
+        xlim=(places.real.min() - 0.7, places.real.max() + 0.7),
+        ylim=(places.imag.min() - 0.7, places.imag.max() + 0.7),
+    )
+    ax.set_axis_off()
+    return ax

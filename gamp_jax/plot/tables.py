@@ -1,0 +1,182 @@
+"""Figures of a sweep's table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.patheffects import withStroke
+
+from gamp_jax.engine.status import STATUS_NAMES
+from gamp_jax.plot import style
+
+_DIVERGED = STATUS_NAMES.index("diverged")
+_HALO = [withStroke(linewidth=3.5, foreground="white")]
+
+
+def phase_diagram(
+    table: Any,
+    metric: str | None = None,
+    *,
+    success: float | None = None,
+    x: str | None = None,
+    thresholds: Mapping[str, Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Two axes of a sweep: each point's median metric, or its share of successes.
+
+    Args:
+        success: a trial succeeds if its metric ends below this. The line along which the theory
+            crosses that level is drawn too.
+        x: the horizontal axis, by default the first.
+        thresholds: by name, more lines: the value of x at each value of the other axis.
+    """
+    ax, (measured, theory, metric) = style.axes(ax), _series(table, metric)
+    if len(names := axes_of(table, x)) != 2:
+        raise ValueError(
+            f"A phase diagram needs two axes, not {names}. Select values of the others."
+        )
+    xs, ys = (table[name].values for name in names)
+    shown = theory if measured is None else measured
+    if success is not None and measured is not None:
+        was_run = table["status"] >= 0
+        shown = (measured < success).sum("trial") / was_run.sum("trial").where(was_run.any("trial"))
+        title, norm = f"share of trials with {metric} below {success:g}", Normalize(0, 1)
+    else:
+        shown = shown if measured is None else _median(measured, table)
+        title, finite = (
+            ("" if measured is None else "median ") + style.label(metric),
+            shown.values[np.isfinite(shown.values)],
+        )
+        norm = LogNorm() if style.spans_decades(finite) else Normalize()
+    shown = shown.squeeze().transpose(*names[::-1])
+    mesh = ax.pcolormesh(xs, ys, shown, norm=norm, cmap="Blues", shading="nearest")
+    ax.figure.colorbar(mesh, ax=ax, label=title)
+    if success is not None and theory is not None:
+        level = np.log(
+            np.maximum(theory.squeeze().transpose(*names[::-1]).values, 1e-300) / success
+        )
+        if np.nanmin(level) < 0 < np.nanmax(level):
+            ax.contour(xs, ys, np.tanh(level / 2), [0], colors=style.THEORY).set_path_effects(_HALO)
+            ax.plot(
+                [],
+                [],
+                color=style.THEORY,
+                label="theory, after as many steps"
+                if "theory_mse_uncertainty" in table
+                else "theory",
+            )
+    limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
+    for index, (name, places) in enumerate((thresholds or {}).items(), start=1):
+        ax.plot(np.asarray(places), ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
+    if measured is not None:
+        failed = (table["status"] == _DIVERGED).sum("trial").squeeze().transpose(*names).values
+        if failed.any():
+            columns, rows = np.nonzero(failed)
+            ax.plot(
+                xs[columns], ys[rows], "x", color=style.FAILED, label=f"{failed.sum()} diverged"
+            )
+    ax.set(xlabel=names[0], ylabel=names[1], **limits)
+    for values, set_scale, set_limits in (
+        (xs, ax.set_xscale, ax.set_xlim),
+        (ys, ax.set_yscale, ax.set_ylim),
+    ):
+        if _is_geometric(values):
+            set_limits(values.min(), values.max())
+            set_scale("log")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(framealpha=0.9)
+    return ax
+
+
+def learning_curve(
+    table: Any, metric: str | None = None, *, x: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """A metric along one axis of a sweep: the theory as a line, and the trials as points.
+
+    Points are means, with two standard errors, of the trials that did not diverge. Each value of
+    the other axes gets a colour. `x` is by default the longest axis.
+    """
+    ax, (measured, theory, metric) = style.axes(ax), _series(table, metric)
+    if not (names := axes_of(table, x)):
+        raise ValueError("A curve needs an axis with at least two values.")
+    x = x or max(names, key=lambda name: table.sizes[name])
+    others, xs, drawn = [name for name in names if name != x], table[x].values, []
+    if (count := np.prod([table.sizes[name] for name in others])) > 10:
+        raise ValueError(f"That would be {count} curves. Select values of {' or '.join(others)}.")
+    for number, index in enumerate(np.ndindex(*(table.sizes[name] for name in others))):
+        at, colour = dict(zip(others, index, strict=True)), f"C{number}"
+        if others:
+            ax.plot(
+                [],
+                [],
+                color=colour,
+                label=", ".join(
+                    f"{n} = {table[n].values[i]:.4}"
+                    if table[n].dtype.kind == "f"
+                    else f"{n} = {table[n].values[i]}"
+                    for n, i in at.items()
+                ),
+            )
+        if theory is not None:
+            drawn.append(theory.isel(at).values.ravel())
+            ax.plot(xs, drawn[-1], color=colour if others else style.THEORY)
+        if measured is not None:
+            trials = np.ma.masked_invalid(
+                measured.isel(at).transpose(x, ..., "trial").values.reshape(len(xs), -1)
+            )
+            drawn.append(trials.mean(axis=1).filled(np.nan))
+            errors = (2 * trials.std(axis=1) / np.ma.sqrt(trials.count(axis=1) - 1)).filled(0)
+            ax.errorbar(xs, drawn[-1], errors, fmt="o", color=colour, markersize=4, linewidth=1)
+    if theory is not None:
+        ax.plot([], [], color=style.THEORY, label="theory")
+    if measured is not None:
+        name = f"mean of {table.sizes['trial']} trials ± 2 standard errors"
+        ax.plot([], [], "o", color="grey" if others else "C0", markersize=4, label=name)
+        failed = (
+            (table["status"] == _DIVERGED).transpose(x, ...).values.reshape(len(xs), -1).sum(axis=1)
+        )
+        if failed.any():
+            top = {"transform": ax.get_xaxis_transform(), "label": f"{failed.sum()} diverged"}
+            ax.plot(
+                xs[failed > 0],
+                np.full(np.count_nonzero(failed), 0.97),
+                "x",
+                color=style.FAILED,
+                **top,
+            )
+    style.fit_scale(ax, *drawn)
+    ax.set(xlabel=x, ylabel=style.label(metric), **({"xscale": "log"} if _is_geometric(xs) else {}))
+    ax.legend(frameon=False)
+    return ax
+
+
+def axes_of(table: Any, first: str | None = None) -> list[str]:
+    """Those of the grid that still have several values."""
+    status = table["status" if "status" in table else "theory_status"]
+    names = [name for name in status.dims if name != "trial" and table.sizes[name] > 1]
+    if first is not None and first not in names:
+        raise ValueError(f"There is no axis {first}, only {names}.")
+    return sorted(names, key=lambda name: name != first)
+
+
+def _series(table: Any, metric: str | None) -> tuple[Any, Any, str]:
+    """A metric's trials and its theory, either of which may be None, at the last step."""
+    table = table.isel(step=-1) if "step" in table.dims else table
+    floats = [name for name, values in table.data_vars.items() if values.dtype.kind == "f"]
+    metric = style.chosen(metric, dict.fromkeys(name.removeprefix("theory_") for name in floats))
+    return table.get(metric), table.get(f"theory_{metric}"), metric
+
+
+def _median(measured: Any, table: Any) -> Any:
+    """A diverged trial counts as the worst, and a point with no trials yet is left blank."""
+    values = measured.where(table["status"] != _DIVERGED, np.inf).transpose(..., "trial")
+    medians = np.ma.median(np.ma.masked_where(np.isnan(values), values), axis=-1).filled(np.nan)
+    return values.isel(trial=0, drop=True).copy(data=medians)
+
+
+def _is_geometric(values: np.ndarray) -> bool:
+    if values.dtype.kind not in "iuf" or len(values) < 3 or not style.spans_decades(values):
+        return False
+    return bool(np.ptp(np.diff(np.log(values))) < 0.7 * np.abs(np.diff(np.log(values))).mean())

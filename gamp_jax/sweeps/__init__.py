@@ -1,0 +1,1 @@
+"""Many trials over a grid of parameters, on one core or a cluster."""

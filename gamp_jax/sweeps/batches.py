@@ -1,0 +1,186 @@
+"""The compiled work of a sweep: a batch of trials or of predictions, over all devices."""
+
+import abc
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from gamp_jax import devices
+from gamp_jax.compiling import compiled
+from gamp_jax.engine.status import STATUS_NAMES, Status
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.graph import Graph
+from gamp_jax.numerics import any_in_batch, cast
+from gamp_jax.run import Layout, run_trial, state_evolution
+from gamp_jax.sweeps.grid import Family
+from gamp_jax.theory.fixed_points import fixed_point
+from gamp_jax.trajectory import Observable, Options
+
+THEORY = "theory_"
+
+
+class Item(NamedTuple):
+    """One run. In a batch, each field has a leading axis."""
+
+    values: dict[str, Any]
+    counts: dict[Vertex, Any]
+    """The rows of each padded vertex."""
+    label: Any
+    """Of its point, and then its trial's index."""
+    is_wanted: Any
+
+
+class Settings(eqx.Module):
+    steps: int
+    damping: Any
+    tolerance: Any
+    record: Observable | None
+    history: bool
+    captured: Any = eqx.field(static=True)
+
+    def observable(self, model: AbstractModel) -> Observable | None:
+        return self.record or (_powers if isinstance(model, Graph) else None)
+
+    def columns(self, measured: Any) -> dict[str, Array]:
+        """By name: the last step's values, or with `history` every step's."""
+        series = dict(measured.metrics)
+        for index, layer in enumerate(measured.layers):
+            series |= {f"layer{index}_{name}": values for name, values in layer.items()}
+        recorded = getattr(measured, "record", None)
+        named = (
+            recorded
+            if isinstance(recorded, dict)
+            else {}
+            if recorded is None
+            else {"record": recorded}
+        )
+        for name, values in named.items():
+            if (
+                not (isinstance(name, str) and name.isidentifier() and name.isascii())
+                or name in series
+            ):
+                raise ValueError(f"record cannot call a value {name!r}.")
+            if not eqx.is_array(values) or jnp.iscomplexobj(values):
+                raise TypeError(
+                    "In a sweep, record must return a real array or a dictionary of them."
+                )
+        is_last = not self.history and hasattr(measured, "record")
+        return {name: x[-1] if is_last else x for name, x in (series | named).items()}
+
+
+class AbstractJob(eqx.Module):
+    family: Family
+    settings: Settings
+
+    @abc.abstractmethod
+    def __call__(self, item: Item, key: Any) -> dict[str, Array]: ...
+
+
+class Trial(AbstractJob):
+    layout: Layout
+
+    def __call__(self, item: Item, key: Any) -> dict[str, Array]:
+        model, settings = self.family(item.values), self.settings
+        damping, record = settings.damping, settings.observable(model)
+        options = Options(model, settings.steps, damping, settings.tolerance, record, None, False)
+        for word in item.label:
+            key = jax.random.fold_in(key, word)
+        run = run_trial(*cast((model, options), self.layout.dtype), key, self.layout, item.counts)
+        return settings.columns(run) | {"status": _code(run.status), "steps": run.steps}
+
+
+class Prediction(AbstractJob):
+    kind: str
+    samples: int | None
+
+    def __call__(self, item: Item, key: Any) -> dict[str, Array]:
+        model, settings = self.family(item.values), self.settings
+        if self.kind == "fixed_point":
+            theory = fixed_point(model, samples=self.samples)
+            found = settings.columns(theory)
+            found |= {
+                _power_name(*edge): jnp.trace(jnp.atleast_2d(x))
+                for edge, x in (theory.covariance or {}).items()
+            }
+        else:
+            theory = state_evolution(
+                model,
+                steps=settings.steps,
+                damping=settings.damping,
+                tolerance=settings.tolerance,
+                record=settings.observable(model),
+                covariance=False,
+                samples=self.samples,
+            )
+            errors = settings.columns(theory.standard_error)
+            found = settings.columns(theory) | {
+                f"{name}_uncertainty": x for name, x in errors.items()
+            }
+        return {THEORY + name: x for name, x in (found | {"status": _code(theory.status)}).items()}
+
+
+def run_batch(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
+    """On the host of every process. `together` items run at once on each device."""
+    if not is_spread:
+        return jax.device_get(_run(job, items, key, together, False))
+    items, key = jax.tree.map(devices.spread, items), devices.spread(key, None)
+    return multihost_utils.process_allgather(_run(job, items, key, together, True), tiled=True)
+
+
+def blank_results(job: AbstractJob, items: Item, key: Any) -> dict[str, Any]:
+    """The shape of each result of one run."""
+    return eqx.filter_eval_shape(_one, job, jax.tree.map(lambda x: x[0], items), key)
+
+
+@eqx.filter_jit
+def _one(job: AbstractJob, item: Item, key: Any) -> dict[str, Array]:
+    return job(item, jax.random.wrap_key_data(key, impl="threefry2x32"))
+
+
+@compiled
+def _run(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
+    def on_one_device(items: Item, key: Array) -> Any:
+        shapes = blank_results(job, items, key)
+
+        def run(item: Item) -> Any:
+            return lax.cond(
+                any_in_batch(item.is_wanted),
+                lambda: _one(job, item, key),
+                lambda: jax.tree.map(jnp.zeros_like, shapes),
+            )
+
+        return lax.map(run, items, batch_size=None if together == 1 else together)
+
+    if not is_spread:
+        return on_one_device(items, key)
+    split = PartitionSpec(devices.AXIS)
+    specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
+    return jax.shard_map(on_one_device, mesh=devices.mesh(), check_vma=False, **specs)(items, key)
+
+
+def chunks(indices: np.ndarray, length: int) -> Iterator[np.ndarray]:
+    return (indices[start : start + length] for start in range(0, len(indices), length))
+
+
+def _code(status: Status) -> Array:
+    flags = jnp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
+    return jnp.argmax(flags).astype(jnp.int8)
+
+
+def _powers(view: dict[Vertex, At]) -> dict[str, Array]:
+    """A graph has no metrics, so it reports the mean square of each variable."""
+    return {_power_name(v, w): at.rows.power(x) for w, at in view.items() for v, x in at.x.items()}
+
+
+def _power_name(source: Vertex, target: Vertex) -> str:
+    return re.sub(r"\W", "_", f"power_{source}_{target}", flags=re.ASCII)

@@ -1,0 +1,175 @@
+"""Which points of a sweep share a compiled program, and how many runs make a batch."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gamp_jax import resources
+from gamp_jax.engine.ensembles import Independent
+from gamp_jax.engine.network import Network
+from gamp_jax.engine.vertex import Vertex
+from gamp_jax.numerics import working_dtype
+from gamp_jax.run import Layout
+from gamp_jax.sweeps.batches import AbstractJob, Item, Prediction, Settings, Trial
+from gamp_jax.sweeps.fingerprints import digest
+from gamp_jax.sweeps.grid import SIZE, Family, Grid
+
+_WORK = 2e9
+"""The numbers that a batch reads on one core, which takes about a second."""
+_MOST_IN_TURN = 512
+_THEORY_SAMPLES = 2**15
+
+
+class Group(NamedTuple):
+    job: AbstractJob
+    points: np.ndarray
+    names: list[str]
+    """Of the axes that are traced."""
+    padded: list[Vertex]
+    together: int
+    """Runs at once on a device."""
+    length: int
+    """Of a batch."""
+    is_spread: bool
+    threads: int
+
+
+class Plan:
+    """Every point's model is built and checked here, before any long work."""
+
+    def __init__(self, grid: Grid, size: int | None, settings: Settings, has_trials: bool) -> None:
+        if size is not None and SIZE in grid.axes:
+            raise ValueError("Give size as an axis of the grid or as size=, not both.")
+        self.grid, self.settings, self.dtype = grid, settings, working_dtype(grid.model(0))
+        self.names = grid.traced_arguments(self.dtype)
+        self.sizes = [grid.point(index).get(SIZE, size) for index in range(grid.count)]
+        self.labels = np.array([grid.label(index) for index in range(grid.count)])
+        self.counts: list[dict[Vertex, int]] = []
+        self.scales: list[float] = []
+        # A traced `build` has one form, so its first model's outline stands for all.
+        first, is_uniform = grid.model(0), self.names is not None and SIZE not in grid.arguments
+        fingerprint, kinds = hashlib.sha256(), {}
+        for index, size in enumerate(self.sizes):
+            model = grid.model(index)
+            fingerprint.update(digest(model))
+            counts, scale = ({}, 0.0)
+            if has_trials:
+                counts, scale = model.dimensions(
+                    size, like=first if is_uniform else Family.of(model).source
+                )
+            self.counts.append(counts), self.scales.append(scale)  # pyright: ignore[reportUnusedExpression]
+            form = None if self.names is not None else jax.tree.structure(model)
+            kinds.setdefault((scale or size, form), []).append(index)
+        self.fingerprint, self._kinds = fingerprint.hexdigest(), list(kinds.values())
+
+    def predictions(self, kind: str, samples: int | None) -> Iterator[Group]:
+        for points in self._kinds:
+            model = self.grid.model(points[0])
+            usual = round(_THEORY_SAMPLES * max(model.sample_share(), 1 / 4))
+            count = samples or (usual if kind == "state_evolution" else None)
+            length = _in_turn(100 * (count or 2**20) * self.settings.steps)
+            for family, shared in self._families(points):
+                job = Prediction(family, self.settings, kind, count)
+                yield self._group(job, shared, [], 1, length, jax.device_count() > 1)
+
+    def trials(self, transport: str, trials: int) -> Iterator[Group]:
+        for points in self._kinds:
+            model = Family.of(self.grid.model(points[0])).source
+            network, alike = model.outline(), {}
+            free = [
+                v
+                for v in network.vertices
+                if _can_be_padded(network, v) and v not in model.lengths()
+            ]
+            for index in points:
+                shape = tuple(n for v, n in self.counts[index].items() if v not in free)
+                alike.setdefault(shape, []).append(index)
+            for indices in alike.values():
+                counts = {v: max(self.counts[i][v] for i in indices) for v in network.vertices}
+                padded = [v for v in free if any(self.counts[i][v] < counts[v] for i in indices)]
+                layout = Layout.of(
+                    model, counts, self.scales[indices[0]], self.settings.steps, transport
+                )
+                is_spread = jax.device_count() > 1 and not layout.is_sharded
+                share = -(
+                    -trials * (len(indices) if self.names is not None else 1) // jax.device_count()
+                )
+                together = (
+                    1
+                    if layout.is_sharded
+                    else resources.most_at_once(share, layout.entries, self.dtype)
+                )
+                length = max(
+                    together,
+                    _in_turn(4 * layout.entries * self.settings.steps) // together * together,
+                )
+                for family, shared in self._families(indices):
+                    yield self._group(
+                        Trial(family, self.settings, layout),
+                        shared,
+                        padded,
+                        together,
+                        length,
+                        is_spread,
+                    )
+
+    def items(self, group: Group, points: np.ndarray, trials: np.ndarray) -> Item:
+        """A whole batch. Unwanted copies of a run fill it up, dealt evenly to the devices."""
+        order = (
+            np.arange(group.length)
+            .reshape(-1, jax.device_count() if group.is_spread else 1)
+            .T.ravel()
+        )
+        is_wanted = order < len(points)
+        points, trials = (x[np.where(is_wanted, order, 0)] for x in (points, trials))
+        places = dict(
+            zip(self.grid.axes, np.unravel_index(points, self.grid.shape or (1,)), strict=False)
+        )
+        return Item(
+            {name: self.grid.axes[name][places[name]].astype(self.dtype) for name in group.names},
+            {v: np.array([self.counts[i][v] for i in points], self.dtype) for v in group.padded},
+            np.column_stack([self.labels[points], trials]).astype(np.uint32),
+            is_wanted,
+        )
+
+    def _families(self, points: list[int]) -> Iterator[tuple[Family, list[int]]]:
+        if self.names is None:
+            yield from ((Family.of(self.grid.model(index)), [index]) for index in points)
+        else:
+            fixed = {SIZE: self.sizes[points[0]]} if SIZE in self.grid.arguments else {}
+            yield Family(self.grid.build, fixed), points
+
+    def _group(
+        self,
+        job: Any,
+        points: list[int],
+        padded: list[Vertex],
+        together: int,
+        length: int,
+        is_spread: bool,
+    ) -> Group:
+        length *= jax.device_count() if is_spread else 1
+        entries = job.layout.entries if isinstance(job, Trial) else 2**25
+        threads = resources.threads(entries, self.dtype)
+        return Group(
+            job, np.array(points), self.names or [], padded, together, length, is_spread, threads
+        )
+
+
+def in_order(group: Group, values: np.ndarray, count: int) -> np.ndarray:
+    """The results of a batch's `count` wanted runs, in the order in which they were asked for."""
+    hands = jax.device_count() if group.is_spread else 1
+    return values.reshape(hands, -1, *values.shape[1:]).swapaxes(0, 1).reshape(values.shape)[:count]
+
+
+def _in_turn(work: float) -> int:
+    return int(np.clip(_WORK // work, 1, _MOST_IN_TURN))
+
+
+def _can_be_padded(network: Network, vertex: Vertex) -> bool:
+    """Extra rows of weight 0 change nothing, if rows are alike and no rule mixes them."""
+    matrices = [network.matrix(edge) for edge in network.edges if vertex in edge]
+    return network.is_rowwise(vertex) and all(type(m.ensemble) is Independent for m in matrices)

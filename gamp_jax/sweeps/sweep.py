@@ -1,0 +1,174 @@
+"""`sweep`: trials and predictions over a grid."""
+
+import os
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import xarray as xr
+from jax.experimental import multihost_utils
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from gamp_jax import checks
+from gamp_jax.files import remove_leftovers
+from gamp_jax.functions import captured
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.sweeps.batches import THEORY, Settings, Trial, blank_results, chunks, run_batch
+from gamp_jax.sweeps.fingerprints import digest
+from gamp_jax.sweeps.grid import Grid
+from gamp_jax.sweeps.plan import Group, Plan, in_order
+from gamp_jax.sweeps.table import NOT_RUN, Table
+from gamp_jax.trajectory import Observable, Options
+
+
+def sweep(
+    build: Callable[..., AbstractModel],
+    grid: Mapping[str, Any],
+    key: Array | None = None,
+    *,
+    size: int | None = None,
+    trials: int = 0,
+    steps: int,
+    theory: Literal["state_evolution", "fixed_point"] | None = "state_evolution",
+    record: Observable | None = None,
+    history: bool = False,
+    damping: float | None = None,
+    tolerance: float | None = None,
+    samples: int | None = None,
+    transport: Literal["auto", "lazy", "stored"] = "auto",
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Simulate and predict `build(**point)` at every point of a grid, on all devices.
+
+    `simulate` and `state_evolution` explain the options not listed here.
+
+    Args:
+        grid: the values of each parameter. An axis called `size` sets the size.
+        key: with a point's values and a trial's index, it decides that trial.
+        trials: at each point. With none, only the theory is computed.
+        theory: what `theory_…` holds: the prediction after `steps`, the fixed point, or nothing.
+        record: your own metrics: returns an array, or a dictionary of them by name.
+        history: whether to keep every step, and not only the last.
+        samples: for the theory. State evolution takes 2¹⁵ by default.
+        checkpoint: a NetCDF file that is renewed after each batch, and from which a later call
+            goes on. That call may ask for more trials.
+        progress: whether to show a bar. By default, on a terminal or in a notebook.
+    """
+    points, trials = Grid(build, grid), checks.count("trials", trials, least=0)
+    if theory is not None:
+        checks.choice("theory", theory, ("state_evolution", "fixed_point"))
+    if not trials and (theory is None or (key is not None and size is not None)):
+        raise ValueError("Give trials=. For the theory alone, leave out the key.")
+    seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
+    Options(points.model(0), steps, damping, tolerance, record, None, False)
+    settings = Settings(steps, damping, tolerance, record, bool(history), captured((build, record)))
+    plan = Plan(points, size, settings, trials > 0)
+    configuration = {
+        "grid": [[name, values.tolist()] for name, values in points.axes.items()],
+        "seed": seed.tolist(),
+        **{
+            "size": size and int(size),
+            "steps": int(steps),
+            "theory": theory,
+            "history": bool(history),
+        },
+        "damping": None if damping is None else float(damping),
+        "tolerance": None if tolerance is None else float(tolerance),
+        **{"samples": samples, "transport": transport, "precision": str(plan.dtype)},
+        "record": digest(record).hex(),
+        "models": plan.fingerprint,
+    }
+    table, path = Table(points, trials, configuration), checkpoint and Path(checkpoint)
+    if path:
+        _resume(table, path)
+    groups = [*(plan.predictions(theory, samples) if theory else ())]
+    groups += plan.trials(transport, trials) if trials else []
+    for group in groups:
+        first = plan.items(group, group.points[:1], np.zeros(1, int))
+        table.declare(blank_results(group.job, first, seed))
+    is_writer = jax.process_index() == 0
+    if path and is_writer and not path.exists():
+        table.save(path)
+    todo = [_missing(table, group, trials) for group in groups]
+    total = points.count * (trials + (theory is not None))
+    quiet = None if progress is None and is_writer else not (progress and is_writer)
+    with tqdm(
+        desc="Sweeping", total=total, initial=total - sum(map(len, todo)), unit="run", disable=quiet
+    ) as bar:
+        for group, runs, results in _batches(plan, groups, todo, seed):
+            index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
+            for name, values in results.items():
+                table.columns[name][index] = in_order(group, values, len(runs))
+            if path and is_writer:
+                table.save(path)
+            bar.update(len(runs))
+    found = table.dataset()
+    return found.isel(trial=slice(trials)) if table.trials > trials else found
+
+
+def _seed(key: Array) -> np.ndarray:
+    """The same for a key of any generator, and on every process."""
+    return np.asarray(jax.random.bits(key, (2,), np.uint32))
+
+
+def _missing(table: Table, group: Group, trials: int) -> np.ndarray:
+    """The point and the trial of each run that is still to do."""
+    if isinstance(group.job, Trial):
+        statuses = table.columns["status"][group.points, :trials]
+    else:
+        statuses = table.columns[THEORY + "status"][group.points, None]
+    rows, columns = np.nonzero(statuses == NOT_RUN)
+    return np.column_stack([group.points[rows], columns]).astype(np.int32)
+
+
+def _batches(
+    plan: Plan, groups: list[Group], todo: list[np.ndarray], seed: np.ndarray
+) -> Iterator[tuple[Group, np.ndarray, dict[str, np.ndarray]]]:
+    """One CPU device gives each core its own batch, since a small trial cannot use two."""
+    is_wide = jax.enable_x64.value
+
+    def run(group: Group, runs: np.ndarray) -> Any:
+        with jax.enable_x64(is_wide):
+            items = plan.items(group, runs[:, 0], runs[:, 1])
+            return group, runs, run_batch(group.job, items, seed, group.together, group.is_spread)
+
+    for group, missing in zip(groups, todo, strict=True):
+        if group.threads == 1:
+            yield from (run(group, runs) for runs in chunks(missing, group.length))
+            continue
+        # A small first batch compiles the program once, for all threads.
+        yield from (run(group, runs) for runs in chunks(missing[:1], 1))
+        length = min(group.length, -(-len(missing) // group.threads))
+        with ThreadPoolExecutor(group.threads) as pool:
+            flying: deque[Future[Any]] = deque()
+            for runs in chunks(missing[1:], max(length, 1)):
+                flying.append(pool.submit(run, group, runs))
+                if len(flying) == group.threads:
+                    yield flying.popleft().result()
+            yield from (future.result() for future in flying)
+
+
+def _resume(table: Table, path: Path) -> None:
+    """The first process alone touches the file, and tells the others what it found."""
+    failure: Exception | None = None
+    if jax.process_index() == 0:
+        try:
+            if path.exists():
+                table.resume(path)
+            remove_leftovers(path)
+        except (ValueError, OSError) as error:
+            failure = error
+    if jax.process_count() > 1:
+        message = np.frombuffer(pickle.dumps((table.trials, table.columns, failure)), np.uint8)
+        length = int(multihost_utils.broadcast_one_to_all(np.int32(len(message))))
+        message = multihost_utils.broadcast_one_to_all(np.resize(message, length))
+        table.trials, table.columns, failure = pickle.loads(np.asarray(message, np.uint8).tobytes())
+    if failure is not None:
+        raise failure

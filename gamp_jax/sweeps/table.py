@@ -1,0 +1,137 @@
+"""A sweep's results as an xarray Dataset, and their file.
+
+Version 1 is NetCDF 3. Its attributes are `format`, `format_version`, and two JSON strings:
+`configuration`, and `versions`, with an entry for each set of libraries that has added to it.
+"""
+
+import importlib.metadata
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import gamp_jax
+from gamp_jax.engine.status import STATUS_NAMES
+from gamp_jax.files import written_atomically
+from gamp_jax.sweeps.batches import THEORY
+from gamp_jax.sweeps.grid import Grid
+
+NOT_RUN = -1
+_FORMAT, _VERSION = "gamp_jax sweep", 1
+_MOST_BYTES = 2**31 - 4
+"""Of one variable, in NetCDF 3."""
+
+
+class Table:
+    """Results by name, with one row a point, as flat as the batches that fill them."""
+
+    def __init__(self, grid: Grid, trials: int, configuration: dict[str, Any]) -> None:
+        self.grid, self.trials, self.configuration = grid, trials, configuration
+        self.columns: dict[str, np.ndarray] = {}
+        self.versions = [_versions()]
+
+    def declare(self, shapes: dict[str, Any]) -> None:
+        """Make room for results of these shapes."""
+        for name, like in shapes.items():
+            lead = (self.grid.count,) if name.startswith(THEORY) else (self.grid.count, self.trials)
+            if name in self.grid.axes:
+                raise ValueError(
+                    f"{name} is both an axis of the grid and a result. Rename the axis."
+                )
+            if name in self.columns:
+                if self.columns[name].shape[len(lead) :] != like.shape:
+                    raise ValueError(f"The result {name} must have one shape at all points.")
+                continue
+            size = np.prod((*lead, *like.shape), dtype=float) * like.dtype.itemsize
+            if size > _MOST_BYTES:
+                raise MemoryError(
+                    f"The result {name} would take {size / 1e9:,.1f} GB, and the limit is 2.1 GB. "
+                    "Split the sweep, or keep no history."
+                )
+            blank = np.nan if like.dtype.kind == "f" else NOT_RUN
+            self.columns[name] = np.full((*lead, *like.shape), blank, like.dtype)
+
+    def dataset(self) -> xr.Dataset:
+        variables, columns = {}, dict(self.columns)
+        if "status" in columns:
+            columns["converged"] = columns["status"] == STATUS_NAMES.index("converged")
+        has_steps = self.configuration["history"]
+        for name, values in columns.items():
+            own = [] if name.startswith(THEORY) else ["trial"]
+            is_series = name.startswith(THEORY) <= (self.configuration["theory"] != "fixed_point")
+            own += ["step"] * bool(has_steps and is_series and values.dtype.kind == "f")
+            stem = name.removeprefix(THEORY).removesuffix("_uncertainty")
+            own += [f"{stem}_axis{k}" for k in range(values.ndim - 1 - len(own))]
+            flags = {"flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8)}
+            flags["flag_meanings"] = " ".join(["not_run", *STATUS_NAMES])  # pyright: ignore[reportArgumentType]
+            shaped = values.reshape(self.grid.shape + values.shape[1:])
+            variables[name] = (
+                [*self.grid.axes, *own],
+                shaped,
+                flags if name.endswith("status") else {},
+            )
+        coordinates = dict(self.grid.axes)
+        coordinates |= {"trial": np.arange(self.trials, dtype=np.int32)} if self.trials else {}
+        if has_steps:
+            coordinates["step"] = np.arange(1, self.configuration["steps"] + 1, dtype=np.int32)
+        attributes = {"format": _FORMAT, "format_version": _VERSION}
+        attributes |= {
+            name: json.dumps(getattr(self, name)) for name in ("configuration", "versions")
+        }
+        return xr.Dataset(variables, coordinates, attributes)
+
+    def save(self, path: Path) -> None:
+        with written_atomically(path) as file:
+            file.write(self.dataset().to_netcdf(engine="scipy"))
+
+    def resume(self, path: Path) -> None:
+        """Take over what a file holds. It may have fewer trials than this table, or more."""
+        stored = read(path)
+        theirs, ours = (
+            json.loads(stored.attrs["configuration"]),
+            json.loads(json.dumps(self.configuration)),
+        )
+        if changed := [name for name in ours if theirs.get(name) != ours[name]]:
+            # Another grid has other models too, which is no news.
+            raise ValueError(
+                f"{path} is from another sweep, which differs in: {changed[0]}. It was left as it "
+                "is. Choose another file."
+            )
+        held = stored.sizes.get("trial", 0)
+        self.trials = max(self.trials, held)
+        earlier = json.loads(stored.attrs["versions"])
+        self.versions = earlier + [v for v in self.versions if v not in earlier]
+        for name, variable in stored.drop_vars("converged", errors="ignore").data_vars.items():
+            values = variable.values.reshape(
+                self.grid.count, *variable.shape[len(self.grid.shape) :]
+            )
+            is_theory = str(name).startswith(THEORY)
+            self.declare({str(name): values[0, ...] if is_theory else values[0, 0, ...]})
+            self.columns[str(name)][np.s_[:] if is_theory else np.s_[:, :held]] = values
+
+
+def read(path: Path) -> xr.Dataset:
+    with open(path, "rb") as file:
+        try:
+            stored = xr.load_dataset(file, engine="scipy")
+        except (ValueError, TypeError, IndexError, KeyError, struct.error):
+            stored = xr.Dataset()
+    if stored.attrs.get("format") != _FORMAT:
+        raise ValueError(
+            f"{path} is not a file from gj.sweep, or it is damaged. It was left as it is."
+        )
+    if (version := stored.attrs["format_version"]) != _VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this gamp_jax reads {_VERSION}. Upgrade it."
+        )
+    return stored
+
+
+def _versions() -> dict[str, str]:
+    libraries = "jax", "jaxlib", "equinox", "numpy"
+    return {"gamp_jax": gamp_jax.__version__} | {
+        n: importlib.metadata.version(n) for n in libraries
+    }
