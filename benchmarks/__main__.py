@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from benchmarks import engine, learning, real_data, theory
+from benchmarks import engine, learning, real_data, sweeps, theory
 
 SUITES = {
     "simulate": engine.simulate,
@@ -19,6 +19,9 @@ SUITES = {
     "learning": learning.learning,
     "bayes": real_data.bayes,
     "transform": real_data.transform,
+    "diagram": sweeps.diagram,
+    "sweep_memory": sweeps.sweep_memory,
+    "finite_size": sweeps.finite_size,
 }
 
 

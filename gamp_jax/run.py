@@ -59,9 +59,7 @@ class Layout(eqx.Module):
         sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
         is_gaussian = all(m.ensemble.entries == "gaussian" for m in network.matrices.values())
         if transport == "lazy" and not is_gaussian:
-            raise ValueError(
-                "Only a matrix of Gaussian entries can be lazy: use transport='stored'."
-            )
+            raise ValueError("Only Gaussian entries can be lazy: use transport='stored'.")
         lazy = transport == "lazy" or (
             transport == "auto"
             and is_gaussian

@@ -1,0 +1,232 @@
+"""Sweeps: their law, their independence of how they were run, and their files."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from typer.testing import CliRunner
+
+import gamp_jax as gj
+from gamp_jax import channels, models, priors, resources
+from gamp_jax.cli import app
+from gamp_jax.sweeps import batches
+from gamp_jax.sweeps import sweep as sweeping
+from tests.helpers import largest_deviation
+from tests.sweeping import GRID, build, large_problems, small_sweep
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return small_sweep()
+
+
+def assert_same(table, expected):
+    xr.testing.assert_allclose(table, expected, rtol=1e-3)
+
+
+def assert_follows(table, name):
+    trials = table[name].transpose("trial", ...)
+    assert (
+        largest_deviation(trials, table[f"theory_{name}"], table[f"theory_{name}_uncertainty"]) < 1
+    )
+
+
+@pytest.mark.parametrize("transport", ["lazy", "stored"])
+def test_padded_trials_follow_their_theory_and_compile_once(transport):
+    traces = []
+
+    def record(view):
+        traces.append(None)
+        at = view["signal"]
+        return {"absolute": at.mean(jnp.abs(at.message["output"] - at.truth))}
+
+    grid, options = (
+        {"alpha": np.linspace(0.1, 0.9, 5), "rho": [0.3]},
+        {"size": 600, "trials": 24, "steps": 4},
+    )
+    table = gj.sweep(build, grid, KEY, record=record, history=True, transport=transport, **options)
+    assert table["mse"].dims == ("alpha", "rho", "trial", "step")
+    assert table["theory_mse"].sel(alpha=0.3).dims == ("rho", "step")
+    assert_follows(table, "mse")
+    assert_follows(table, "absolute")
+    assert len(traces) <= 4  # For its shapes and in the loop, of the trial and of the theory.
+
+
+def test_a_graph_that_closes_over_its_parameter_is_swept_over_sizes():
+    def graph(gain):
+        return gj.Graph({"a": 1.0}, {("a", "a"): lambda at: gain * jnp.tanh(at.x["a"])}, start=1.0)
+
+    table = gj.sweep(graph, {"gain": [1.5, 2.0], "size": [200, 3200]}, KEY, trials=40, steps=2)
+    assert_follows(table, "power_a_a")
+    spreads = table["power_a_a"].std("trial")
+    np.testing.assert_allclose(spreads.sel(size=200) / spreads.sel(size=3200), 4, rtol=0.5)
+
+
+def test_theory_alone_over_named_models():
+    def ridge(law, alpha):
+        return models.GLM(
+            priors.Gaussian(variance={"weak": 1.0, "strong": 3.0}[law]), channels.Linear(), alpha
+        )
+
+    table = gj.sweep(
+        ridge, {"law": ["weak", "strong"], "alpha": [0.25, 0.5]}, steps=1, theory="fixed_point"
+    )
+    np.testing.assert_allclose(table["theory_mse"], np.outer([1, 3], [0.75, 0.5]), rtol=2e-3)
+    assert "trial" not in table.dims
+
+
+def test_a_trial_depends_on_its_seed_point_and_index_alone(whole, monkeypatch):
+    assert len(np.unique(whole["mse"])) == whole["mse"].size
+    assert not np.any(small_sweep(seed=1)["mse"] == whole["mse"])
+    monkeypatch.setattr(resources, "most_at_once", lambda *_: 4)  # As on a GPU.
+    part = small_sweep({"rho": [0.2], "alpha": [0.55, 0.3]}, trials=3).transpose("alpha", ...)
+    assert_same(part, whole.sel(rho=[0.2], alpha=[0.55, 0.3], trial=[0, 1, 2]))
+
+
+def test_a_checkpoint_resumes_grows_and_survives_failures(whole, tmp_path, monkeypatch):
+    path, runs = tmp_path / "results.nc", []
+
+    def counted(job, items, *options):
+        runs.append(items.is_wanted.sum())
+        return batches.run_batch(job, items, *options)
+
+    monkeypatch.setattr(sweeping, "run_batch", counted)
+    small_sweep(trials=3, checkpoint=path)
+    before = path.read_bytes()
+    for failure in (KeyboardInterrupt(), OSError("No space left on device")):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", lambda _, failure=failure: (_ for _ in ()).throw(failure))
+            with pytest.raises(type(failure)):
+                small_sweep(checkpoint=path)
+        assert path.read_bytes() == before
+    runs.clear()
+    assert_same(small_sweep(checkpoint=path), whole)
+    assert_same(small_sweep(checkpoint=path, trials=2), whole.isel(trial=[0, 1]))
+    assert sum(runs) == 6 * (7 - 3)
+    stored = xr.load_dataset(path)
+    assert_same(stored, whole)
+    assert json.loads(stored.attrs["versions"])[0]["jax"] == jax.__version__
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_from_elsewhere_is_refused_and_left_untouched(tmp_path):
+    path = tmp_path / "results.nc"
+    small_sweep(trials=1, checkpoint=path)
+    before, options = path.read_bytes(), {"size": 300, "trials": 1, "steps": 5, "theory": None}
+
+    def noisier(alpha, rho):
+        return models.GLM(priors.GaussBernoulli(rho), channels.Gaussian(0.02), alpha)
+
+    for difference, other in {
+        "seed": lambda: small_sweep(seed=1, checkpoint=path),
+        "steps": lambda: small_sweep(steps=6, checkpoint=path),
+        "grid": lambda: small_sweep(GRID | {"rho": [0.1]}, checkpoint=path),
+        "models": lambda: gj.sweep(noisier, GRID, KEY, checkpoint=path, **options),
+    }.items():
+        with pytest.raises(ValueError, match=f"differs in: {difference}"):
+            other()
+    assert path.read_bytes() == before
+    for contents in (b"notes", before[:200]):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match="not a file from gj.sweep"):
+            small_sweep(checkpoint=path)
+        assert path.read_bytes() == contents
+
+
+def launch(cache, *arguments):
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, "-m", "tests.sweeping", *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, cwd=Path(__file__).parent.parent)
+
+
+def finished(path):
+    return int((xr.load_dataset(path)["status"] >= 0).sum()) if path.exists() else 0
+
+
+def test_a_run_killed_at_random_moments_ends_like_a_whole_one(whole, tmp_path):
+    path, rng = tmp_path / "results.nc", np.random.default_rng(0)
+    for _ in range(2):
+        before = finished(path)
+        with launch(tmp_path / "cache", path) as process:
+            while finished(path) == before and process.poll() is None:
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 0.03))
+            process.kill()
+        assert before < finished(path) < whole["mse"].size
+    assert_same(small_sweep(checkpoint=path), whole)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_four_devices_give_the_results_of_one(whole, tmp_path, processes):
+    path = tmp_path / "results.nc"
+    small_sweep(trials=2, checkpoint=path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    roles = [[4]] if processes == 1 else [[2, port, 0], [2, port, 1]]
+    running = [launch(tmp_path / "cache", path, *role) for role in roles]
+    try:
+        assert [process.wait(300) for process in running] == [0] * processes
+    finally:
+        for process in running:
+            process.kill()
+    assert_same(xr.load_dataset(path), whole)
+    with np.load(f"{path}.npz") as sharded:
+        for name, expected in large_problems(shard=False).items():
+            np.testing.assert_allclose(sharded[name], expected, rtol=1e-3, atol=1e-5)
+
+
+EXPERIMENT = """
+model = "GLM(GaussBernoulli(rho), Gaussian(1e-2), alpha)"
+size = 300
+trials = 7
+steps = 5
+theory = false
+
+[grid]
+alpha = {from = 0.3, to = 0.8, points = 3}
+rho = [0.1, 0.2]
+"""
+
+
+def test_the_commands_sweep_and_plot(whole, tmp_path):
+    (tmp_path / "run.toml").write_text(EXPERIMENT)
+    assert CliRunner().invoke(app, ["sweep", str(tmp_path / "run.toml")]).exit_code == 0
+    assert_same(xr.load_dataset(tmp_path / "run.nc"), whole)
+    for options in (["--success", "0.05"], ["--at", "rho=0.1"]):
+        assert CliRunner().invoke(app, ["plot", str(tmp_path / "run.nc"), *options]).exit_code == 0
+    assert (tmp_path / "run.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("trials", "trails", "no key trails. Did you mean trials?"),
+        ("steps = 5", "steps = 5.5", "steps must be a whole number"),
+        ("steps = 5", "", "key steps is missing"),
+        ("points = 3", "count = 3", "no key grid.alpha.count"),
+        ("rho = [", "sparsity = [", "grid.rho is missing"),
+        ("0.2]", "1.2]", "rho must be above 0 and at most 1, but it is 1.2. At the grid's point"),
+        ("0.2]", "0.2]\nseed = 1", "Put that key above"),
+        ("size = 300", "size = ", "line 3"),
+    ],
+)
+def test_a_mistake_in_an_experiment_names_its_key(tmp_path, old, new, message):
+    (tmp_path / "run.toml").write_text(EXPERIMENT.replace(old, new))
+    result = CliRunner().invoke(app, ["sweep", str(tmp_path / "run.toml")])
+    assert (result.exit_code, message in result.output) == (2, True), result.output
+    assert not (tmp_path / "run.nc").exists()
