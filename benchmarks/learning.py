@@ -45,7 +45,7 @@ def tuning():
     goal = error(_model()) + 0.1
 
     def soonest(subject, **options):
-        for iterations in (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320):
+        for iterations in (14, 20, 28, 40, 56, 80, 112, 160, 224, 320):
 
             def job(iterations=iterations):
                 return gj.tune(subject, steps=STEPS, iterations=iterations, **options).model

@@ -99,7 +99,7 @@ def finite_size(trials=32, steps=8):
         np.polyfit(np.log(sizes), np.log(rms), 1)[0],
         "gap of one trial to quadrature, N = 1e3 to 1e6",
     )
-    # Each root mean square has a relative error of (2 trials)^(-1/2), and so the slope one of 0.025.
+    # Each gap has a relative error of (2 trials)^(-1/2), and so the slope one of 0.025.
     yield (
         job,
         ", ".join(f"{x:.1e}" for x in rms),

@@ -92,8 +92,8 @@ def simulate(
     """Draw `trials` independent problems of dimension `size`, and run AMP on each.
 
     `transport` says whether matrices are drawn in full or only along the directions that the run
-    asks for. Both give the same law, and `"auto"` takes the cheaper. `shard` splits each trial's rows
-    over all devices: by default, if one cannot hold it. `solve` explains the other options.
+    asks for. Both give the same law, and `"auto"` takes the cheaper. `shard` splits a trial's
+    rows over all devices: by default, if one cannot hold it. `solve` explains the other options.
     Divergence never raises: see `.status`.
     """
     options = Options(model, steps, damping, tolerance, record, summary, covariance)

@@ -16,7 +16,7 @@ from gamp_jax import channels, losses, models, penalties, priors
 from gamp_jax.engine import matrix as matrices
 from tests.helpers import sparse_recovery
 
-A, Y, KEY = np.ones((3, 4)), np.ones(3), jax.random.key(0)
+A, Y, KEY = np.ones((3, 4), np.float32), np.ones(3), jax.random.key(0)
 MODEL = sparse_recovery()
 
 

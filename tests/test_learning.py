@@ -137,13 +137,15 @@ def test_the_risk_estimate_is_unbiased_at_every_step_and_picks_a_threshold():
 
 
 def test_tuning_stops_at_a_loss_that_is_not_finite(unoptimised):
-    model = sparse_recovery(denoiser=denoisers.SoftThreshold(), loss=losses.Square())
-    tuned = gj.tune(
-        model, through="simulation", size=50, steps=4, trials=2, optimiser=optax.sgd(-1e4)
-    )
+    def objective(run):
+        return jnp.log(run.metrics["mse"][-1] - 0.03)
+
+    model = sparse_recovery(denoiser=denoisers.SoftThreshold(4.0), loss=losses.Square())
+    tuned = gj.tune(model, through="simulation", objective=objective, size=400, steps=4, trials=2)
     assert tuned.status == "not finite"
     assert f"iteration {len(tuned.history)}" in tuned.message
-    assert eqx.tree_equal(jax.tree.map(np.float32, tuned.model), jax.tree.map(np.float32, model))
+    assert np.isfinite(tuned.history[:-1]).all()
+    assert 1 < tuned.model.denoiser.multiple < 4
     with pytest.raises(ValueError, match="nothing to tune"):
         gj.tune(sparse_recovery())
 

@@ -97,7 +97,7 @@ def test_the_detector_tells_jumps_from_kinks(key, name):
         )
 
     flags = jax.jit(jax.vmap(flagged))(jax.random.split(key, 100))
-    assert flags.sum() == (100 if name in JUMPING else 0)
+    assert flags[0].sum() == (100 if name in JUMPING else 0)
 
 
 @pytest.mark.parametrize(

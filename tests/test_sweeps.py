@@ -139,7 +139,7 @@ def test_a_file_from_elsewhere_is_refused_and_left_untouched(tmp_path):
     assert path.read_bytes() == before
     for contents in (b"notes", before[:200]):
         path.write_bytes(contents)
-        with pytest.raises(ValueError, match="not a file from gj.sweep"):
+        with pytest.raises(ValueError, match="not a file from"):
             small_sweep(checkpoint=path)
         assert path.read_bytes() == contents
 

@@ -1,6 +1,5 @@
 """`tune`: descend a loss in the chosen parameters of a model."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
@@ -23,6 +22,7 @@ from gamp_jax.models.base import Problem
 from gamp_jax.numerics import cast, working_dtype
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
+_DIRECTION = optax.chain(optax.clip_by_global_norm(10.0), optax.scale_by_adam(b2=0.99))
 
 
 class Tuned(eqx.Module):
@@ -94,11 +94,23 @@ def tune(
         return _descend(parameters, loss, optimiser, iterations, key, bar)
 
 
-@functools.cache
 def adam(rate: float, iterations: int) -> optax.GradientTransformation:
-    """Cached, so that a second tuning does not compile again."""
-    schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, iterations // 20, iterations)
-    return optax.chain(optax.clip_by_global_norm(10.0), optax.adam(schedule, b2=0.99))
+    """With a short warm-up and a cosine decay. Its settings are state, so all share one program."""
+
+    def init(parameters: Any) -> Any:
+        dtype = working_dtype(parameters)
+        return _DIRECTION.init(parameters), *(jnp.asarray(x, dtype) for x in (rate, iterations, 0))
+
+    return optax.GradientTransformation(init, _scheduled)
+
+
+def _scheduled(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    inner, rate, iterations, count = state
+    updates, inner = _DIRECTION.update(updates, inner)
+    share = jnp.minimum(
+        20 * (count + 1) / iterations, jnp.cos(jnp.pi / 2 * count / iterations) ** 2
+    )
+    return optax.tree.scale(-rate * share, updates), (inner, rate, iterations, count + 1)
 
 
 class _Own(eqx.Module):
@@ -113,6 +125,7 @@ def _descend(
 ) -> Tuned:
     last = free = parameters.start(working_dtype(parameters.model))
     state, history, fingerprint = optimiser.init(free), [], captured((parameters, loss))
+    optimiser = optimiser.__class__(None, optimiser.update)  # A new `init` need not compile again.
     status, message = "finished", f"Took {iterations} iterations."
     try:
         for index in range(iterations):

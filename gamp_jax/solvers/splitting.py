@@ -28,7 +28,7 @@ from gamp_jax.numerics import by_row, complex_of, divide, root, select, squared
 from gamp_jax.solvers.spectra import Entrywise, Spectrum
 
 _LEAST_SHARE = 1e-3
-"""Of its cavity's precision, that an entry sends back in EP. A negative one is unstable."""
+"""Of its cavity's precision, what an entry sends in EP in place of an unstable negative one."""
 
 
 class Side(NamedTuple):
@@ -236,7 +236,8 @@ class Splitting(eqx.Module):
             self.model.output, AbstractChannel
         )
         if self.is_entrywise:
-            return jnp.maximum(side.slope[1], _LEAST_SHARE) / jnp.maximum(side.slope[0], 1e-10)
+            share = jnp.maximum(side.slope[1], jnp.minimum(-side.slope[1], _LEAST_SHARE))
+            return jnp.maximum(share, 1e-10) / jnp.maximum(side.slope[0], 1e-10)
         sharpest = 100 * jnp.finfo(self.dtype).eps ** 2 if is_sharp else least
         return jnp.maximum(side.slope[1], least / 100 if is_sharp else least) / jnp.maximum(
             side.slope[0], sharpest

@@ -131,10 +131,11 @@ class Prediction(AbstractJob):
 
 def run_batch(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
     """On the host of every process. `together` items run at once on each device."""
+    run = _run_trials if isinstance(job, Trial) else _run_predictions
     if not is_spread:
-        return jax.device_get(_run(job, items, key, together, False))
+        return jax.device_get(run(job, items, key, together, False))
     items, key = jax.tree.map(devices.spread, items), devices.spread(key, None)
-    return multihost_utils.process_allgather(_run(job, items, key, together, True), tiled=True)
+    return multihost_utils.process_allgather(run(job, items, key, together, True), tiled=True)
 
 
 def blank_results(job: AbstractJob, items: Item, key: Any) -> dict[str, Any]:
@@ -147,7 +148,6 @@ def _one(job: AbstractJob, item: Item, key: Any) -> dict[str, Array]:
     return job(item, jax.random.wrap_key_data(key, impl="threefry2x32"))
 
 
-@compiled
 def _run(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
     def on_one_device(items: Item, key: Array) -> Any:
         shapes = blank_results(job, items, key)
@@ -166,6 +166,9 @@ def _run(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool
     split = PartitionSpec(devices.AXIS)
     specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
     return jax.shard_map(on_one_device, mesh=devices.mesh(), check_vma=False, **specs)(items, key)
+
+
+_run_trials, _run_predictions = compiled(_run, is_memory_bound=True), compiled(_run)
 
 
 def chunks(indices: np.ndarray, length: int) -> Iterator[np.ndarray]:

@@ -67,8 +67,11 @@ def sweep(
     if not trials and (theory is None or (key is not None and size is not None)):
         raise ValueError("Give trials=. For the theory alone, leave out the key.")
     seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
-    Options(points.model(0), steps, damping, tolerance, record, None, False)
-    settings = Settings(steps, damping, tolerance, record, bool(history), captured((build, record)))
+    checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
+    damping = None if damping is None else float(damping)
+    settings = Settings(
+        checked.steps, damping, checked.tolerance, record, bool(history), captured((build, record))
+    )
     plan = Plan(points, size, settings, trials > 0)
     configuration = {
         "grid": [[name, values.tolist()] for name, values in points.axes.items()],
@@ -79,7 +82,7 @@ def sweep(
             "theory": theory,
             "history": bool(history),
         },
-        "damping": None if damping is None else float(damping),
+        "damping": damping,
         "tolerance": None if tolerance is None else float(tolerance),
         **{"samples": samples, "transport": transport, "precision": str(plan.dtype)},
         "record": digest(record).hex(),
