@@ -2,6 +2,7 @@
 
 import importlib.util
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import equinox as eqx
@@ -45,19 +46,18 @@ def tuning():
     goal = error(_model()) + 0.1
 
     def soonest(subject, **options):
+        def job(iterations):
+            return gj.tune(subject, steps=STEPS, iterations=iterations, **options).model
+
+        compiling = timed(lambda: job(1))[0]
         for iterations in (14, 20, 28, 40, 56, 80, 112, 160, 224, 320):
-
-            def job(iterations=iterations):
-                return gj.tune(subject, steps=STEPS, iterations=iterations, **options).model
-
-            first, tuned = timed(job)
-            if error(tuned) <= goal:
-                return medians([job], 3)[0], first, iterations
-        return np.inf, np.inf, None
+            if error(job(iterations)) <= goal:
+                return medians([partial(job, iterations)], 3)[0], compiling, iterations
+        return np.inf, compiling, None
 
     ours = min(soonest(model, samples=samples) for samples in (512, 2048))
     theirs = min(soonest(data, trials=batch) for batch in (1, 4))
-    cells = [f"{s:.2f} s, {n} iterations (first call {f:.1f} s)" for s, f, n in (ours, theirs)]
+    cells = [f"{s:.2f} s, {n} iterations ({f:.1f} s to compile)" for s, f, n in (ours, theirs)]
     ratio = theirs[0] / ours[0]
     job = "an MLP to 0.1 dB of Bayes: through state evolution; unrolled on a stored matrix"
     yield job, *cells, f"{ratio:.1f}×", "≥ 3×", ratio >= 3

@@ -16,6 +16,11 @@ Result = TypeVar("Result")
 
 _NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_ONE_THREAD = {
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
 
 
 def is_transforming() -> bool:
@@ -26,7 +31,7 @@ def is_transforming() -> bool:
 
 
 def compiled(
-    function: Callable[Parameters, Result], is_memory_bound: bool = False
+    function: Callable[Parameters, Result], is_memory_bound: bool = False, is_serial: bool = False
 ) -> Callable[Parameters, Result]:
     """`equinox.filter_jit`, with sums kept away from YNNPACK.
 
@@ -35,9 +40,11 @@ def compiled(
     options only on the outermost transform.
 
     A program that `is_memory_bound` uses emitters that compile a quarter sooner. On one that is
-    bound by arithmetic, their code takes up to twice as long.
+    bound by arithmetic, their code takes up to twice as long. One that `is_serial` keeps to
+    one core, for callers that run a copy on each.
     """
     options = _NO_FUSED_SUMS | (_OLDER_EMITTERS if is_memory_bound else {})
+    options |= _ONE_THREAD if is_serial else {}
     inner = eqx.filter_jit(function)
     outer = eqx.filter_jit(function, compiler_options=options)  # pyright: ignore[reportCallIssue]
 

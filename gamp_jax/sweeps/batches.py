@@ -1,6 +1,7 @@
 """The compiled work of a sweep: a batch of trials or of predictions, over all devices."""
 
 import abc
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -129,9 +130,11 @@ class Prediction(AbstractJob):
         return {THEORY + name: x for name, x in (found | {"status": _code(theory.status)}).items()}
 
 
-def run_batch(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
+def run_batch(
+    job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool, is_serial: bool
+) -> Any:
     """On the host of every process. `together` items run at once on each device."""
-    run = _run_trials if isinstance(job, Trial) else _run_predictions
+    run = _program(isinstance(job, Trial), is_serial)
     if not is_spread:
         return jax.device_get(run(job, items, key, together, False))
     items, key = jax.tree.map(devices.spread, items), devices.spread(key, None)
@@ -168,7 +171,9 @@ def _run(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool
     return jax.shard_map(on_one_device, mesh=devices.mesh(), check_vma=False, **specs)(items, key)
 
 
-_run_trials, _run_predictions = compiled(_run, is_memory_bound=True), compiled(_run)
+@functools.cache
+def _program(is_memory_bound: bool, is_serial: bool) -> Any:
+    return compiled(_run, is_memory_bound, is_serial)
 
 
 def chunks(indices: np.ndarray, length: int) -> Iterator[np.ndarray]:

@@ -1,5 +1,6 @@
 """`sweep`: trials and predictions over a grid."""
 
+import hashlib
 import os
 import pickle
 from collections import deque
@@ -117,8 +118,9 @@ def sweep(
 
 
 def _seed(key: Array) -> np.ndarray:
-    """The same for a key of any generator, and on every process."""
-    return np.asarray(jax.random.bits(key, (2,), np.uint32))
+    """64 bits, from a key of any generator."""
+    data = np.asarray(jax.random.key_data(key), "<u4")
+    return np.frombuffer(hashlib.sha256(data.tobytes()).digest()[:8], "<u4")
 
 
 def _missing(table: Table, group: Group, trials: int) -> np.ndarray:
@@ -140,7 +142,8 @@ def _batches(
     def run(group: Group, runs: np.ndarray) -> Any:
         with jax.enable_x64(is_wide):
             items = plan.items(group, runs[:, 0], runs[:, 1])
-            return group, runs, run_batch(group.job, items, seed, group.together, group.is_spread)
+            options = group.together, group.is_spread, group.threads > 1
+            return group, runs, run_batch(group.job, items, seed, *options)
 
     for group, missing in zip(groups, todo, strict=True):
         if group.threads == 1:
