@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 @functools.cache
 def _classes() -> dict[str, type]:
     """By their public names, which stay the same when code moves."""
-    found = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
+    found: dict[str, type] = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
     for module in (channels, denoisers, ensembles, losses, models, penalties, priors):
         for name in module.__all__:
             if isinstance(kind := getattr(module, name), type) and issubclass(kind, eqx.Module):

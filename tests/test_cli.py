@@ -87,6 +87,7 @@ def test_solve_reads_and_writes_every_format(tmp_path, monkeypatch):
         "\ufeffa,b,c\r\n" + CLEAN.replace("\n", "\r\n"),
         "Results, 2026\n\nx 1;x 2;3\n" + EUROPEAN.replace("\n", ";\n;;;\n"),
         EUROPEAN.replace("1000", "1.000"),
+        "a;b;c\nkg;m;s\n" + EUROPEAN.replace("1000", "1\u00a0000"),
         CLEAN.replace("1000.75", '"1,000.75"').replace("-", "−"),
         "# from the lab\n" + CLEAN.replace(",", "   "),
         "Title\t\t\n" + EUROPEAN.replace(";", "\t"),
@@ -107,6 +108,7 @@ def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, text):
         (CLEAN.replace("0.125", ""), "line 3: value 2 is empty"),
         (CLEAN.replace("-2.0", "n/a"), "line 1: value 2 'n/a' is not a number"),
         (CLEAN + "\n1,2", "line 5: there are 2 values, not 3"),
+        ("a,b,c,d\n" + CLEAN, "column 'd' has no values"),
         ("a,b\n", "holds no numbers"),
     ],
 )

@@ -67,7 +67,7 @@ def test_a_trajectory_shows_a_trial_that_diverged(ax):
     "model", [sparse_recovery(0.4, 0.55, 1e-3), models.Spiked(priors.Rademacher(), 2.0)]
 )
 def test_amp_ends_at_the_last_minimum_of_the_landscape(ax, model):
-    errors, energies = gj.plot.free_energy(model, ax=ax).lines[0].get_xydata().T
+    errors, energies = line(gj.plot.free_energy(model, ax=ax), "free energy").T
     minima = np.flatnonzero((energies[1:-1] < energies[:-2]) & (energies[1:-1] <= energies[2:]))
     np.testing.assert_allclose(errors[minima[-1] + 1], line(ax, "AMP")[0, 0], rtol=0.03)
 
@@ -88,9 +88,11 @@ def test_fields_have_the_predicted_quantiles(ax, key):
 
 def test_a_graph_has_its_vertices_and_matrices(ax):
     gj.plot.graph(models.Spiked(priors.Gaussian(), 2.0, alpha=1.5), ax=ax)
-    assert {text.get_text() for text in ax.texts} == {
+    assert [text.get_text() for text in ax.texts] == [
         "spiked",
-        "spike\n1 × size",
-        "left\n1.5 × size",
-    }
+        "spike",
+        "1 × size",
+        "left",
+        "1.5 × size",
+    ]
     assert len(ax.lines) == 1

@@ -26,6 +26,7 @@ def solve(
     as_json: bool,
 ) -> bool:
     stated, names, facts = model and model(), None, {}
+    data: list[Any]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gj.ConvergenceWarning)
         with reports.working("Reading"):
@@ -34,17 +35,17 @@ def solve(
             else:
                 *data, names = read_problem(*sources, **text_options)
         if stated is None:
-            learned = gj.recover(*data)
+            learned: Any = gj.recover(*data)
             solution, facts = (
                 learned.solution,
                 {
                     "non_zero_share": learned.model.prior.rho,
                     "noise_variance": learned.model.channel.variance,
                 },
-            )  # pyright: ignore[reportOptionalMemberAccess, reportAttributeAccessIssue]
+            )
         elif isinstance(stated, GLM | Spiked | GaussianMixture):
             with reports.working("Solving"):
-                solution = gj.solve(stated.observe(*data), method=method)  # pyright: ignore[reportCallIssue]
+                solution = gj.solve(stated.observe(*data), method=method)
         else:
             raise ValueError("The command solves models with one matrix. For others use Python.")
     for warning in caught:

@@ -12,6 +12,7 @@ import numpy as np
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _NUMBER = re.compile(r"[-+−]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _MAYBE_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_SPACED = re.compile(r"[-+−]?[1-9]\d{0,2}([\s'’]\d{3})+([.,]\d*)?")
 _SAMPLED_LINES = 200
 
 Row = tuple[int, list[str]]
@@ -54,8 +55,13 @@ def _rows(text: str, delimiter: str) -> list[Row]:
         r"(?m)^(#(?![A-Z/]+[!?]?([\t;,|]|$)).*|sep=.)$", "", text
     )  # Not a spreadsheet's #N/A.
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    rows = [(reader.line_num, [_ungrouped(cell.strip()) for cell in cells]) for cells in reader]
     return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _ungrouped(cell: str) -> str:
+    """Without spaces or apostrophes between thousands."""
+    return re.sub(r"[\s'’]", "", cell) if _SPACED.fullmatch(cell) else cell
 
 
 def _is_number(cell: str) -> bool:
@@ -99,8 +105,19 @@ def _split(path: Path, rows: list[Row], header: bool | None) -> tuple[list[str] 
             raise ValueError(
                 f"{path}, line {line}: there are {_filled(cells)} values, not {width}."
             )
-    names = rows[first - 1][1][:width] if is_named else None
+    top = first - 1  # A row of units may follow the names.
+    while (
+        is_named
+        and top > 0
+        and _filled(rows[top - 1][1]) == width > 1
+        and all(rows[top - 1][1][1:width])
+    ):
+        top -= 1
+    names = rows[top][1][: max(width, _filled(rows[top][1]))] if is_named else None
     kept = [column for column in range(width) if any(cells[column] for _, cells in body)]
+    for column, name in enumerate(names or []):
+        if name and column not in kept and len(names or []) >= width:
+            raise ValueError(f"{path}: the column {name!r} has no values.")
     if names is not None:
         names = [""] * (width - len(names)) + names  # R leaves out the name of its index.
         if len(kept) > 1 and names[kept[0]] in ("", "Unnamed: 0"):

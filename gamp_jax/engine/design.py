@@ -51,7 +51,7 @@ def design_of(matrix: Any) -> Design:
         is_transforming() and isinstance(matrix, AbstractMatrix | jax.Array)
     ):
         return "unchecked"
-    sample = matrix[(pair * starts[:, None] + np.arange(pair)).ravel()]
+    sample: Any = matrix[(pair * starts[:, None] + np.arange(pair)).ravel()]
     sample = sample.toarray() if hasattr(sample, "toarray") else np.asarray(sample)
     if not sample.any():
         return "dependent"

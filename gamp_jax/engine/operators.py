@@ -205,7 +205,7 @@ class AbstractSubsampled(AbstractFast):
             )
             if not rng:
                 raise TypeError("To draw rows at random, give key=.")
-            rows = np.sort(rng.choice(size, int(np.asarray(rows)), replace=False))
+            rows = np.sort(rng.choice(size, np.asarray(rows).item(), replace=False))
         elif np.asarray(rows).dtype == bool:
             checks.shape("The mask of rows", np.asarray(rows), sides)
             rows = np.flatnonzero(rows)
@@ -314,7 +314,7 @@ class Convolution(AbstractFast):
 
 
 def _sides(shape: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(checks.count("shape", side) for side in np.atleast_1d(shape).tolist())
+    return tuple(checks.count("shape", side) for side in np.atleast_1d(shape).ravel().tolist())
 
 
 def _by_column(function: Callable[[Array], Array], x: Array) -> Array:

@@ -106,6 +106,21 @@ class At(eqx.Module):
     marker: Array | None = None
     """Has a tangent only within the Onsager derivative, which tells `mean` to hold still."""
 
+    @classmethod
+    def of_one(
+        cls,
+        neighbour: Vertex,
+        x: Array,
+        onsager: Array,
+        variance: Array,
+        rows: Rows,
+        data: Any = None,
+    ) -> "At":
+        """A vertex with one neighbour, long after its run has settled."""
+        still = jnp.zeros((), variance.dtype)
+        fields = {neighbour: x}, {neighbour: onsager}, {neighbour: variance}, {neighbour: still}
+        return cls(*fields, jnp.int32(2**30), data, rows)
+
     def mean(self, values: ArrayLike) -> Array:
         """Average `values`, of shape [rows, ...], over rows.
 

@@ -32,7 +32,7 @@ class Examples(AbstractPrior):
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
         count = len(self.signals)
         index = jnp.minimum((count * uniform_from(normals[0, 0])).astype(jnp.int32), count - 1)
-        return jnp.resize(self.signals[index], normals.shape[1]), None
+        return jnp.resize(self.signals[index], normals.shape[1:]), None
 
     def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
         raise TypeError(_TEACHER_ONLY)

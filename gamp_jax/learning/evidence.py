@@ -102,7 +102,7 @@ def recover(matrix: Any, y: ArrayLike, *, components: int = 3, **options: Any) -
     The prior is `SparseMixture` with this many components, or for complex data
     `ComplexGaussBernoulli`. `options` are those of `learn`.
     """
-    problem = GLM(denoiser=L2(0.0), loss=Square()).observe(matrix, y)
+    problem = GLM(denoiser=L2(checks.non_negative("lam", 0.0)), loss=Square()).observe(matrix, y)
     return learn(problem.with_model(first_guess(problem, components)), **options)
 
 
@@ -124,7 +124,7 @@ def first_guess(problem: Problem, components: int) -> GLM:
 
 
 @compiled
-def _maximise(parameters: Parameters, cavity: Cavity, y: Array, dtype: Any) -> tuple[GLM, Array]:
+def _maximise(parameters: Parameters, cavity: Any, y: Array, dtype: Any) -> tuple[GLM, Array]:
     """The model after one scoring step, and the log-likelihood that this should gain."""
     parameters, cavity, y = cast((parameters, cavity, y), dtype)
     start, unravel = ravel_pytree(parameters.start(dtype))

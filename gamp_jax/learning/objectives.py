@@ -51,7 +51,9 @@ class Runs(eqx.Module):
             instance = jax.tree.map(lambda x: x[chosen], problem.instance)
             problem = replace(problem, instance=instance, count=self.trials)
         method = "auto" if problem.design in ("independent", "unchecked") else "vamp"
-        options = self.options | {"method": method if isinstance(model, GLM) else "amp"}
+        options: dict[str, Any] = self.options | {
+            "method": method if isinstance(model, GLM) else "amp"
+        }
         return problem.for_each(
             lambda one: self._value(solve(one, key=key, tolerance=0, **options))
         )

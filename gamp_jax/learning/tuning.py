@@ -97,9 +97,9 @@ def tune(
 def adam(rate: float, iterations: int) -> optax.GradientTransformation:
     """With a short warm-up and a cosine decay. Its settings are state, so all share one program."""
 
-    def init(parameters: Any) -> Any:
-        dtype = working_dtype(parameters)
-        return _DIRECTION.init(parameters), *(jnp.asarray(x, dtype) for x in (rate, iterations, 0))
+    def init(params: Any) -> Any:
+        dtype = working_dtype(params)
+        return _DIRECTION.init(params), *(jnp.asarray(x, dtype) for x in (rate, iterations, 0))
 
     return optax.GradientTransformation(init, _scheduled)
 
@@ -117,7 +117,8 @@ class _Own(eqx.Module):
     function: Callable[[Any, Array], Array]
 
     def __call__(self, model: Any, key: Array) -> tuple[Array, Array]:
-        return (self.function(model, key),) * 2
+        loss = self.function(model, key)
+        return loss, loss
 
 
 def _descend(

@@ -73,7 +73,7 @@ def _check_adjoint(name: str, operator: Functions) -> None:
     if checks.is_traced((image, back)):
         return
     # With random vectors both products are about as large as the image's norm.
-    if abs(np.vdot(y, image) - np.vdot(back, x)) > 1e-3 * np.linalg.norm(image):
+    if abs(complex(np.vdot(y, image)) - complex(np.vdot(back, x))) > 1e-3 * np.linalg.norm(image):
         raise ValueError(
             f"{name} has an adjoint that is not the transpose of its forward function."
         )

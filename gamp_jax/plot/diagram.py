@@ -23,7 +23,7 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
         for x in (places, np.full(len(places), 1j) if is_chain else turns)
     )
     try:
-        sizes = {vertex: f"\n{float(size):.3g} × size" for vertex, size in model.sizes().items()}
+        sizes = {vertex: f"{float(size):.3g} × size" for vertex, size in model.sizes().items()}
     except ValueError:  # It has no teacher, and the data will set the sizes.
         sizes = {}
     for (v, w), matrix in network.matrices.items():
@@ -32,8 +32,8 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
             centre, middle = (place[v] + reach * outward[v] for reach in (0.32, 0.6))
             ax.add_patch(Circle((centre.real, centre.imag), 0.18, fill=False, color=style.THEORY))
         else:
-            ends = np.array([place[v], place[w]])
-            ax.plot(ends.real, ends.imag, color=style.THEORY, linewidth=1, zorder=1)
+            ends = [place[v], place[w]]
+            ax.plot(np.real(ends), np.imag(ends), color=style.THEORY, linewidth=1, zorder=1)
         kind = type(matrix.ensemble).__name__.lower()
         notes = [kind] * (kind != "independent") + ["spiked"] * (matrix.spike is not None)
         ax.text(middle.real, middle.imag, "\n".join(notes), ha="center", fontsize=8)
@@ -45,18 +45,16 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
                 (point.real, point.imag), 0.27, facecolor=colour, edgecolor=style.THEORY, zorder=2
             )
         )
+        text = {"ha": "center", "va": "center", "parse_math": False, "clip_on": False}
+        ax.text(point.real, point.imag, str(vertex), fontsize=9, **text)
+        clear = {"facecolor": "white", "edgecolor": "none", "pad": 0}
         ax.text(
-            point.real,
-            point.imag,
-            f"{vertex}{sizes.get(vertex, '')}",
-            ha="center",
-            va="center",
-            fontsize=9,
-            parse_math=False,
+            point.real, point.imag - 0.38, sizes.get(vertex, ""), fontsize=8, bbox=clear, **text
         )
+    margin = 0.35 if is_chain else 0.7
     ax.set(
         aspect="equal",
-        xlim=(places.real.min() - 0.7, places.real.max() + 0.7),
+        xlim=(places.real.min() - margin, places.real.max() + margin),
         ylim=(places.imag.min() - 0.7, places.imag.max() + 0.7),
     )
     ax.set_axis_off()

@@ -12,7 +12,7 @@ from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.plot import style
 
 _DIVERGED = STATUS_NAMES.index("diverged")
-_HALO = [withStroke(linewidth=3.5, foreground="white")]
+_HALO: list[Any] = [withStroke(linewidth=3.5, foreground="white")]
 
 
 def phase_diagram(
@@ -45,10 +45,8 @@ def phase_diagram(
         title, norm = f"share of trials with {metric} below {success:g}", Normalize(0, 1)
     else:
         shown = shown if measured is None else _median(measured, table)
-        title, finite = (
-            ("" if measured is None else "median ") + style.label(metric),
-            shown.values[np.isfinite(shown.values)],
-        )
+        title = style.label(metric) + ("" if measured is None else ", median of trials")
+        finite = shown.values[np.isfinite(shown.values)]
         norm = LogNorm() if style.spans_decades(finite) else Normalize()
     shown = shown.squeeze().transpose(*names[::-1])
     mesh = ax.pcolormesh(xs, ys, shown, norm=norm, cmap="Blues", shading="nearest")
@@ -128,6 +126,8 @@ def learning_curve(
             )
             drawn.append(trials.mean(axis=1).filled(np.nan))
             errors = (2 * trials.std(axis=1) / np.ma.sqrt(trials.count(axis=1) - 1)).filled(0)
+            if style.spans_decades(drawn[-1][np.isfinite(drawn[-1])]):  # Factors, on a log axis.
+                errors = np.abs(drawn[-1] * np.expm1(np.outer([-1, 1], errors / drawn[-1])))
             ax.errorbar(xs, drawn[-1], errors, fmt="o", color=colour, markersize=4, linewidth=1)
     if theory is not None:
         ax.plot([], [], color=style.THEORY, label="theory")
@@ -148,7 +148,7 @@ def learning_curve(
             )
     style.fit_scale(ax, *drawn)
     ax.set(xlabel=x, ylabel=style.label(metric), **({"xscale": "log"} if _is_geometric(xs) else {}))
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize="small")
     return ax
 
 

@@ -42,13 +42,18 @@ def fixed_points(
 def free_energy(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
     """The free energy against the error. AMP descends from the right, to the nearest minimum."""
     ax, (errors, energies) = style.axes(ax), landscape(model)
-    ax.plot(errors, energies, color=style.THEORY)
+    ends = []
     for start, name, marker in (
         ("uninformed", "AMP ends here", "o"),
         ("informed", "from the truth", "+"),
     ):
         error = np.clip(fixed_point(model, start=start).metrics["mse"], errors[0], errors[-1])  # pyright: ignore[reportArgumentType]
         ax.plot(error, np.interp(error, errors, energies), marker, markersize=9, label=name)
+        ends.append(error)
+    # Below its last minimum the curve only climbs.
+    is_shown = errors >= min(ends) / 10
+    ax.plot(errors[is_shown], energies[is_shown], color=style.THEORY, label="free energy", zorder=1)
+    ax.set_xscale("log" if errors[-1] > 30 * min(ends) else "linear")
     ax.set(xlabel=style.label("mse"), ylabel="free energy (nats per unknown)")
     ax.legend(frameon=False)
     return ax

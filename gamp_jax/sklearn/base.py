@@ -121,9 +121,7 @@ def reported(solution: Solution) -> Solution:
 def checked_weights(weights: Any, rows: int) -> np.ndarray:
     if weights is None or np.isscalar(weights):
         weights = np.full(rows, 1.0 if weights is None else weights)
-    weights = np.asarray(
-        check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    )  # pyright: ignore[reportArgumentType]
+    weights = np.asarray(check_array(weights, ensure_2d=False, input_name="sample_weight"), float)
     checks.shape(f"For {rows} samples, sample_weight", weights, (rows,))
     checks.require("sample_weight", weights, lambda w: w >= 0, "zero or positive")
     if not weights.any():

@@ -44,7 +44,7 @@ def duality_gap(
     terms = penalty.value(estimate), loss.value(y, z)
     above = jnp.sum(terms[0] - penalty.value(shrunk)) - _inner(pull + tilt, estimate - shrunk)
     above += jnp.sum(terms[1] - loss.value(y, near)) + _inner(score, z - near)
-    size = sum(jnp.abs(term).sum() for term in terms)
+    size = jnp.abs(terms[0]).sum() + jnp.abs(terms[1]).sum()
     radius = _norm(norms * estimate) + _norm(z) + jnp.minimum(divide(size, _norm(score)), _norm(y))
     gap = jnp.abs(above) + radius * _norm(divide(tilt, norms))
     # An exact fit has objective 0, against which even rounding would look large.

@@ -176,15 +176,14 @@ class Splitting(eqx.Module):
         if state.estimate.ndim == 2 and not isinstance(self.model.input, AbstractPenalty):
             precision = precision[0]
         precision, variance = self._square(precision), self._square(1 / output.precision)
-        field, zero = signal.precision * norms * signal.mean, jnp.zeros((), self.dtype)
+        field = signal.precision * norms * signal.mean
         expected = jnp.full(len(self.y), output.precision * output.slope[1])
         expected = self._rows.mean(expected) * (field.size // len(field))
         noise = precision * divide(self._rows.power(output.multiplier), expected)
-        fields = ({OUTPUT: x} for x in (field, -precision, noise, zero))
-        bottom = At(*fields, step=count, data=None, rows=Rows(len(field)))  # pyright: ignore[reportCallIssue]
+        bottom = At.of_one(OUTPUT, field, -precision, noise, Rows(len(field)))
         top = self._output_at(output.mean, variance)
         return {
-            SIGNAL: replace(bottom, message={OUTPUT: state.estimate}, truth=self.truth),
+            SIGNAL: replace(bottom, message={OUTPUT: state.estimate}, truth=self.truth, step=count),
             OUTPUT: replace(top, message={SIGNAL: -output.multiplier}, step=count),
         }
 
@@ -322,8 +321,7 @@ class Splitting(eqx.Module):
         return value, jnp.mean(jnp.diag(jnp.atleast_2d(slope)))
 
     def _output_at(self, mean: Array, variance: Array) -> At:
-        fields = ({SIGNAL: x} for x in (mean, variance, variance, jnp.zeros((), self.dtype)))
-        return At(*fields, step=jnp.int32(1), data=self.y, rows=Rows(len(mean)))  # pyright: ignore[reportCallIssue]
+        return At.of_one(SIGNAL, mean, variance, variance, Rows(len(mean)), self.y)
 
     def _square(self, level: Array) -> Array:
         """With columns, `level` times the identity."""

@@ -32,7 +32,7 @@ class Stretch(NamedTuple):
 
 class _Carry(NamedTuple):
     state: Split
-    count: Array
+    steps: Array
     change: Array
     recorded: Any
 
@@ -58,19 +58,19 @@ def _run(
     problem: Problem, first: Split, spectrum: Spectrum, control: Control, options: Options
 ) -> Stretch:
     splitting = Splitting.of(problem, spectrum)
-    model, dtype = splitting.model, splitting.dtype
+    model, dtype, tolerance = splitting.model, splitting.dtype, jnp.asarray(options.tolerance)
 
     def record(state: Split, count: Array) -> Any:
         view = splitting.view(state, count)
         return model.metrics(view)[0], as_floats(options.record, view, dtype)
 
     def is_running(carry: _Carry) -> Array:
-        return (carry.change >= options.tolerance) & (carry.count < options.steps)
+        return (carry.change >= tolerance) & (carry.steps < options.steps)
 
     def advance(old: _Carry) -> _Carry:
-        state, change = splitting.step(old.state, control, control.taken + old.count)
-        recorded = jax.tree.map(partial(spoil, jnp.isnan(change)), record(state, old.count + 1))
-        return select(is_running(old), _Carry(state, old.count + 1, change, recorded), old)
+        state, change = splitting.step(old.state, control, control.taken + old.steps)
+        recorded = jax.tree.map(partial(spoil, jnp.isnan(change)), record(state, old.steps + 1))
+        return select(is_running(old), _Carry(state, old.steps + 1, change, recorded), old)
 
     def body(carry: _Carry, _: None) -> tuple[_Carry, Any]:
         carry = lax.cond(any_in_batch(is_running(carry)), advance, lambda same: same, carry)
@@ -84,7 +84,7 @@ def _run(
         return carry, jax.tree.map(lambda series: series[: options.steps], records)
 
     (state, count, change, _), records = without_gradient(run) if options.implicit else run()
-    is_settled, diverged = change < options.tolerance, jnp.isnan(change)
+    is_settled, diverged = change < tolerance, jnp.isnan(change)
     if options.implicit:
         state = implicit(lambda state: splitting.step(state, control, count)[0], state, is_settled)
         records = jax.tree.map(partial(ending_in, count), records, record(state, count))

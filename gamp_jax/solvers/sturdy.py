@@ -34,9 +34,8 @@ _MOST_FLOPS, _MOST_DENSIFIED = 5e11, 2**24
 _SPECTRA: dict[tuple[int, bool], Spectrum] = {}
 """Factors are kept while their matrix lives, so a path of penalties needs them once."""
 
-_factorise, _diagonalise, _survey, _scale = (
-    compiled(kind.of) for kind in (Factorised, Diagonalised, Iterative, Entrywise)
-)
+_factorise, _diagonalise = compiled(Factorised.of), compiled(Diagonalised.of)
+_survey, _scale = compiled(Iterative.of), compiled(Entrywise.of)
 
 
 def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Spectrum:
@@ -114,47 +113,45 @@ class _Course:
     ) -> None:
         self.problem, self.spectrum, self.options = problem, spectrum, options
         self.state, self.taken = first_state(problem, spectrum, start), 0
-        self.stretches: list[Stretch] = []
+        self.last: Any = None
+        self._histories: list[Any] = []
 
     def take(self, method: str, damping: Any, rebalancing: float = 0.0) -> Stretch:
         control = Control.of(damping, method != "admm", rebalancing, self.taken)
         stretch = run_stretch(self.problem, self.spectrum, self.state, control, self.options)
-        stretch = stretch._replace(solution=replace(stretch.solution, method=method))
-        if not np.any(stretch.solution.diverged):
-            self.state, self.taken = stretch.state, self.taken + int(np.max(stretch.solution.steps))
-        if self.stretches:  # Only the last needs more than its history.
-            last = self.stretches[-1].solution
-            self.stretches[-1] = Stretch(
-                replace(last, estimate=None, approximate_variance=None, cavity=None), None, None
-            )  # pyright: ignore[reportArgumentType]
-        self.stretches.append(stretch)
+        if self.last is not None and not np.any(self.last.diverged):
+            self._histories.append(_history(self.last))
+        self.last = replace(stretch.solution, method=method)
+        if not np.any(self.last.diverged):
+            self.state, self.taken = stretch.state, self.taken + int(np.max(self.last.steps))
         return stretch
+
+    def tighten(self) -> None:
+        self.options = eqx.tree_at(
+            lambda o: o.tolerance, self.options, replace_fn=lambda t: np.asarray(t / 100)
+        )
 
     def solution(self) -> Solution:
         """The last stretch's, with the history of all that counted."""
-        *earlier, last = jax.device_get([stretch.solution for stretch in self.stretches])
-        parts = [part for part in earlier if not np.any(part.diverged)] + [last]
-        axis, lengths = np.ndim(last.steps), [int(np.max(part.steps)) for part in parts]
-
-        def joined(*series: np.ndarray) -> np.ndarray:
-            pieces = [np.take(s, range(n), axis) for s, n in zip(series, lengths, strict=True)]
-            return np.concatenate(pieces, axis)
-
-        metrics, record = jax.tree.map(joined, *((part.metrics, part.record) for part in parts))
-        return replace(
-            last, metrics=metrics, record=record, steps=sum(part.steps for part in parts)
+        steps, series = zip(*self._histories, _history(self.last), strict=True)
+        metrics, record = jax.tree.map(
+            lambda *parts: np.concatenate(parts, np.ndim(steps[0])), *series
         )
+        return replace(self.last, metrics=metrics, record=record, steps=sum(steps))
+
+
+def _history(solution: Solution) -> Any:
+    steps, series = jax.device_get((solution.steps, (solution.metrics, solution.record)))
+    return steps, jax.tree.map(lambda x: np.take(x, range(np.max(steps)), np.ndim(steps)), series)
 
 
 def _settle(course: _Course, method: str, dampings: Any) -> None:
-    """Damp more whenever a stretch has not halved the change."""
+    """Damp more whenever a stretch leaves the change large, or hardly smaller."""
     level, before = 0, np.inf
     for _ in range(_MOST_STRETCHES["vamp"]):
-        stretch = course.take(method, dampings[level])
-        statuses = stretch.solution.status
-        if not np.any((statuses == Status.out_of_steps) | (statuses == Status.diverged)):
+        change = np.max(course.take(method, dampings[level]).change)
+        if not np.any((course.last.status == Status.out_of_steps) | course.last.diverged):
             return
-        change = np.max(stretch.change)
         if not change < min(0.7 * before, 0.03):
             level, change = level + 1, np.inf
             if level == len(dampings):
@@ -165,34 +162,24 @@ def _settle(course: _Course, method: str, dampings: Any) -> None:
 def _minimise(course: _Course, methods: tuple[str, ...], aim: float) -> None:
     """VAMP while it halves the gap at each stretch, then ADMM."""
     for method in methods:
-        gaps, best = [np.inf], course.state
+        gaps, best, is_vamp = [np.inf], course.state, method == "vamp"
         for index in range(_MOST_STRETCHES[method]):
-            if method == "vamp":
-                solution = course.take(method, _DAMPINGS[0]).solution
-            else:
-                solution = course.take(method, _RELAXED, 0.5 * 0.9**index).solution
-            is_done = solution.converged & (solution.gap <= aim)
-            if np.all(is_done | (solution.status == Status.unbounded)):
+            course.take(method, *((_DAMPINGS[0], 0.0) if is_vamp else (_RELAXED, 0.5 * 0.9**index)))
+            last, patience = course.last, 1 if is_vamp else 10
+            if np.all(last.converged & (last.gap <= aim) | (last.status == Status.unbounded)):
                 return
-            if np.max(solution.steps) < STRETCH:  # Settled too soon for the certificate.
-                tolerance = course.options.tolerance / 100  # pyright: ignore[reportOptionalOperand]
-                course.options = eqx.tree_at(
-                    lambda o: o.tolerance, course.options, np.asarray(tolerance)
-                )
-            gaps.append(float(np.max(solution.gap)))
+            if np.max(last.steps) < STRETCH:  # Settled too soon for the certificate.
+                course.tighten()
+            gaps.append(float(np.max(last.gap)))
             best = course.state if gaps[-1] <= min(gaps[:-1]) else best
-            patience = 1 if method == "vamp" else 10
-            is_stalled = (
-                len(gaps) > patience and not min(gaps[-patience:]) < min(gaps[:-patience]) / 2
-            )
-            if is_stalled and gaps[-1] <= accepted_gap(solution.gap.dtype):
-                last = course.stretches[-1]
-                status = Status.where(
-                    solution.status == Status.out_of_steps, Status.converged, solution.status
+            is_stalled = not min(gaps[-patience:]) < min(gaps[:-patience], default=np.inf) / 2
+            if is_stalled and gaps[-1] <= accepted_gap(last.gap.dtype):
+                is_short = last.status == Status.out_of_steps
+                course.last = replace(
+                    last, status=Status.where(is_short, Status.converged, last.status)
                 )
-                course.stretches[-1] = last._replace(solution=replace(solution, status=status))
                 return
-            if np.isnan(gaps[-1]) or (is_stalled and method == "vamp"):
+            if np.isnan(gaps[-1]) or (is_stalled and is_vamp):
                 break
         course.state = best
 

@@ -89,7 +89,10 @@ def sweep(
         "record": digest(record).hex(),
         "models": plan.fingerprint,
     }
-    table, path = Table(points, trials, configuration), checkpoint and Path(checkpoint)
+    table, path = (
+        Table(points, trials, configuration),
+        None if checkpoint is None else Path(checkpoint),
+    )
     if path:
         _resume(table, path)
     groups = [*(plan.predictions(theory, samples) if theory else ())]

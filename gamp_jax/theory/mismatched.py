@@ -135,9 +135,8 @@ class MismatchedMap(eqx.Module):
 def _at(
     neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Any
 ) -> At:
-    fields = ({neighbour: value} for value in (x, onsager, variance, jnp.zeros_like(variance)))
     rows = Rows(len(x), weights / weights.mean(), is_exact=True)
-    return At(*fields, step=jnp.int32(2**30), data=data, rows=rows)  # pyright: ignore[reportCallIssue]
+    return At.of_one(neighbour, x, onsager, variance, rows, data)
 
 
 def _message(rule: Rule, at: At) -> Array:
