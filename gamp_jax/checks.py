@@ -26,10 +26,11 @@ def numeric_array(name: str, value: Any) -> Array:
     if np.ma.isMaskedArray(value):
         value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
     if hasattr(value, "to_numpy") and np.asarray(value).dtype == object:  # Mixed pandas columns.
-        try:
-            value = value.astype("Float64").to_numpy(float, na_value=np.nan)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must hold numbers: {error}.") from None
+        for column, kind in getattr(value, "dtypes", {}).items() if value.ndim == 2 else ():
+            if kind.kind not in "biuf":
+                raise TypeError(f"{name} must hold numbers, but column {column!r} is {kind}.")
+        if value.ndim == 2 or value.dtype.kind in "biuf":
+            value = value.to_numpy(float, na_value=np.nan)
     if not isinstance(value, jax.Array):
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.itemsize >= 4:

@@ -21,7 +21,8 @@ from jaxtyping import Array
 
 from gamp_jax import checks
 from gamp_jax.compiling import is_transforming
-from gamp_jax.gradients import GradientError, hoisted, plain_refusals, withheld
+from gamp_jax.gradients import AT_ZERO, GradientError, fail_if, hoisted, plain_refusals, withheld
+from gamp_jax.models.metrics import COUNTS
 from gamp_jax.numerics import contract, divide
 from gamp_jax.ranges import Kind, Range, ranges
 
@@ -29,7 +30,7 @@ Result = TypeVar("Result")
 
 MOST_DIFFERENCES = 64
 """Each number costs two more runs."""
-_IS_COUNT = re.compile(r"\.(metrics|layers\[\d+\])\['(sparsity|train_error)'\]")
+_IS_COUNT = re.compile(rf"\.(metrics|layers\[\d+\])\['({'|'.join(COUNTS)})'\]")
 _TOO_MANY = f"Differences can, but for at most {MOST_DIFFERENCES} numbers at once."
 
 
@@ -59,7 +60,12 @@ class _Derivative:
         (values, units), (tangents, _) = primals, tangents
         values = [jnp.asarray(value) for value in values]
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        self._refuse_a_boundary(values, moving)
+        tangents = [  # An atom among a mixture's variances is a constant.
+            jnp.where(values[i] == 0, 0, tangent)
+            if i in moving and self.kinds[i] == "positive" and values[i].ndim
+            else tangent
+            for i, tangent in enumerate(tangents)
+        ]
         rough = self._rough(values, moving)
         smooth = [i for i in moving if i not in rough]
         with plain_refusals():
@@ -69,11 +75,14 @@ class _Derivative:
 
         if rough:
             floats = partial(eqx.filter, filter_spec=eqx.is_inexact_array)
-            missed = self._differences(rough, floats, values, units, [tangents[i] for i in rough])
+            with plain_refusals():
+                missed = self._differences(
+                    rough, floats, values, units, [tangents[i] for i in rough]
+                )
             derivative = eqx.apply_updates(derivative, missed)
-        return result, self._with_counts(
-            derivative, values, units, moving, tangents
-        ) if smooth else derivative
+        if smooth:
+            derivative = self._with_counts(derivative, values, units, moving, tangents)
+        return result, derivative
 
     def _with_counts(
         self, derivative: Any, values: Any, units: Any, moving: list[int], tangents: Any
@@ -93,7 +102,7 @@ class _Derivative:
             lazily = jax.checkpoint(partial(self._differences, moving, counts))  # pyright: ignore[reportPrivateImportUsage]
             counted = lazily(values, units, along)
         else:
-            message = f"Autodiff cannot follow sparsity or train_error. {_TOO_MANY}"
+            message = f"Autodiff cannot follow {' or '.join(COUNTS)}. {_TOO_MANY}"
             nothing = sum(jnp.sum(0 * tangent).real.astype(float) for tangent in along)
             counted = [
                 withheld(message, jnp.array(True), jnp.full_like(count, nothing))
@@ -128,22 +137,16 @@ class _Derivative:
             raise GradientError(f"{cause} {_TOO_MANY} Here there are {_size(values, rough)}.")
         return rough
 
-    def _refuse_a_boundary(self, values: Any, moving: list[int]) -> None:
-        if all(
-            self.kinds[i] == "positive" and not checks.is_traced(values[i]) and not values[i].any()
-            for i in moving
-        ):
-            raise GradientError(
-                "The parameter is exactly 0, at the end of its range, where the model has only a "
-                "one-sided derivative. Take the gradient at a small positive value."
-            )
-
     def _differences(
         self, chosen: list[int], part: Callable[[Any], Any], values: Any, units: Any, along: Any
     ) -> Any:
         """The derivative of `part(result)` along the tangents of the `chosen` values."""
         centre, unravel = ravel_pytree([values[i] for i in chosen])
-        ends = [self._ends(self.kinds[i], values[i], units[i]) for i in chosen]
+        ends = [Range(self.kinds[i]).neighbours(values[i], self.step, units[i]) for i in chosen]
+        ends = [
+            fail_if(AT_ZERO, low == high, (low, high)) if low.ndim == 0 else (low, high)
+            for low, high in ends
+        ]
         low, high = (ravel_pytree(side)[0] for side in zip(*ends, strict=True))
         own = np.eye(len(centre), dtype=bool)
         points = jnp.concatenate([jnp.where(own, side[None], centre[None]) for side in (low, high)])
@@ -162,15 +165,6 @@ class _Derivative:
             ),
             lax.map(run, points),
         )
-
-    def _ends(self, kind: Kind, value: Array, unit: Array | None) -> tuple[Array, Array]:
-        room = value
-        if kind == "increasing" and value.size > 1:
-            room = jnp.diff(value).min()
-        elif kind not in ("positive", "fraction", "probabilities"):
-            room = Range().unit(value) if unit is None else unit.astype(value.dtype)
-        high = value + self.step * room
-        return value - self.step * room, jnp.minimum(high, 1) if kind == "fraction" else high
 
 
 def _size(values: Any, chosen: list[int]) -> int:

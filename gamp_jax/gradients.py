@@ -13,8 +13,14 @@ from jax import lax
 from jax.core import Tracer, eval_jaxpr
 from jaxtyping import Array, Bool
 
+from gamp_jax.numerics import root
+
 Tree = TypeVar("Tree")
 _REFUSAL = "No gradient: "
+AT_ZERO = (
+    "A teacher's parameter is exactly 0, at the end of its range. Take the gradient at a small "
+    "positive value, or leave that parameter out."
+)
 
 
 class GradientError(ValueError):
@@ -73,6 +79,11 @@ def refused_if(message: str, condition: Bool[Array, ""], value: Tree, *inputs: A
 @refused_if.defjvp
 def _(message: str, primals: Any, tangents: Any) -> Any:
     return fail_if(message, primals[0], primals[1]), tangents[1]
+
+
+def noise_deviation(variance: Any) -> Array:
+    """For a teacher's draw. At 0 its slope is infinite, and autodiff would take it for 0."""
+    return refused_if(AT_ZERO, jnp.equal(variance, 0), root(variance), variance)
 
 
 @contextmanager

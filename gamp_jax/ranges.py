@@ -5,30 +5,19 @@ no range may hold any real number.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 Kind = Literal[
     "real", "location", "positive", "fraction", "probabilities", "increasing", "constant"
 ]
-
-Location = Annotated[Array, "location"]
-"""Any real number, in the units of its factor's variable."""
-Positive = Annotated[Array, "positive"]
-"""Above 0. An entry that is exactly 0 stays there."""
-Ratio = Annotated[ArrayLike, "positive"]
-"""Of dimensions. It may be a Python float, since it sets shapes."""
-Fraction = Annotated[Array, "fraction"]
-"""From 0 to 1. An entry at either end stays there."""
-Probabilities = Annotated[Array, "probabilities"]
-Increasing = Annotated[Array, "increasing"]
-Constant = Annotated[Array, "constant"]
-"""Not a parameter: tuning leaves it alone."""
 
 
 class Range(NamedTuple):
@@ -43,6 +32,21 @@ class Range(NamedTuple):
             if (variance := getattr(self.owner, name, None)) is not None:
                 size += jnp.sqrt(jnp.asarray(variance, size.dtype).max())
         return jnp.where(size > 0, size, 1)
+
+    def can_move(self, value: Any) -> bool:
+        if self.kind == "fraction":
+            return bool(np.any((value > 0) & (value < 1)))
+        return self.kind != "constant" and (self.kind != "positive" or bool(np.any(value)))
+
+    def neighbours(self, value: Array, step: float, unit: Array | None) -> tuple[Array, Array]:
+        """A relative `step` below and above each entry, within the range."""
+        room = value
+        if self.kind == "increasing" and value.size > 1:
+            room = jnp.diff(value).min()
+        elif self.kind not in ("positive", "fraction", "probabilities"):
+            room = self.unit(value) if unit is None else unit.astype(value.dtype)
+        high = value + step * room
+        return value - step * room, jnp.minimum(high, 1) if self.kind == "fraction" else high
 
     def coordinates(self, value: Array) -> Array:
         """Where `value` lies in free coordinates, which are unbounded."""
@@ -65,6 +69,20 @@ class Range(NamedTuple):
         return grown
 
 
+Location = Annotated[Array, Range("location")]
+"""Any real number, in the units of its factor's variable."""
+Positive = Annotated[Array, Range("positive")]
+"""Above 0. An entry that is exactly 0 stays there."""
+Ratio = Annotated[ArrayLike, Range("positive")]
+"""Of dimensions. It may be a Python float, since it sets shapes."""
+Fraction = Annotated[Array, Range("fraction")]
+"""From 0 to 1. An entry at either end stays there."""
+Probabilities = Annotated[Array, Range("probabilities")]
+Increasing = Annotated[Array, Range("increasing")]
+Constant = Annotated[Array, Range("constant")]
+"""Not a parameter: tuning leaves it alone."""
+
+
 def ranges(tree: Any, found: Range = Range()) -> Iterator[Range]:  # noqa: B008
     """The range of each leaf of `tree`."""
     if jax.tree_util.all_leaves([tree]):
@@ -79,16 +97,23 @@ def ranges(tree: Any, found: Range = Range()) -> Iterator[Range]:  # noqa: B008
 
 def _declared(annotation: Any) -> Any:
     """The kind within `Positive`, `Positive | None` or `tuple[Positive, ...]`."""
-    if marks := getattr(annotation, "__metadata__", None):
-        return marks[0]
+    if isinstance(annotation, str):  # Under `from __future__ import annotations`.
+        found = re.search(
+            r"\b(Location|Positive|Fraction|Probabilities|Increasing|Constant)\b", annotation
+        )
+        return found and found[1].lower()
+    for mark in getattr(annotation, "__metadata__", ()):
+        if isinstance(mark, Range):
+            return mark.kind
     return next(filter(None, map(_declared, getattr(annotation, "__args__", ()))), None)
 
 
 def with_ordered_ends(tree: Any) -> Any:
-    """`tree`, with `low` below `high` in each Module that has both."""
+    """`tree`, with `low` below `high` in each Module that declares both as `Location`."""
 
     def has_ends(node: Any) -> bool:
-        return dataclasses.is_dataclass(node) and hasattr(node, "low") and hasattr(node, "high")
+        fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+        return {"low", "high"} <= {f.name for f in fields if _declared(f.type) == "location"}
 
     def order(node: Any) -> Any:
         if not has_ends(node):

@@ -1,8 +1,8 @@
 """`save` and `load`: a model as a NumPy archive of its arrays and a JSON outline.
 
 Version 1. The entry `outline` holds {"format", "version", "tree"}. A node of the tree is a JSON
-scalar, or an object with one of the keys "array", "tuple", "list", "dict", "module" and "own".
-Reading makes only the classes in `_classes`, and runs none of their code.
+scalar, or an object with one of the keys "array", "key", "narrow", "tuple", "list", "dict",
+"module" and "own". Reading makes only the classes in `_classes`, and runs none of their code.
 """
 
 import dataclasses
@@ -72,6 +72,13 @@ def _classes() -> dict[str, type]:
 
 
 def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
+    if eqx.is_array(node) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+        return {
+            "key": _encode(jax.random.key_data(node), arrays),
+            "impl": str(jax.random.key_impl(node)),
+        }
+    if eqx.is_array(node) and node.dtype.kind == "V":  # Such as bfloat16, which NumPy cannot store.
+        return {"narrow": _encode(np.asarray(node, np.float32), arrays), "dtype": node.dtype.name}
     if eqx.is_array(node):
         arrays.append(np.asarray(node))
         return {"array": f"arr_{len(arrays) - 1}"}
@@ -96,6 +103,10 @@ def _decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
     match node:
         case {"array": name}:
             return arrays[name]
+        case {"key": data, "impl": impl}:
+            return jax.random.wrap_key_data(decode(data), impl=impl)
+        case {"narrow": data, "dtype": dtype}:
+            return decode(data).astype(dtype)
         case {"tuple": items} | {"list": items}:
             likes = dict(enumerate(like)) if isinstance(like, tuple | list) else {}
             items = [decode(item, likes.get(index)) for index, item in enumerate(items)]
@@ -120,13 +131,14 @@ def _filled(name: str, values: list[Any], like: Any) -> Any:
             f"The file holds your own {name}, whose code is not stored. Pass a model of the same "
             "form as like=."
         )
+    if _name(like) != name:
+        raise ValueError(f"The file holds your own {name}, but like= has {_name(like)} there.")
     numbers, rest = eqx.partition(like, eqx.is_array_like)
     old, structure = jax.tree.flatten(numbers)
     wanted, given = ([np.shape(x) for x in side] for side in (values, old))
     if wanted != given:
         raise ValueError(
-            f"The file's {name} has arrays of shapes {wanted}, but the {_name(like)} in like= "
-            f"has {given}."
+            f"The file's {name} has arrays of shapes {wanted}, but that in like= has {given}."
         )
     return eqx.combine(structure.unflatten(values), rest)
 

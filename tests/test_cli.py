@@ -87,6 +87,8 @@ def test_solve_reads_and_writes_every_format(tmp_path, monkeypatch):
         "\ufeffa,b,c\r\n" + CLEAN.replace("\n", "\r\n"),
         "Results, 2026\n\nx 1;x 2;3\n" + EUROPEAN.replace("\n", ";\n;;;\n"),
         EUROPEAN.replace("1000", "1.000"),
+        "Design matrix\n" + CLEAN.replace(",", " "),
+        "2024,,\n" + CLEAN,
         "a;b;c\nkg;m;s\n" + EUROPEAN.replace("1000", "1\u00a0000"),
         CLEAN.replace("1000.75", '"1,000.75"').replace("-", "−"),
         "# from the lab\n" + CLEAN.replace(",", "   "),
@@ -108,7 +110,11 @@ def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, text):
         (CLEAN.replace("0.125", ""), "line 3: value 2 is empty"),
         (CLEAN.replace("-2.0", "n/a"), "line 1: value 2 'n/a' is not a number"),
         (CLEAN + "\n1,2", "line 5: there are 2 values, not 3"),
-        ("a,b,c,d\n" + CLEAN, "column 'd' has no values"),
+        ("a,b,c,d\n" + CLEAN.replace("\n", ",\n") + ",", "column 'd' has no values"),
+        ("NA,NA,3\n" + CLEAN, "line 1: value 1 'NA'"),
+        ("y,400,410\n" + CLEAN, "--header or --no-header"),
+        ("Price, EUR\n1,5\n2,25", "one number or two"),
+        (",a\n3,0.5\n7,0.25", "may be an index or data"),
         ("a,b\n", "holds no numbers"),
     ],
 )
@@ -116,6 +122,19 @@ def test_an_ambiguous_or_broken_table_is_refused_with_its_cause(tmp_path, text, 
     (tmp_path / "table.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_table(tmp_path / "table.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("# a,b,c\n", list("abc")),
+        ("a,b,c\nkg,m,s\n", list("abc")),
+        ("one, two, three, four\n", None),
+    ],
+)
+def test_the_names_of_a_table(tmp_path, text, names):
+    (tmp_path / "table.csv").write_text(text + CLEAN)
+    assert read_table(tmp_path / "table.csv").names == names
 
 
 def test_predict_simulate_and_threshold(tmp_path):

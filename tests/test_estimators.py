@@ -53,6 +53,14 @@ def test_a_path_equals_scikit_learns():
     assert distance(coefficients, expected[1]) < 1e-6
 
 
+def test_samples_that_are_equal_by_chance_do_not_hide_the_noise():
+    rng = np.random.default_rng(0)
+    samples = rng.integers(2, size=(200, 3))
+    y = 1.0 * (samples[:, 0] + 0.6 * rng.standard_normal(200) > 1)
+    fit = ours.BayesianSparseRegression(components=1).fit(samples, y)
+    np.testing.assert_allclose(fit.noise_variance_, np.var(y - fit.predict(samples)), rtol=0.03)
+
+
 def test_the_self_tuning_regressors_do_as_well_as_cross_validation():
     samples, truth, _, y, _ = measured("correlated 0.5")
     y = y + 5 + np.random.default_rng(0).standard_normal(len(y))

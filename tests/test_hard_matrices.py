@@ -156,6 +156,38 @@ def test_tiny_and_lopsided_problems(unoptimised, shape):
     assert distance(result.estimate, expected) < 1e-8
 
 
+@pytest.mark.parametrize("case", ["faint column", "offset", "condition 1e8", "exact fit"])
+def test_least_squares_where_rounding_could_hide_the_error(case):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((100, 40))
+    y = matrix @ rng.standard_normal(40) + (case != "exact fit") * 0.1 * rng.standard_normal(100)
+    if case == "faint column":
+        matrix[:, 7] *= 1e-6
+    elif case == "offset":
+        matrix[:, 0], y = 1, y + 1e5
+    if case == "condition 1e8":
+        left, _, right = np.linalg.svd(matrix, full_matrices=False)
+        matrix = left * np.geomspace(1, 1e-8, 40) @ right
+    elif case != "exact fit":
+        matrix, y = (x.astype(np.float32) for x in (matrix, y))
+    problem = lasso_model(0.0).observe(matrix, y)
+    matrix, y = matrix.astype(float), y.astype(float)
+    least = objective(matrix, y, np.linalg.lstsq(matrix, y, 1e-14)[0], 0, 0, False)
+    plain = gj.solve(problem, method="amp", throw=False)
+    for result in [gj.solve(problem)] + [plain] * bool(plain.converged):
+        # Rounding the exact weights to float32 costs 3e-4 with the offset.
+        assert (
+            objective(matrix, y, np.asarray(result.estimate, float), 0, 0, False)
+            < least * 1.003 + 1e-15
+        )
+
+
+def test_an_empty_column_stays_within_its_box(unoptimised):
+    model = models.GLM(denoiser=penalties.Box(0.5, 1), loss=losses.Square())
+    result = gj.solve(model.observe([[1.0, 0], [1, 0]], [0.6, 0.8]))
+    np.testing.assert_allclose(result.estimate, [0.7, 0.5])
+
+
 def test_separable_classes_have_no_finite_optimum():
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((150, 100))

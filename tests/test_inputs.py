@@ -35,6 +35,7 @@ def test_a_numpy_matrix_is_read_in_place_at_any_address(offset, order, columns):
     np.testing.assert_array_equal(matrix.to_array(), values)
     np.testing.assert_allclose(matrix.times(x), values @ x, atol=1e-5)
     np.testing.assert_allclose(matrix.transpose_times(g), values.T @ g, atol=1e-5)
+    np.testing.assert_allclose(matrix.column_squares(), np.sum(values**2, axis=0), rtol=1e-5)
     np.testing.assert_allclose(matrix.sum_of_squares(), np.sum(values**2), rtol=1e-5)
 
 

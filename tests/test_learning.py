@@ -1,6 +1,7 @@
 """Tuning by gradient, tuning with no truth, and saved models."""
 
 import json
+from typing import Annotated
 
 import equinox as eqx
 import jax
@@ -14,7 +15,7 @@ from scipy import optimize
 from sklearn.datasets import load_sample_images
 
 import gamp_jax as gj
-from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
+from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors, ranges
 from gamp_jax.cli.photograph import load_photograph, psnr
 from gamp_jax.learning.parameters import Parameters
 from tests.helpers import largest_deviation, sparse_recovery
@@ -170,6 +171,28 @@ def test_parameters_stay_within_their_ranges(moves):
     assert new.denoiser.low <= new.denoiser.high
 
 
+def test_ranges_are_read_from_any_form_of_annotation():
+    class Own(eqx.Module):
+        postponed: "ranges.Positive | None"
+        fixed: "ranges.Constant"
+        other: Annotated[jax.Array, "threshold"]
+
+    assert [found.kind for found in ranges.ranges(Own(1.0, 1.0, 1.0))] == [
+        "positive",
+        "constant",
+        "real",
+    ]
+
+
+def test_learning_that_stops_early_or_picks_the_teacher_says_so():
+    problem = sparse_recovery().sample(KEY, 2000)
+    with pytest.warns(gj.ConvergenceWarning, match="still gaining"):
+        assert not gj.recover(problem.matrix, problem.y, iterations=1).converged
+    mismatched = problem.with_model(sparse_recovery(denoiser=priors.GaussBernoulli(0.4)))
+    with pytest.raises(ValueError, match="from the student"):
+        gj.learn(mismatched, lambda m: m.prior.rho)
+
+
 def test_state_evolution_predicts_a_trained_network_on_a_new_photograph():
     images = [image.mean(axis=2) / 255 for image in load_sample_images().images]
     start = denoisers.Convolutional(KEY, channels=8, dilations=(1, 2, 1))
@@ -212,6 +235,7 @@ SAVED = [
     models.Spiked(models.Multilayer(priors.Gaussian(), [(2.0, channels.ReLU())]), 2.0),
     models.GaussianMixture(np.eye(2), [np.eye(2), 2.0], 1.0),
     denoisers.Convolutional(KEY, (4, 6)),
+    {"narrow": jnp.array([1.5], jnp.bfloat16), "key": KEY},
 ]
 
 
@@ -220,7 +244,7 @@ def test_a_saved_model_loads_whole(tmp_path, model):
     gj.save(tmp_path / "model", model)
     loaded = gj.load(tmp_path / "model")
     assert jax.tree.structure(loaded) == jax.tree.structure(model)
-    jax.tree.map(np.testing.assert_array_equal, loaded, model)
+    assert all(jax.tree.leaves(jax.tree.map(lambda new, old: np.all(new == old), loaded, model)))
 
 
 def write_outline(path, tree, version=1, **arrays):
@@ -252,6 +276,8 @@ def test_own_modules_need_their_code_and_a_failed_save_keeps_the_old_file(tmp_pa
     gj.save(path, trained)
     with pytest.raises(ValueError, match="like="):
         gj.load(path)
+    with pytest.raises(ValueError, match="own MLP, but like= has tanh"):
+        gj.load(path, like=sparse_recovery(denoiser=np.tanh))
 
     def fail(file, *_, **__):
         file.write(b"half")

@@ -13,6 +13,10 @@ _DELIMITERS = ("\t", ";", "|", ",", " ")
 _NUMBER = re.compile(r"[-+−]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _MAYBE_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 _SPACED = re.compile(r"[-+−]?[1-9]\d{0,2}([\s'’]\d{3})+([.,]\d*)?")
+_COMMENT = r"^(?:#(?![A-Z/0]+[!?]?(?:[\t;,|]|$)|[\t;,|])(.*)|sep=.)$"
+"""Neither a spreadsheet's #N/A, nor a column called #."""
+_MISSING = re.compile(r"n/?a|null|none|[-?]|#.+", re.IGNORECASE)
+_INDEX_NAMES = ("", "Unnamed: 0", "#")
 _SAMPLED_LINES = 200
 
 Row = tuple[int, list[str]]
@@ -32,7 +36,7 @@ def read_table(path: Path, decimal: str | None = None, header: bool | None = Non
         header: whether a first row of numbers holds the columns' names.
     """
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text, comment = _without_comments(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
     try:
@@ -41,7 +45,17 @@ def read_table(path: Path, decimal: str | None = None, header: bool | None = Non
     except csv.Error as error:
         raise ValueError(f"{path} is not a table: {error}.") from None
     names, body = _split(path, rows, header)
-    if delimiter == "," and decimal is None and _may_be_one_column(names, body):
+    if (
+        names is None
+        and (words := _rows(comment, delimiter))
+        and len(words[0][1]) == len(body[0][1])
+    ):
+        names = words[0][1]
+    if (
+        delimiter == ","
+        and decimal is None
+        and _may_be_one_column(None if ", " in text else names, body)
+    ):
         raise ValueError(
             f"{path}, line {body[0][0]}: {','.join(body[0][1])} may be one number or two. Pass "
             "--decimal , or --decimal . to say which."
@@ -51,12 +65,16 @@ def read_table(path: Path, decimal: str | None = None, header: bool | None = Non
 
 
 def _rows(text: str, delimiter: str) -> list[Row]:
-    text = re.sub(
-        r"(?m)^(#(?![A-Z/]+[!?]?([\t;,|]|$)).*|sep=.)$", "", text
-    )  # Not a spreadsheet's #N/A.
+    """Those that are not blank."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [_ungrouped(cell.strip()) for cell in cells]) for cells in reader]
     return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _without_comments(text: str) -> tuple[str, str]:
+    """The text, and the last of the comments that open it, where NumPy puts its header."""
+    opening = re.match(rf"(?m)(?:{_COMMENT}\n)*", text)
+    return re.sub(f"(?m){_COMMENT}", "", text), (opening and opening[1]) or ""
 
 
 def _ungrouped(cell: str) -> str:
@@ -79,25 +97,20 @@ def _delimiter(text: str, decimal: str | None) -> str:
 
 
 def _split(path: Path, rows: list[Row], header: bool | None) -> tuple[list[str] | None, list[Row]]:
-    """The names, and the rows of numbers, without columns that are empty or only count the rows."""
+    """The names, and the rows of numbers, without columns that are empty or only count the rows.
 
+    Every row from the first of numbers on is data, and must be as wide as the rest. Of the rows
+    just above it that are as wide too, the first holds the names. Any others are titles.
+    """
     numeric = [index for index, (_, cells) in enumerate(rows) if any(map(_is_number, cells))]
     if not numeric:
         raise ValueError(f"{path} holds no numbers.")
     width = Counter(_filled(rows[index][1]) for index in numeric[::-1]).most_common(1)[0][0]
-    first = next((i for i in numeric if _starts_the_numbers(rows[i][1], width)), numeric[0])
-    lead = [cell for cell in rows[first][1] if cell]
-    is_counting = len(lead) > 1 and any(
-        lead == list(map(str, range(k, k + len(lead)))) for k in (0, 1)
-    )
-    is_named = first > 0 and _filled(rows[first - 1][1]) >= width - 1
-    if header is None and is_counting and not is_named and rows[first][1][0]:
-        raise ValueError(
-            f"{path}, line {rows[first][0]}: {', '.join(lead[:4])}… may be the columns' names or "
-            "data. Pass --header or --no-header to say which."
-        )
-    if not is_named and (header or (header is None and is_counting)):
-        first, is_named = first + 1, True
+    top = first = next((i for i in numeric if _starts_the_numbers(rows[i][1], width)), numeric[0])
+    while top > 0 and _filled(rows[top - 1][1]) == width and (width > 1 or top == first):
+        top -= 1
+    if top == first and _holds_names(path, rows[first], header):
+        first += 1
     if not (body := rows[first:]):
         raise ValueError(f"{path} holds no numbers below its header.")
     for line, cells in body:
@@ -105,25 +118,43 @@ def _split(path: Path, rows: list[Row], header: bool | None) -> tuple[list[str] 
             raise ValueError(
                 f"{path}, line {line}: there are {_filled(cells)} values, not {width}."
             )
-    top = first - 1  # A row of units may follow the names.
-    while (
-        is_named
-        and top > 0
-        and _filled(rows[top - 1][1]) == width > 1
-        and all(rows[top - 1][1][1:width])
-    ):
-        top -= 1
-    names = rows[top][1][: max(width, _filled(rows[top][1]))] if is_named else None
+    names = rows[top][1][:width] if top < first else None
+    above = rows[first - 1][1] if first else []
     kept = [column for column in range(width) if any(cells[column] for _, cells in body)]
-    for column, name in enumerate(names or []):
-        if name and column not in kept and len(names or []) >= width:
+    for column, name in enumerate(above[: len(body[0][1])]):
+        if name and column not in kept and _filled(above) >= width:
             raise ValueError(f"{path}: the column {name!r} has no values.")
-    if names is not None:
-        names = [""] * (width - len(names)) + names  # R leaves out the name of its index.
-        if len(kept) > 1 and names[kept[0]] in ("", "Unnamed: 0"):
-            kept = kept[1:]
-        names = [names[column] for column in kept]
-    return names, [(line, [cells[column] for column in kept]) for line, cells in body]
+    leading = [cells[kept[0]] for _, cells in body]
+    is_index = _counts(leading) or not any(map(_is_number, leading))
+    is_unnamed = names is not None and len(kept) > 1 and names[kept[0]] in _INDEX_NAMES
+    if is_unnamed and is_index:
+        kept = kept[1:]
+    elif is_unnamed or (names is None and above and len(above) == width - 1 and _counts(leading)):
+        raise ValueError(
+            f"{path}: the first column has no name, and may be an index or data. Name or remove it."
+        )
+    return names and [names[c] for c in kept], [
+        (line, [cells[c] for c in kept]) for line, cells in body
+    ]
+
+
+def _counts(cells: list[str]) -> bool:
+    return len(cells) > 1 and any(cells == list(map(str, range(k, k + len(cells)))) for k in (0, 1))
+
+
+def _holds_names(path: Path, row: Row, header: bool | None) -> bool:
+    """Whether a first row that is mostly numbers is a header after all."""
+    line, cells = row[0], [cell for cell in row[1] if cell]
+    if header is not None:
+        return header
+    if _counts(cells) and not row[1][0]:  # As pandas writes a frame with no names.
+        return True
+    if _counts(cells) or not all(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells):
+        raise ValueError(
+            f"{path}, line {line}: {', '.join(cells[:4])}… may be the columns' names or data. Pass "
+            "--header or --no-header to say which."
+        )
+    return False
 
 
 def _filled(cells: list[str]) -> int:
@@ -133,13 +164,15 @@ def _filled(cells: list[str]) -> int:
 
 def _starts_the_numbers(cells: list[str], width: int) -> bool:
     """A title or a header may hold a number too, but is mostly words."""
-    numbers = sum(map(_is_number, cells))
+    numbers = sum(_is_number(cell) or bool(_MISSING.fullmatch(cell)) for cell in cells)
     words = sum(map(bool, cells)) - numbers
-    return words == 0 or (_filled(cells) == width and numbers >= words)
+    if _filled(cells) != width:
+        return words == 0 and _filled(cells) > 1
+    return numbers >= words
 
 
 def _may_be_one_column(names: list[str] | None, body: list[Row]) -> bool:
-    return (names is None or not all(names) or len(names) == 1) and all(
+    return names is None and all(
         len(cells) == 2 and re.fullmatch(r"[-+−]?\d+,\d+([eE][-+]?\d+)?", ",".join(cells))
         for _, cells in body
     )

@@ -33,7 +33,7 @@ def design_of(matrix: Any) -> Design:
     """`matrix` is an array, a SciPy matrix that can be indexed, or an operator."""
     if isinstance(matrix, AbstractFast):
         return "scrambled" if getattr(matrix, "is_scrambled", False) else "transform"
-    (rows, columns), pair = matrix.shape, 2
+    rows, columns = matrix.shape
     if min(rows, columns) < _LEAST_SIDE:
         return "small"
     count = min(
@@ -46,12 +46,12 @@ def design_of(matrix: Any) -> Design:
         ),
     )
     # In pairs of neighbours, so that rows which follow each other in time show it.
-    starts = np.random.default_rng(0).choice(rows // pair, count // pair, replace=False)
+    starts = np.random.default_rng(0).choice(rows // 2, count // 2, replace=False)
     if checks.is_traced(matrix) or (
         is_transforming() and isinstance(matrix, AbstractMatrix | jax.Array)
     ):
         return "unchecked"
-    sample: Any = matrix[(pair * starts[:, None] + np.arange(pair)).ravel()]
+    sample: Any = matrix[(2 * starts[:, None] + np.arange(2)).ravel()]
     sample = sample.toarray() if hasattr(sample, "toarray") else np.asarray(sample)
     if not sample.any():
         return "dependent"
@@ -69,6 +69,10 @@ def design_of(matrix: Any) -> Design:
     if len(products) < 2:
         return "uneven"
     allowed = 0.04 + 4 * min(products.std() / len(products) ** 0.5, 0.1)
-    if abs(products.mean() - 1) > allowed or is_uneven(squares.sum(axis=0), count):
+    powers = squares.sum(axis=0)
+    has_faint_column = np.mean(squares > 0) > 0.5 and powers.min() < np.median(powers) / 10 * min(
+        count / 64, 1
+    )
+    if abs(products.mean() - 1) > allowed or is_uneven(powers, count) or has_faint_column:
         return "dependent"
     return "uneven" if is_uneven(norms, columns) else "independent"

@@ -17,6 +17,7 @@ _ALIGNMENT = 64
 """XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
 _WORTH_BORROWING = 2**24
 """Smaller matrices, in bytes, are copied."""
+_BLOCK = 2**17
 
 
 class AbstractMatrix(eqx.Module):
@@ -76,19 +77,30 @@ class Dense(AbstractMatrix):
         # Written as (xᵀ A)ᵀ: with Aᵀ on the left, XLA on CPU transposes the matrix at every step.
         return contract(jnp.atleast_2d(x.T), self.values).T.reshape(-1, *x.shape[1:])
 
+    def row_squares(self) -> Float[Array, " n"]:
+        return jnp.einsum("ij,ij->i", jnp.conj(self.values), self.values, precision="highest").real
+
     def sum_of_squares(self) -> Float[Array, ""]:
-        conjugate = jnp.conj(self.values)
-        return jnp.einsum("ij,ij->i", conjugate, self.values, precision="highest").real.sum()
+        return self.row_squares().sum()
 
     def column_squares(self) -> Float[Array, " d"]:
-        return squared(self.values).sum(axis=0)
+        # In blocks, since XLA on CPU would first square a copy of the whole matrix.
+        rows, columns = self.shape
+        block = max(1, min(rows, _BLOCK // columns))
+
+        def add(index: Array, total: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(self.values, index * block, block)
+            return total + squared(part).sum(axis=0)
+
+        rest = squared(self.values[rows - rows % block :]).sum(axis=0)
+        return jax.lax.fori_loop(0, rows // block, add, rest)
 
     def to_array(self) -> Float[Array, "n d"]:
         return self.values
 
 
 class Transposed(AbstractMatrix):
-    matrix: AbstractMatrix
+    matrix: "Dense | Borrowed"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -104,7 +116,7 @@ class Transposed(AbstractMatrix):
         return self.matrix.sum_of_squares()
 
     def column_squares(self) -> Float[Array, " d"]:
-        return squared(self.to_array()).sum(axis=0)
+        return self.matrix.row_squares()
 
     def to_array(self) -> Float[Array, "n d"]:
         return self.matrix.to_array().T
@@ -144,6 +156,12 @@ class Borrowed(AbstractMatrix):
     def _unroll(self, rolled: Array, first: Array) -> Array:
         return self._from_offset(jnp.roll(rolled, self.offset, axis=0)).at[: len(first)].add(first)
 
+    def row_squares(self) -> Float[Array, " n"]:
+        """To within rounding of the next row's first entries, which `body` holds too."""
+        first = self.first_columns.row_squares()
+        rest = jnp.maximum(self.body.row_squares() - first[1:], 0)
+        return first + jnp.concatenate([rest, self.last_row.row_squares()])
+
     def sum_of_squares(self) -> Float[Array, ""]:
         corner = jnp.sum(squared(self.first_columns.values[0]))
         return corner + self.body.sum_of_squares() + self.last_row.sum_of_squares()
@@ -179,7 +197,9 @@ class Sharded(AbstractMatrix):
         )
 
     def column_squares(self) -> Float[Array, " d"]:
-        return jax.lax.with_sharding_constraint(self.padded.column_squares(), devices.along(None))
+        return jax.lax.with_sharding_constraint(
+            squared(self.padded.values).sum(axis=0), devices.along(None)
+        )
 
     def to_array(self) -> Float[Array, "n d"]:
         return self.padded.values[: self.rows]
@@ -204,7 +224,7 @@ def shard(matrix: Any) -> Sharded:
     return Sharded(Dense(padded), rows)
 
 
-def as_matrix(values: Any) -> AbstractMatrix:
+def as_matrix(values: Any) -> Any:
     """Put a two-dimensional array on the device, sharing its memory where that is possible."""
     if isinstance(values, jax.Array):
         return Dense(values)

@@ -14,9 +14,10 @@ from jax.scipy.fft import dctn, idctn
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import keeping_precision, portable
 from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.functions import as_pytree
-from gamp_jax.numerics import contract, squared
+from gamp_jax.numerics import cast, contract, squared, working_dtype
 
 _PROBES = 16
 
@@ -83,10 +84,16 @@ class AbstractOperator(AbstractMatrix):
         return jnp.conj(_by_column(self.adjoint, jnp.conj(x)))
 
     def __matmul__(self, x: ArrayLike) -> Array:
-        """The product with a flat vector, or with a matrix of such columns."""
-        x = jnp.asarray(checks.numeric_array("x", x))
+        """The product with a flat vector, or with a matrix of such columns, in its precision."""
+        x = checks.numeric_array("x", x)
         checks.shape("x", x, (self.shape[1], *x.shape[1:2]))
-        return self.times(x)
+        return portable(self._times_in_kind(x))
+
+    @keeping_precision
+    def _times_in_kind(self, x: Array) -> Array:
+        return (cast(self, working_dtype(x)) if isinstance(self, AbstractFast) else self).times(
+            jnp.asarray(x)
+        )
 
 
 class Functions(AbstractOperator):
@@ -141,7 +148,7 @@ class Functions(AbstractOperator):
 
     def column_squares(self) -> Array:
         """Estimated for all columns together."""
-        signs = np.random.default_rng(0).choice(np.int8([-1, 1]), (_PROBES, self.size[0]))
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_PROBES, self.size[0]))
         powers = lax.map(lambda y: jnp.mean(squared(self.adjoint(y.astype(self.dtype)))), signs)
         return jnp.full(self.size[1], powers.mean())
 

@@ -14,8 +14,8 @@ from gamp_jax.factors import priors
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
-from gamp_jax.gradients import without_gradient
-from gamp_jax.numerics import add_to_diagonal, root, solve_rows, squared
+from gamp_jax.gradients import noise_deviation, without_gradient
+from gamp_jax.numerics import add_to_diagonal, solve_rows, squared
 from gamp_jax.quadrature import Landmark
 from gamp_jax.ranges import Fraction, Positive
 
@@ -94,7 +94,7 @@ class Gaussian(AbstractAdditive):
         return _Noise([Component(1.0, 0.0, self.variance)])
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        return z + root(self.variance) * normals.T.reshape(z.shape), None
+        return z + noise_deviation(self.variance) * normals.T.reshape(z.shape), None
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         return (y - mean) / (variance + self.variance)
@@ -118,7 +118,7 @@ class Linear(Gaussian):
     """y = z."""
 
     def __init__(self) -> None:
-        super().__init__(0.0)
+        self.variance = 0.0  # pyright: ignore[reportAttributeAccessIssue]  Not a parameter.
 
 
 class Laplace(AbstractAdditive):

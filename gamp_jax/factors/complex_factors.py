@@ -18,6 +18,7 @@ from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.factors.mixture import Component, average, tilt
 from gamp_jax.factors.priors import Discrete
+from gamp_jax.gradients import noise_deviation
 from gamp_jax.numerics import cast, root, squared, working_dtype
 from gamp_jax.ranges import Fraction, Positive
 
@@ -148,7 +149,7 @@ class Modulus(AbstractChannel):
         return y
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        return root(squared(z + root(self.variance) * normals[0])), None
+        return root(squared(z + noise_deviation(self.variance) * normals[0])), None
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         total = variance + self.variance

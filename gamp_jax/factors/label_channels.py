@@ -17,7 +17,7 @@ from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.integration import integrate_likelihood
 from gamp_jax.factors.losses import logistic_pull
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
-from gamp_jax.gradients import sampled
+from gamp_jax.gradients import noise_deviation, sampled
 from gamp_jax.numerics import root
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
 from gamp_jax.ranges import Increasing, Positive
@@ -101,7 +101,7 @@ class Probit(AbstractBinary):
         return self.variance
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, Array | None]:
-        scale = root(self.variance) + jnp.finfo(z.dtype).tiny ** 0.25
+        scale = noise_deviation(self.variance) + jnp.finfo(z.dtype).tiny ** 0.25
         return self._toss(normals, jnp.exp(tails.log_mass(z / scale)), weighted)
 
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
@@ -123,7 +123,7 @@ class Sign(Probit):
     """y = sign(z)."""
 
     def __init__(self) -> None:
-        super().__init__(0.0)
+        self.variance = 0.0  # pyright: ignore[reportAttributeAccessIssue]  Not a parameter.
 
     @property
     def normals(self) -> int:
@@ -209,7 +209,7 @@ class Quantiser(AbstractFinite):
         return y
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        noisy = z + root(self.variance) * normals[0]
+        noisy = z + noise_deviation(self.variance) * normals[0]
         thresholds, noisy = sampled("a quantiser's level", (self.thresholds, noisy))
         return self.values[jnp.searchsorted(thresholds, noisy, method="compare_all")], None
 

@@ -119,6 +119,7 @@ class Box(AbstractPenalty):
     def shrink(self, field: Array, precision: Array) -> Array:
         below, above = field < precision * self.low, field > precision * self.high
         inside = divide(jnp.where(below | above, 0, field), precision)
+        inside = jnp.where(precision == 0, jnp.clip(inside, self.low, self.high), inside)
         return jnp.where(below, self.low, jnp.where(above, self.high, inside))
 
 

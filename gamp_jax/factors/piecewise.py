@@ -12,8 +12,7 @@ from gamp_jax.factors.base import AbstractLayer
 from gamp_jax.factors.discrete import log_total, normalise
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
 from gamp_jax.factors.tails import cut_normal
-from gamp_jax.gradients import sampled
-from gamp_jax.numerics import root
+from gamp_jax.gradients import noise_deviation, sampled
 from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
 from gamp_jax.ranges import Increasing, Positive
 
@@ -83,7 +82,9 @@ class AbstractPiecewise(AbstractLayer):
         if self.has_jumps:
             z = sampled("the piece on which z falls", (z, self.kinks()))[0]
         value = self.apply(z)
-        return value if self.variance is None else value + root(self.variance) * normals[0], None
+        return value if self.variance is None else value + noise_deviation(self.variance) * normals[
+            0
+        ], None
 
     def encode(self, y: Any) -> Array:
         y = checks.finite("y", y)

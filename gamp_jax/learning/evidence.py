@@ -6,6 +6,9 @@ their likelihood, which has the fixed points of the textbook update and needs no
 for each prior or channel.
 """
 
+import warnings
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +18,6 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike
 from scipy.special import ndtr
-from tqdm.auto import tqdm
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled
@@ -24,11 +26,12 @@ from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L2
-from gamp_jax.learning.parameters import Parameters, Where, like
+from gamp_jax.learning.parameters import Parameters, Where, of_same_type
 from gamp_jax.models.base import Cavity, Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.numerics import add_to_diagonal, cast, contract, divide
-from gamp_jax.results import Solution
+from gamp_jax.progress import progress_bar
+from gamp_jax.results import ConvergenceWarning, Solution
 from gamp_jax.solvers.ladder import solve
 
 _STEPS = 4
@@ -38,6 +41,7 @@ _CAUTION = 0.01
 """Fisher information for each row that resists a move. Early cavities are only roughly right."""
 _SETTLED = 2e-3
 """The gain in log-likelihood, in nats over all rows, below which parameters stand still."""
+_NEAR = 1.0
 
 
 class Learned(eqx.Module):
@@ -46,6 +50,8 @@ class Learned(eqx.Module):
     """With that model."""
     history: np.ndarray
     """The log-likelihood that each iteration gained, in nats."""
+    converged: bool = eqx.field(static=True)
+    """Whether the parameters had come within their own uncertainty of standing still."""
 
     @property
     def estimate(self) -> Array:
@@ -65,7 +71,7 @@ def learn(
     Args:
         where: picks the parts to learn, such as `lambda m: m.prior.rho`. By default all of both.
         iterations: the most to take.
-        throw: as in `solve`, for the final solution.
+        throw: whether a failure of the learning, or of the final solution, warns or raises.
         progress: whether to show a bar. By default, on a terminal or in a notebook.
     """
     checks.instance("problem", problem, Problem, "from model.observe(...)")
@@ -73,27 +79,48 @@ def learn(
     if not (isinstance(model, GLM) and isinstance(model.input, AbstractPrior)) or model.width:
         raise TypeError("learn needs a GLM with a prior and one column. For a penalty use tune.")
     checks.instance("The output side", model.output, AbstractChannel, "a channel, not a loss")
-    parameters = Parameters(model, where or (lambda m: (m.input, m.output)))
-    solution, gains = None, []
-    quiet = None if progress is None else not progress
-    for _ in tqdm(
-        range(checks.count("iterations", iterations)), "Learning", disable=quiet, delay=1
-    ):
+    parameters = student = Parameters(model, lambda m: (m.input, m.output))
+    if where and not set((parameters := Parameters(model, where)).chosen) <= set(student.chosen):
+        raise ValueError("where= must pick from the student: denoiser and loss, if they are given.")
+    return expect_and_maximise(problem, parameters, iterations, throw, progress)
+
+
+def expect_and_maximise(
+    problem: Problem,
+    parameters: Parameters,
+    iterations: int,
+    throw: bool,
+    progress: bool | None,
+    revise: Callable[[GLM, Solution], GLM] = lambda model, _: model,
+) -> Learned:
+    """`revise` updates whatever is not among the `parameters`."""
+    model, solution, gains = parameters.model, None, []
+    rounds, is_broken = range(checks.count("iterations", iterations)), False
+    for _ in progress_bar(progress, iterable=rounds, desc="Learning", delay=1):
         solution = solve(problem.with_model(model), start=solution, steps=_STEPS, throw=False)
-        if np.any(solution.diverged):
+        if is_broken := bool(np.any(solution.diverged)):
             solution = None
             break
         with jax.enable_x64(jax.enable_x64.value or problem.is_double):
             parameters = eqx.tree_at(lambda p: p.model, parameters, model)
             y, dtype = problem.instance.data[OUTPUT], problem.dtype
             new, gain = jax.device_get(_maximise(parameters, solution.cavity, y, dtype))
-        if not np.isfinite(gain):
+        if is_broken := not np.isfinite(gain):
             break
-        model, gains = jax.tree.map(like, model, new), [*gains, float(gain)]
-        if len(gains) > 3 and max(gains[-3:]) < _SETTLED:
+        model = revise(jax.tree.map(of_same_type, model, new), solution)
+        gains.append(float(gain))
+        is_still = all(
+            map(np.allclose, *map(jax.tree.leaves, (new, model)), repeat(1e-3), repeat(0))
+        )
+        if len(gains) > 3 and max(gains[-3:]) < _SETTLED and is_still:
             break
+    converged = not is_broken and gains[-1] < _NEAR
+    if throw and not converged:
+        cause = "met NaN or infinity" if is_broken else f"was still gaining {gains[-1]:.3g} nats"
+        message = f"Learning {cause} after {len(gains)} iterations. Try more, or another start."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     final = solve(problem.with_model(model), start=solution, throw=throw)
-    return Learned(model, final, np.array(gains))
+    return Learned(model, final, np.array(gains), converged)
 
 
 def recover(matrix: Any, y: ArrayLike, *, components: int = 3, **options: Any) -> Learned:
@@ -116,11 +143,11 @@ def first_guess(problem: Problem, components: int) -> GLM:
     power, gain = np.mean(np.abs(observed) ** 2) or 1.0, float(link.variance) * size or 1.0
     variance, channel = power / (gain * rho), channels.Gaussian(power / 100)
     if getattr(problem.model, "is_complex", False):
-        return GLM(ComplexGaussBernoulli(min(rho, 0.5), variance), channel)
+        return GLM(ComplexGaussBernoulli(rho, variance), channel)
     places = np.arange(checks.count("components", components)) - (components - 1) / 2
     means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
     weights = np.full(components, 1 / components)
-    return GLM(priors.SparseMixture(min(rho, 0.5), weights, means, variance - means.var()), channel)
+    return GLM(priors.SparseMixture(rho, weights, means, variance - means.var()), channel)
 
 
 @compiled

@@ -11,9 +11,8 @@ from jaxtyping import Array
 
 from gamp_jax import checks
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import GLM
 from gamp_jax.run import simulate, state_evolution
-from gamp_jax.solvers.ladder import solve
+from gamp_jax.solvers.ladder import method_for, solve
 from gamp_jax.theory.fixed_points import fixed_point
 
 Objective = str | Callable[[Any], Array] | None
@@ -41,7 +40,8 @@ class Runs(eqx.Module):
         # A logarithm has no scale, and lets no single failed run outweigh the rest. This one
         # also goes on falling below 0, where a risk estimate may be.
         tiny = jnp.finfo(values.dtype).tiny ** 0.8
-        logs = jnp.sign(values) * (jnp.log(jnp.abs(values) + tiny) - jnp.log(tiny))
+        errors = 1 - values if self.objective == "overlap" else values
+        logs = jnp.sign(errors) * (jnp.log(jnp.abs(errors) + tiny) - jnp.log(tiny))
         return jnp.mean(logs), jnp.median(values)
 
     def _solve(self, model: Any, key: Array) -> Array:
@@ -50,10 +50,7 @@ class Runs(eqx.Module):
             chosen = jax.random.choice(key, problem.count, (self.trials,), replace=False)
             instance = jax.tree.map(lambda x: x[chosen], problem.instance)
             problem = replace(problem, instance=instance, count=self.trials)
-        method = "auto" if problem.design in ("independent", "unchecked") else "vamp"
-        options: dict[str, Any] = self.options | {
-            "method": method if isinstance(model, GLM) else "amp"
-        }
+        options: dict[str, Any] = self.options | {"method": method_for(problem)}
         return problem.for_each(
             lambda one: self._value(solve(one, key=key, tolerance=0, **options))
         )
@@ -67,6 +64,7 @@ class Runs(eqx.Module):
         if (name := next((name for name in names if name in result.metrics), None)) is None:
             raise ValueError(
                 f"These runs have no metric {' or '.join(names)}, only {list(result.metrics)}. "
-                "Give objective=, or the truth behind the data."
+                "Give objective=, or the truth behind the data. With no truth, sure needs a linear "
+                "model and a matrix of independent, centred entries."
             )
         return jnp.ravel(result.metrics[name])[-1]

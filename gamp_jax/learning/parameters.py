@@ -29,12 +29,13 @@ class Parameters(eqx.Module):
         self.chosen = tuple(
             index
             for index in sorted({mark.index for mark in marks if isinstance(mark, _Mark)})
-            if _can_move(leaves[index], found[index])
+            if _is_number(leaves[index]) and found[index].can_move(leaves[index])
         )
         if not self.chosen:
             raise ValueError(
-                "There is nothing to tune: where= must pick parts of the model that hold arrays. "
-                "A plain function has none, and a positive parameter cannot leave exactly 0."
+                "There is nothing to tune. Give the model a denoiser= that holds arrays, or pick "
+                "other parts with where=. A plain function has none, and a positive parameter "
+                "cannot leave exactly 0."
             )
 
     def start(self, dtype: Any) -> list[Array]:
@@ -54,7 +55,9 @@ class Parameters(eqx.Module):
     def on_host(self, free: list[Array]) -> Any:
         """`at`, with each leaf of the type that the user gave."""
         return jax.tree.map(
-            lambda old, new: old if old is new else like(old, new), self.model, self.at(free)
+            lambda old, new: old if old is new else of_same_type(old, new),
+            self.model,
+            self.at(free),
         )
 
     def _chosen(self) -> list[tuple[Any, Range]]:
@@ -62,7 +65,7 @@ class Parameters(eqx.Module):
         return [pairs[index] for index in self.chosen]
 
 
-def like(old: Any, new: Any) -> Any:
+def of_same_type(old: Any, new: Any) -> Any:
     """`new`, as the type of leaf that `old` is."""
     if isinstance(old, float):
         return float(new)
@@ -73,10 +76,9 @@ class _Mark:
     def __init__(self, index: int) -> None:
         self.index = index
 
+    def __getitem__(self, _: Any) -> Any:
+        raise TypeError("where= must pick whole arrays, and not some of their entries.")
 
-def _can_move(leaf: Any, found: Range) -> bool:
-    if not (eqx.is_inexact_array(leaf) or isinstance(leaf, float)) or found.kind == "constant":
-        return False
-    if found.kind == "fraction":
-        return bool(np.any((leaf > 0) & (leaf < 1)))
-    return found.kind != "positive" or bool(np.any(leaf))
+
+def _is_number(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf) or isinstance(leaf, float)

@@ -1,5 +1,6 @@
 """`tune`: descend a loss in the chosen parameters of a model."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled
@@ -20,14 +20,22 @@ from gamp_jax.learning.objectives import Objective, Runs
 from gamp_jax.learning.parameters import Parameters, Where
 from gamp_jax.models.base import Problem
 from gamp_jax.numerics import cast, working_dtype
+from gamp_jax.progress import progress_bar
+from gamp_jax.results import ConvergenceWarning
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
+_UNUSED = {
+    "a problem": ("size", "samples"),
+    "a function": ("objective", "size", "samples", "damping"),
+    "fixed_point": ("size", "damping"),
+    "simulation": ("samples",),
+}
 _DIRECTION = optax.chain(optax.clip_by_global_norm(10.0), optax.scale_by_adam(b2=0.99))
 
 
 class Tuned(eqx.Module):
     model: Any
-    """After the last update or, if the loss was not finite, the last for which it was."""
+    """After the last update or, if the loss was not finite, the last for which it was, if any."""
     history: np.ndarray
     """The objective before each update; of several runs, the median metric."""
     status: Literal["finished", "not finite", "interrupted"] = eqx.field(static=True)
@@ -70,7 +78,18 @@ def tune(
     optimiser = adam(0.03, iterations) if optimiser is None else optimiser
     checks.instance("optimiser", optimiser, optax.GradientTransformation, "an optax optimiser")
     checks.instance("objective", objective, str | Callable | None, "a metric's name or a function")
-    options: dict[str, Any] = {"steps": steps, "damping": damping}
+    options: dict[str, Any] = {"steps": checks.count("steps", steps), "damping": damping}
+    source = (
+        "a problem"
+        if isinstance(model, Problem)
+        else "a function"
+        if callable(through)
+        else through
+    )
+    given = {"objective": objective, "size": size, "samples": samples, "damping": damping}
+    for name in _UNUSED.get(str(source), ()):
+        if given[name] is not None:
+            raise TypeError(f"Tuning through {source} takes no {name}=.")
     if isinstance(model, Problem):
         if through is not None:
             raise TypeError("A problem is tuned through its own data, so leave out through=.")
@@ -88,10 +107,12 @@ def tune(
         loss = Runs(through, objective, options | {"size": size}, trials)
     parameters = Parameters(model, where or (lambda m: getattr(m, "denoiser", None)))
     key = jax.random.key(0) if key is None else checks.key(key)
-    with tqdm(
-        total=iterations, desc="Tuning", disable=None if progress is None else not progress
-    ) as bar:
-        return _descend(parameters, loss, optimiser, iterations, key, bar)
+    with progress_bar(progress, desc="Tuning", total=iterations) as bar:
+        tuned = _descend(parameters, loss, optimiser, iterations, key, bar)
+    if isinstance(loss, Runs) and not callable(objective) and np.any(tuned.history[-1:] < 0):
+        message = "The risk estimate fell below 0, so the denoiser has fitted this noise. Tune fewer parameters."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return tuned
 
 
 def adam(rate: float, iterations: int) -> optax.GradientTransformation:
@@ -122,7 +143,7 @@ class _Own(eqx.Module):
 
 
 def _descend(
-    parameters: Parameters, loss: Any, optimiser: Any, iterations: int, key: Array, bar: tqdm
+    parameters: Parameters, loss: Any, optimiser: Any, iterations: int, key: Array, bar: Any
 ) -> Tuned:
     last = free = parameters.start(working_dtype(parameters.model))
     state, history, fingerprint = optimiser.init(free), [], captured((parameters, loss))
@@ -138,9 +159,10 @@ def _descend(
             history.append(float(value))
             if not is_finite:
                 free, status = last, "not finite"
+                remedy = "a lower rate" if index else "another starting value"
                 message = (
-                    f"The loss, its gradient or a parameter was not finite at iteration "
-                    f"{index + 1}. Try a lower rate, fewer steps or damping."
+                    "The loss, its gradient or a parameter was not finite at iteration "
+                    f"{index + 1}. Try {remedy}, fewer steps or damping."
                 )
                 break
             last, free = free, new

@@ -12,6 +12,9 @@ from gamp_jax.factors import priors, row_priors
 from gamp_jax.factors.base import AbstractLoss
 from gamp_jax.numerics import contract, divide, root, squared
 
+COUNTS = ("sparsity", "train_error")
+"""The metrics that are step functions, whose gradients need differences."""
+
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
     norms = root(at.rows.power(estimate)) * root(at.rows.power(truth))

@@ -19,7 +19,7 @@ _SMALL = (256, 32)
 """Data within this shape are padded to it with zeros, so that all share one compiled program."""
 
 
-class Design:
+class Prepared:
     """The samples as a solver takes them: centred if dense, with any column for the intercept."""
 
     def __init__(self, samples: Any, weights: Any, intercept: bool, is_linear: bool) -> None:
@@ -112,8 +112,6 @@ def reported(solution: Solution) -> Solution:
         cause = "it ran out of steps"
         if np.any(solution.status == Status.unbounded):
             cause = "no finite optimum exists, as the classes are separable. Add a penalty"
-        elif np.any(solution.status == Status.misfit):
-            cause = "its residuals do not fit a sparse linear model"
         warnings.warn(f"The solver did not converge: {cause}.", ConvergenceWarning, stacklevel=4)
     return solution
 

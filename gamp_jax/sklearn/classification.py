@@ -1,17 +1,19 @@
 """Logistic regression, for two classes or more."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin, clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from gamp_jax import checks, losses
 from gamp_jax.results import Solution
-from gamp_jax.sklearn.base import AbstractEstimator, Design, checked_weights
+from gamp_jax.sklearn.base import AbstractEstimator, Prepared, checked_weights
 from gamp_jax.sklearn.regression import mixed
 
 
@@ -80,18 +82,23 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
                 f"Samples of at least 2 classes are needed, but there is one class: {y[0]}."
             )
         weights = checked_weights(weights, len(y))
+        if not (totals := np.bincount(labels, weights)).all() and self.fit_intercept:
+            message = (
+                f"Class {self.classes_[totals.argmin()]} has no weight, so no finite intercept."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         shares = compute_class_weight(
             self.class_weight, classes=self.classes_, y=y, sample_weight=weights
         )
-        design = Design(X, weights * shares[labels], self.fit_intercept, is_linear=False)
-        labels = design.padded(labels)
+        data = Prepared(X, weights * shares[labels], self.fit_intercept, is_linear=False)
+        labels = data.padded(labels)
         targets, loss = np.eye(count)[labels], losses.CrossEntropy()
         if count == 2:
             targets, loss = 2.0 * labels - 1, losses.Logistic()
         checks.require("C", checks.real_array("C", values), lambda c: c > 0, "positive")
         strengths = [mixed(1 / value, self.l1_ratio) for value in values]
         options = {"steps": self.max_iter, "tolerance": self.tol}
-        for solution in design.solutions(targets, loss, strengths, **options):
-            coefficients, intercept = design.coefficients(solution.estimate)
+        for solution in data.solutions(targets, loss, strengths, **options):
+            coefficients, intercept = data.coefficients(solution.estimate)
             intercept = np.atleast_1d(intercept - (count > 2) * np.mean(intercept))
             yield np.atleast_2d(coefficients), intercept, solution

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import RegressorMixin, clone
 
 from gamp_jax import checks, losses
-from gamp_jax.sklearn.base import AbstractEstimator, Design, mean_square
+from gamp_jax.sklearn.base import AbstractEstimator, Prepared, mean_square
 
 
 class AbstractRegressor(RegressorMixin, AbstractEstimator):
@@ -42,9 +42,9 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
         """Of ‖w‖₁ and ‖w‖²/2, beside half the weighted sum of squares."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        design, targets, mean = self._prepared(X, y, sample_weight)
-        (solution,) = self._solutions(design, targets, [self.alpha])
-        self.coef_, self.intercept_ = design.coefficients(solution.estimate, mean)
+        data, targets, mean = self._prepared(X, y, sample_weight)
+        (solution,) = self._solutions(data, targets, [self.alpha])
+        self.coef_, self.intercept_ = data.coefficients(solution.estimate, mean)
         self.n_iter_, self.dual_gap_ = int(np.max(solution.steps)), np.asarray(solution.gap)[()]
         self.method_ = solution.method
         return self
@@ -56,31 +56,32 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
 
         A whole number of `alphas` spans a factor of 1000, from where the fit starts to move.
         """
-        design, targets, mean = clone(self)._prepared(X, y, sample_weight)  # pyright: ignore[reportAttributeAccessIssue]
+        data, targets, mean = clone(self)._prepared(X, y, sample_weight)  # pyright: ignore[reportAttributeAccessIssue]
         if np.ndim(alphas) == 0:
-            l1, l2 = self.strengths(1.0, design.weights.sum())
+            l1, l2 = self.strengths(1.0, data.weights.sum())
             top = (
-                largest_penalty(design, targets) / l1
+                largest_penalty(data, targets) / l1
                 if l1
-                else 10 * mean_square(design.matrix) * design.matrix.shape[0] / l2
+                else 10 * mean_square(data.matrix) * data.matrix.shape[0] / l2
             )
             alphas = (top or 1.0) * np.geomspace(1, 1e-3, checks.count("alphas", alphas))  # pyright: ignore[reportAssignmentType]
         falling = np.sort(checks.vector("alphas", alphas))[::-1]
         fits = [
-            design.coefficients(s.estimate, mean) for s in self._solutions(design, targets, falling)
+            data.coefficients(s.estimate, mean) for s in self._solutions(data, targets, falling)
         ]
         coefficients, intercepts = (np.stack(part, -1) for part in zip(*fits, strict=True))
         return falling, coefficients, intercepts
 
-    def _prepared(self, X: Any, y: Any, weights: Any) -> tuple[Design, np.ndarray, Any]:
+    def _prepared(self, X: Any, y: Any, weights: Any) -> tuple[Prepared, np.ndarray, Any]:
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
-        design = Design(X, weights, self.fit_intercept, is_linear=True)
-        return design, *design.targets(y)
+        y = y.ravel() if y.shape[1:] == (1,) else y
+        data = Prepared(X, weights, self.fit_intercept, is_linear=True)
+        return data, *data.targets(y)
 
-    def _solutions(self, design: Design, targets: np.ndarray, alphas: Any) -> Any:
-        total = design.weights.sum()
+    def _solutions(self, data: Prepared, targets: np.ndarray, alphas: Any) -> Any:
+        total = data.weights.sum()
         strengths = [self.strengths(float(checks.non_negative("alpha", a)), total) for a in alphas]
-        return design.solutions(
+        return data.solutions(
             targets, losses.Square(), strengths, steps=self.max_iter, tolerance=self.tol
         )
 
@@ -127,9 +128,9 @@ def mixed(strength: float, l1_ratio: float) -> tuple[float, float]:
     return strength * l1_ratio, strength * (1 - l1_ratio)
 
 
-def largest_penalty(design: Design, targets: np.ndarray) -> float:
+def largest_penalty(data: Prepared, targets: np.ndarray) -> float:
     """The L1 strength above which all coefficients are 0."""
-    if design.level:
-        column = design.padded(np.sqrt(design.weights))
+    if data.level:
+        column = data.padded(np.sqrt(data.weights))
         targets = targets - np.multiply.outer(column, column @ targets) / (column @ column)
-    return float(np.abs(design.matrix.T @ targets)[: design.features].max())
+    return float(np.abs(data.matrix.T @ targets)[: data.features].max())

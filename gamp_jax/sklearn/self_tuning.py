@@ -1,12 +1,15 @@
 """Sparse regressors that need no penalty."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from gamp_jax import checks, losses
-from gamp_jax.learning.evidence import first_guess, learn
-from gamp_jax.sklearn.base import Design, checked_weights, reported
+from gamp_jax import channels, checks, losses
+from gamp_jax.engine.status import Status
+from gamp_jax.learning.evidence import expect_and_maximise, first_guess
+from gamp_jax.learning.parameters import Parameters
+from gamp_jax.sklearn.base import Prepared, checked_weights, reported
 from gamp_jax.sklearn.regression import AbstractRegressor, largest_penalty
 
 
@@ -23,21 +26,20 @@ class AutoLasso(AbstractRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y, y_numeric=True)
-        design = Design(X, sample_weight, self.fit_intercept, is_linear=True)
-        (targets, mean), total = design.targets(y), design.weights.sum()
-        # Weights that are too small to be counts are only relative.
-        samples = max(total, np.count_nonzero(design.weights))
+        counts = _as_counts(checked_weights(sample_weight, len(y)))
+        data = Prepared(X, counts, self.fit_intercept, is_linear=True)
+        (targets, mean), total = data.targets(y), data.weights.sum()
         shares = np.geomspace(
             1, float(checks.fraction("eps", self.eps)), checks.count("alphas", self.alphas)
         )
-        strengths = (largest_penalty(design, targets) or 1.0) * shares
+        strengths = (largest_penalty(data, targets) or 1.0) * shares
         fits, risks = [], []
-        for solution in design.solutions(targets, losses.Square(), [(s, 0.0) for s in strengths]):
-            fits.append(design.coefficients(solution.estimate, mean))
+        for solution in data.solutions(targets, losses.Square(), [(s, 0.0) for s in strengths]):
+            fits.append(data.coefficients(solution.estimate, mean))
             # At the largest penalty a coefficient may be left with rounding error.
             sizes = np.abs(fits[-1][0]) * (len(fits) > 1)
-            used = (np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept) / samples
-            residual = targets - design.matrix @ np.asarray(solution.estimate)
+            used = (np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept) / total
+            residual = targets - data.matrix @ np.asarray(solution.estimate)
             risks.append(residual @ residual / total / (1 - used) ** 2 if used < 1 else np.inf)
             if used > 0.8:  # From here on the estimate of the risk is mostly noise.
                 risks[-1] = np.inf
@@ -49,7 +51,7 @@ class AutoLasso(AbstractRegressor):
 
 
 class BayesianSparseRegression(AbstractRegressor):
-    """The posterior mean under a sparse prior, which is learned with the noise by `gj.learn`.
+    """The posterior mean under a sparse prior, which is learned with the noise by EM.
 
     The prior, `prior_`, is 0 or a mixture of `components` Gaussians, and is that of the
     coefficients times their features' deviations. A sample's weight counts as repeats of it.
@@ -67,20 +69,33 @@ class BayesianSparseRegression(AbstractRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y, y_numeric=True)
-        X, y, weights = _merged(X, y, checked_weights(sample_weight, len(y)))
-        design = Design(X, weights, self.fit_intercept, is_linear=True)
-        targets, mean = design.targets(y)
-        deviations = np.linalg.norm(design.matrix, axis=0) / weights.sum() ** 0.5
+        X, y, weights = _merged(X, y, _as_counts(checked_weights(sample_weight, len(y))))
+        data = Prepared(X, weights, self.fit_intercept, is_linear=True)
+        targets, mean = data.targets(y)
+        deviations = np.linalg.norm(data.matrix, axis=0) / weights.sum() ** 0.5
         deviations = np.where(deviations > 0, deviations, 1).astype(X.dtype)
-        problem = design.model(0.0, 0.0, losses.Square()).observe(
-            design.matrix / deviations, targets
-        )
+        matrix = data.matrix / deviations
+        problem = data.model(0.0, 0.0, losses.Square()).observe(matrix, targets)
         guess = first_guess(problem, self.components)
-        learned = learn(
-            problem.with_model(guess), iterations=self.max_iter, throw=False, progress=False
+
+        def with_noise(model: Any, solution: Any) -> Any:
+            """The solver sees each repeated sample once, but the noise is that of all."""
+            residual, old = targets - matrix @ np.asarray(solution.estimate), model.output.variance
+            spent = (
+                np.mean(np.asarray(solution.cavity.freedom) * matrix.any(axis=0)) * matrix.shape[1]
+            )
+            new = residual @ residual / max(weights.sum() - spent - self.fit_intercept, 1)
+            return replace(model, channel=channels.Gaussian(np.clip(new, old / 2, 2 * old)))
+
+        parameters = Parameters(guess, lambda model: model.prior)
+        learned = expect_and_maximise(problem, parameters, self.max_iter, False, False, with_noise)
+        # With the noise fitted to the residuals, a misfit only means that samples were merged.
+        final = learned.solution
+        estimate = (
+            np.asarray((final if final.status == Status.misfit else reported(final)).estimate)
+            / deviations
         )
-        estimate = np.asarray(reported(learned.solution).estimate) / deviations
-        self.coef_, self.intercept_ = design.coefficients(estimate, mean)
+        self.coef_, self.intercept_ = data.coefficients(estimate, mean)
         self.prior_, self.noise_variance_ = (
             learned.model.input,
             float(learned.model.output.variance),
@@ -89,8 +104,13 @@ class BayesianSparseRegression(AbstractRegressor):
         return self
 
 
+def _as_counts(weights: np.ndarray) -> np.ndarray:
+    """Weights whose mean is below 1 cannot be counts, and are only relative."""
+    return weights / min(weights[weights > 0].mean(), 1)
+
+
 def _merged(samples: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """With each repeated sample once, at its total weight. Repeats share their noise."""
+    """With each repeated sample once, at its total weight."""
     rows = np.column_stack([samples, y])[weights > 0]
     unique, index = np.unique(rows, axis=0, return_inverse=True)
     return (

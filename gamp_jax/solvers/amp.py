@@ -43,9 +43,8 @@ def _run(problem: Problem, start: Start | None, key: Array | None, options: Opti
     readout: Any = jax.tree.map(lambda x: spoil(progress.diverged, x), model.readout(view))
     if isinstance(model, GLM) and model.is_convex and readout.cavity is not None:
         link, y = problem.links[SIGNAL, OUTPUT], problem.instance.data[OUTPUT]
-        norms = jnp.full(link.matrix.shape[1], jnp.sqrt(link.variance * link.matrix.shape[0]))
         gap, recedes = without_gradient(
-            lambda: duality_gap(model, link.matrix, y, readout.estimate, readout.cavity, norms)
+            lambda: duality_gap(model, link.matrix, y, readout.estimate, readout.cavity)
         )
         status = certified(status, gap, recedes)
     elif (surprise := model.surprise(view)) is not None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from gamp_jax.engine.matrix import AbstractMatrix
@@ -12,6 +13,10 @@ from gamp_jax.models.base import Cavity
 from gamp_jax.models.glm import GLM
 from gamp_jax.numerics import by_row, derivative_of_sum, divide, root, squared
 
+_ROUNDING = 100 * float(np.finfo(float).eps)
+_EXACT_FIT = 1e-18
+"""Of the objective at zero. Below it, the gap is no longer relative to the objective."""
+
 
 def accepted_gap(dtype: Any) -> float:
     """Rounding the exact minimiser to float32 can already leave a gap of 1e-4."""
@@ -19,25 +24,28 @@ def accepted_gap(dtype: Any) -> float:
 
 
 def duality_gap(
-    model: GLM, matrix: AbstractMatrix, y: Array, estimate: Array, cavity: Cavity, norms: Array
+    model: GLM, matrix: AbstractMatrix, y: Array, estimate: Array, cavity: Cavity
 ) -> tuple[Array, Array]:
     """A bound on the objective's relative excess, and whether the objective has no minimum.
 
     A proximal step gives a tangent plane to the penalty, and another one to the loss. Their sum
     lies below the objective, and is all but level near the minimiser. The bound is its fall
-    within a ball about as large as the estimate, with columns scaled by `norms`. So it needs no
+    within a ball about as large as the estimate, with columns scaled to norm 1. So it needs no
     conjugate function, and serves every convex penalty and loss.
     """
     penalty, loss, z = model.input, model.output, matrix.times(estimate)
-    precision, variance = cavity.levels()
-    if loss.regularity == "smooth":
-        near, score = z, -derivative_of_sum(lambda z: loss.value(y, z), z)
-    else:
-        variance = jnp.where(z == 0, 1e-12, 1) * variance
-        score = loss.score(y, z - variance * cavity.score, variance)
-        near = z + variance * (score - cavity.score)
-    pull, norms = matrix.adjoint_times(score), by_row(norms, estimate)
-    curvature = jnp.mean(divide(precision, norms.ravel() ** 2))
+    (precision, variance), norms = cavity.levels(), by_row(root(matrix.column_squares()), estimate)
+    is_smooth, reach = loss.regularity == "smooth", _norm(norms * estimate) + _norm(z)
+    variance = 0 if is_smooth else jnp.where(z == 0, 1e-12, 1) * variance
+
+    def tangent(z: Array) -> Array:
+        if is_smooth:
+            return -derivative_of_sum(lambda z: loss.value(y, z), z)
+        return loss.score(y, z - variance * cavity.score, jnp.asarray(variance))
+
+    score = tangent(z)
+    near, pull = z + variance * (score - cavity.score), matrix.adjoint_times(score)
+    curvature = divide(jnp.mean(precision), jnp.mean(norms**2))
     precision = norms**2 * jnp.maximum(curvature, 1e-6 * divide(_norm(score), _norm(z) + _norm(y)))
     shrunk = penalty.shrink(precision * estimate + pull, precision)
     tilt = precision * (estimate - shrunk)
@@ -45,15 +53,20 @@ def duality_gap(
     above = jnp.sum(terms[0] - penalty.value(shrunk)) - _inner(pull + tilt, estimate - shrunk)
     above += jnp.sum(terms[1] - loss.value(y, near)) + _inner(score, z - near)
     size = jnp.abs(terms[0]).sum() + jnp.abs(terms[1]).sum()
-    radius = _norm(norms * estimate) + _norm(z) + jnp.minimum(divide(size, _norm(score)), _norm(y))
-    gap = jnp.abs(above) + radius * _norm(divide(tilt, norms))
-    # An exact fit has objective 0, against which even rounding would look large.
-    rounding = 100 * jnp.finfo(size.dtype).eps * jnp.abs(loss.value(y, 0 * z)).sum()
+    radius = reach + jnp.minimum(divide(size, _norm(score)), _norm(y))
+    # A slope that float64's own rounding of z could cause counts as level.
+    signs = 1 - 2 * (jnp.arange(z.size) % 2).reshape(z.shape).astype(z.real.dtype)
+    rounding = (
+        _norm(tangent(z + _ROUNDING * reach / z.size**0.5 * signs) - score)
+        if z.real.dtype.itemsize == 8
+        else 0
+    )
+    gap = jnp.abs(above) + radius * jnp.maximum(_norm(divide(tilt, norms)) - rounding, 0)
     far = penalty.value(1e12 * estimate).sum() + loss.value(y, 1e12 * z).sum()
     # A smooth loss on labels is never 0, so there it has underflowed on the way out.
     recedes = (far < terms[0].sum() + terms[1].sum()) | (loss.classifies & (size == 0))
-    recedes &= loss.regularity == "smooth"
-    return divide(gap, size + rounding / accepted_gap(size.dtype)), recedes
+    exact_fit = _EXACT_FIT * jnp.abs(loss.value(y, 0 * z)).sum()
+    return divide(gap, size + exact_fit), recedes & is_smooth
 
 
 def certified(status: Status, gap: Array, recedes: Array) -> Status:

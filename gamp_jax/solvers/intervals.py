@@ -59,8 +59,12 @@ def debias(problem: Problem, solution: Solution | None = None, level: float = 0.
         )
     _check_pairs(matrix, norms, active)
     residual = np.asarray(problem.y, matrix.dtype) - matrix @ weights
+    pulls, lam = residual @ matrix, float(model.input.lam)
+    misses = np.where(weights != 0, np.abs(pulls - lam * np.sign(weights)), np.abs(pulls) - lam)
+    if np.any(misses > 0.05 * lam + 1e-4 * norms * np.linalg.norm(np.asarray(problem.y))):
+        raise ValueError("The solution is not that of this problem.")
     inflation = len(matrix) / freedom
-    estimate = weights + inflation * (residual @ matrix) / norms**2
+    estimate = weights + inflation * pulls / norms**2
     error = inflation * np.mean(residual**2) ** 0.5 / norms
     reach = special.stdtrit(freedom, (1 + level) / 2) * error
     ratio = np.divide(np.abs(estimate), error, out=np.zeros_like(error), where=error > 0)

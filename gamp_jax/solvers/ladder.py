@@ -65,7 +65,8 @@ def solve(
     Args:
         problem: from `model.observe(...)` or `model.sample(...)`.
         method: `"auto"` runs plain AMP where it works, and otherwise for a GLM VAMP and then, if
-            the problem is convex, ADMM. Under a transform it is AMP, or VAMP for a fast transform.
+            the problem is convex, ADMM. Under a transform it is only the first of these that suits
+            the matrix, as far as `observe` could look at it.
         start: for a GLM, an earlier `Solution` or an estimate from which to go on.
         steps: the most steps to take. By default as many as it takes to converge, within limits.
         damping: the share of its old value that each variable keeps, from 0 to below 1. By
@@ -115,6 +116,12 @@ def solve(
     return solution
 
 
+def method_for(problem: Problem) -> Method:
+    """The one method that suits a problem best, for a caller who runs under a transform."""
+    is_suited = problem.design in ("independent", "unchecked")
+    return "amp" if is_suited or not isinstance(problem.model, GLM) else "vamp"
+
+
 def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]:
     """Those to try, in turn."""
     checks.choice("method", method, get_args(Method))
@@ -139,7 +146,7 @@ def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]
     if suits_ep and is_cheap and problem.design != "independent" and not is_transforming():
         others = ("ep", "vamp") if size <= _MOST_EP_FIRST else ("vamp", "ep")
     if is_transforming():
-        return others if problem.design in ("scrambled", "transform") else ("amp",)
+        return (method_for(problem),)
     # With columns, AMP's step for a free coordinate can be singular.
     is_awkward = model.width and isinstance(model.input, WeightedPenalty)
     is_suited = problem.design in ("independent", "unchecked") and not is_awkward

@@ -213,7 +213,7 @@ class Iterative(AbstractApplied):
 
 def _scaled(matrix: AbstractMatrix, dtype: Any, evenly: bool) -> tuple[Array, Array, Array]:
     """The columns' norms, the rows that are not empty, and Ã."""
-    values = cast(matrix, dtype).to_array()
+    values = cast(matrix.to_array(), dtype)
     norms = _norms(squared(values).sum(axis=0), evenly)
     return norms, jnp.any(values != 0, axis=1), values * divide(1, norms)[None]
 

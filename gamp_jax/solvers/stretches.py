@@ -1,5 +1,6 @@
 """One compiled stretch of VAMP or ADMM steps, with its verdict."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array
 from gamp_jax.compiling import compiled
 from gamp_jax.engine.implicit import ending_in, implicit
 from gamp_jax.engine.loop import checkpointed_scan, spoil
+from gamp_jax.engine.operators import Functions
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.gradients import without_gradient
@@ -48,7 +50,10 @@ def run_stretch(
     problem: Problem, spectrum: Spectrum, state: Split, control: Control, options: Options
 ) -> Stretch:
     """Up to `options.steps` steps. `options.tolerance` must be set."""
+    links = problem.links
     problem, control, options = cast((problem, control, options), spectrum.norms.dtype)
+    if isinstance(links[SIGNAL, OUTPUT].matrix, Functions):  # They take only their own dtype.
+        problem = replace(problem, links=links)
     return problem.for_each(
         partial(_run, spectrum=spectrum, control=control, options=options), state
     )
@@ -94,7 +99,7 @@ def _run(
     if model.is_convex:
         matrix = problem.links[SIGNAL, OUTPUT].matrix
         gap, recedes = without_gradient(
-            lambda: duality_gap(model, matrix, splitting.y, state.estimate, cavity, spectrum.norms)
+            lambda: duality_gap(model, matrix, splitting.y, state.estimate, cavity)
         )
         status = certified(status, gap, recedes)
     elif (surprise := model.surprise(view)) is not None:

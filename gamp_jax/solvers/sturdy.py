@@ -1,5 +1,6 @@
 """VAMP and ADMM under the host's control, which changes their settings when progress stalls."""
 
+import math
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from gamp_jax import resources
 from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.loop import default_tolerance
 from gamp_jax.engine.matrix import AbstractMatrix, Sharded
-from gamp_jax.engine.operators import AbstractFast, AbstractOperator, Sparse
+from gamp_jax.engine.operators import AbstractFast, AbstractOperator, Functions, Sparse
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractInput, AbstractPrior
 from gamp_jax.models.base import Problem, Start
@@ -48,17 +49,23 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
     if method == "ep":
         resources.reserve(sum(matrix.shape) * matrix.shape[1], float, "Expectation propagation")
         return _scale(matrix, jax.dtypes.canonicalize_dtype(float))
+    # A certificate needs float64. A user's functions keep their own precision.
+    entries, widest = math.prod(matrix.shape), jax.dtypes.canonicalize_dtype(float)
+    held = sum(leaf.size for leaf in jax.tree.leaves(matrix) if eqx.is_array(leaf))
+    may_widen = (
+        model.is_convex and not isinstance(matrix, Functions) and resources.fits(held, float)
+    )
+    dtype = widest if may_widen and not is_transforming() else problem.dtype
     if isinstance(matrix, AbstractFast):
-        return _diagonalise(cast(matrix, problem.dtype))
+        return _diagonalise(cast(matrix, dtype))
     if is_transforming():
         return _factorise(matrix, problem.dtype, evenly)
-    entries = matrix.shape[0] * matrix.shape[1]
     may_factorise &= entries * min(matrix.shape) <= _MOST_FLOPS and resources.fits(
         3 * entries, float
     )
     may_factorise &= entries <= _MOST_DENSIFIED or not isinstance(matrix, Sparse | AbstractOperator)
     if not may_factorise or isinstance(matrix, Sharded):
-        return _survey(cast(matrix, problem.dtype), evenly)
+        return _survey(cast(matrix, dtype), evenly)
     if (name := (id(matrix), evenly)) not in _SPECTRA:
         _SPECTRA[name] = _factorise(matrix, np.dtype(float), evenly)
         weakref.finalize(matrix, _SPECTRA.pop, name)
@@ -101,7 +108,7 @@ def persevere(
             dampings if options.damping.adaptive else [options.damping.share or 0.0],
         )
     else:
-        _minimise(course, methods, 1e-3 * accepted_gap(dtype))
+        _minimise(course, methods, min(1e-3 * accepted_gap(dtype), 1e-7))
     return course.solution()
 
 

@@ -14,12 +14,12 @@ import numpy as np
 import xarray as xr
 from jax.experimental import multihost_utils
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from gamp_jax import checks
 from gamp_jax.files import remove_leftovers
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.progress import progress_bar
 from gamp_jax.sweeps.batches import THEORY, Settings, Trial, blank_results, chunks, run_batch
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import Grid
@@ -105,10 +105,8 @@ def sweep(
         table.save(path)
     todo = [_missing(table, group, trials) for group in groups]
     total = points.count * (trials + (theory is not None))
-    quiet = None if progress is None and is_writer else not (progress and is_writer)
-    with tqdm(
-        desc="Sweeping", total=total, initial=total - sum(map(len, todo)), unit="run", disable=quiet
-    ) as bar:
+    done = total - sum(map(len, todo))
+    with progress_bar(progress, desc="Sweeping", total=total, initial=done, unit="run") as bar:
         for group, runs, results in _batches(plan, groups, todo, seed):
             index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
             for name, values in results.items():

@@ -1,0 +1,12 @@
+"""The bar that long work shows."""
+
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+
+def progress_bar(progress: bool | None, **options: Any) -> tqdm:
+    """None shows it on a terminal or in a notebook. Of several processes, only the first does."""
+    is_hidden = progress is False or jax.process_index() > 0
+    return tqdm(disable=is_hidden or (None if progress is None else False), **options)
