@@ -236,7 +236,7 @@ def test_gradients_that_do_not_exist_are_refused(regression, unoptimised):
 
     refusals = {
         "did not converge": lambda x: solved(x, steps=2, gradient="implicit").estimate.sum(),
-        "diverged": lambda x: solved(x, 1.0, steps=30).estimate.sum(),
+        "diverged": lambda x: solved(x, 1.0, steps=30, method="amp").estimate.sum(),
         "discrete outcomes": lambda x: sparse_recovery(x / 10).sample(KEY, 20).y.sum(),
         "exactly 0": lambda x: last(gj.state_evolution(sparse_recovery(noise=x - 1), steps=2)),
     }

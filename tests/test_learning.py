@@ -187,7 +187,7 @@ def test_ranges_are_read_from_any_form_of_annotation():
 def test_learning_that_stops_early_or_picks_the_teacher_says_so():
     problem = sparse_recovery().sample(KEY, 2000)
     with pytest.warns(gj.ConvergenceWarning, match="still gaining"):
-        assert not gj.recover(problem.matrix, problem.y, iterations=1).converged
+        assert not gj.recover(problem.matrix, problem.y, iterations=4).converged
     mismatched = problem.with_model(sparse_recovery(denoiser=priors.GaussBernoulli(0.4)))
     with pytest.raises(ValueError, match="from the student"):
         gj.learn(mismatched, lambda m: m.prior.rho)

@@ -31,7 +31,7 @@ def random_graph(seed, **options):
 
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])
-def test_random_graphs_agree_on_every_covariance(monkeypatch, seed, options):
+def test_random_graphs_agree_on_every_covariance(unoptimised, monkeypatch, seed, options):
     graph = random_graph(seed, **options)
     assert deviation_from_theory(graph, "stored", 600) < 1
     assert deviation_from_theory(graph, "lazy", 10_000) < 1

@@ -110,7 +110,7 @@ def tune(
     with progress_bar(progress, desc="Tuning", total=iterations) as bar:
         tuned = _descend(parameters, loss, optimiser, iterations, key, bar)
     if isinstance(loss, Runs) and not callable(objective) and np.any(tuned.history[-1:] < 0):
-        message = "The risk estimate fell below 0, so the denoiser has fitted this noise. Tune fewer parameters."
+        message = "The risk estimate is below 0: the denoiser fits the noise. Tune less of it."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return tuned
 
