@@ -154,11 +154,15 @@ def instance(name: str, value: Any, kinds: Any, wanted: str) -> None:
         raise TypeError(f"{name} must be {wanted}, not {value!r:.80}.")
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def key(value: Any) -> Array:
     """Return `value` as one typed random key."""
     if isinstance(value, jax.Array | np.ndarray) and value.dtype == np.uint32:
         value = jax.random.wrap_key_data(jnp.asarray(value))
-    if not (isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)):
+    if not is_key(value):
         raise TypeError(f"key must be a random key such as jax.random.key(0), not {value!r:.80}.")
     shape("key", value, ())
     return value

@@ -16,6 +16,7 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
+from gamp_jax.engine.network import Network
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy
@@ -54,16 +55,10 @@ class Layout(eqx.Module):
         keeps_path: bool = False,
         shard: bool | None = None,
     ) -> "Layout":
-        checks.choice("transport", transport, ("auto", "lazy", "stored"))
         network, dtype = model.outline(), working_dtype(model)
-        sends = steps + (network.spectral.steps + 1 if network.spectral else 0)
-        is_gaussian = all(m.ensemble.entries == "gaussian" for m in network.matrices.values())
-        if transport == "lazy" and not is_gaussian:
-            raise ValueError("Only Gaussian entries can be lazy: use transport='stored'.")
-        lazy = transport == "lazy" or (
-            transport == "auto"
-            and is_gaussian
-            and resources.lazy_is_cheaper(network, counts, sends)
+        sends, lazy = (
+            _sends(network, steps),
+            chosen_transport(network, counts, steps, transport) == "lazy",
         )
         bases = resources.basis_entries(network, counts, sends)
         entries = (
@@ -72,6 +67,21 @@ class Layout(eqx.Module):
         job = f"A simulation of size {size:g} and {steps} steps"
         is_sharded = resources.should_shard(entries, dtype, job, shard)
         return cls(counts, size, sends if lazy else None, entries, dtype, is_sharded)
+
+
+def chosen_transport(network: Network, counts: dict[Vertex, int], steps: int, asked: str) -> str:
+    checks.choice("transport", asked, ("auto", "lazy", "stored"))
+    is_gaussian = all(m.ensemble.entries == "gaussian" for m in network.matrices.values())
+    if asked == "lazy" and not is_gaussian:
+        raise ValueError("Only Gaussian entries can be lazy: use transport='stored'.")
+    if asked != "auto":
+        return asked
+    is_lazy = is_gaussian and resources.lazy_is_cheaper(network, counts, _sends(network, steps))
+    return "lazy" if is_lazy else "stored"
+
+
+def _sends(network: Network, steps: int) -> int:
+    return steps + (network.spectral.steps + 1 if network.spectral else 0)
 
 
 def simulate(

@@ -16,7 +16,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
+from gamp_jax import channels, checks, denoisers, ensembles, losses, models, penalties, priors
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Diagonal, Full
 from gamp_jax.files import written_atomically
@@ -72,7 +72,7 @@ def _classes() -> dict[str, type]:
 
 
 def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
-    if eqx.is_array(node) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+    if checks.is_key(node):
         return {
             "key": _encode(jax.random.key_data(node), arrays),
             "impl": str(jax.random.key_impl(node)),

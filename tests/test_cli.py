@@ -143,7 +143,15 @@ def test_predict_simulate_and_threshold(tmp_path):
     np.testing.assert_allclose(predicted[0], 1 / (1 + 2 / 2), rtol=0.01)
     runs = run("simulate", model, "--steps", 3, "--json", "--plot", tmp_path / "runs.svg")
     assert abs(runs["mse"][-1] - predicted[-1]) < 4 * runs["mse_error"][-1]
-    found = run("threshold", "GLM(Rademacher(), Sign(), alpha=x)", "--between", 1, 2)
+    found = run(
+        "threshold",
+        "GLM(Rademacher(), Sign(), alpha=x)",
+        "--between",
+        1,
+        2,
+        "--plot",
+        tmp_path / "t.png",
+    )
     assert "threshold: 1.492" in found
 
 

@@ -35,6 +35,7 @@ def table():
 
 
 def test_a_phase_diagram(ax, table):
+    table = table.isel(rho=[2, 0, 1])
     gj.plot.phase_diagram(table, success=1e-3, thresholds={"exact": table["rho"]}, ax=ax)
     shares, contour = ax.collections
     np.testing.assert_allclose(shares.get_array()[0], [0, 0, 1, 1, 1, 1, 1, 1, 1, 2 / 3])

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import gamp_jax as gj
@@ -20,7 +22,8 @@ from gamp_jax import channels, models, priors, resources
 from gamp_jax.cli import app
 from gamp_jax.sweeps import batches
 from gamp_jax.sweeps import sweep as sweeping
-from tests.helpers import largest_deviation
+from gamp_jax.sweeps.fingerprints import digest
+from tests.helpers import largest_deviation, sparse_recovery
 from tests.sweeping import GRID, build, large_problems, small_sweep
 
 KEY = jax.random.key(0)
@@ -60,6 +63,7 @@ def test_padded_trials_follow_their_theory_and_compile_once(transport):
     assert table["theory_mse"].sel(alpha=0.3).dims == ("rho", "step")
     assert_follows(table, "mse")
     assert_follows(table, "absolute")
+    assert gj.plot.learning_curve(table, x="step", ax=Figure().subplots()).get_xlabel() == "step"
     assert len(traces) <= 4  # For its shapes and in the loop, of the trial and of the theory.
 
 
@@ -144,6 +148,45 @@ def test_a_file_from_elsewhere_is_refused_and_left_untouched(tmp_path):
         assert path.read_bytes() == contents
 
 
+class Scaled:
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __call__(self, r, variance):
+        return self.gain * r
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Scaled,
+        lambda gain: Scaled(gain).__call__,
+        lambda gain: jax.jit(lambda r, variance: gain * r),
+        lambda gain: lambda r, variance, *, gain=gain: gain * r,
+        lambda gain: (lambda settings: lambda r, _: settings.gain * r)(SimpleNamespace(gain=gain)),
+        lambda gain: (lambda whole: lambda r, _: whole * r)(np.int64(gain)),
+    ],
+)
+def test_a_number_hidden_in_a_function_tells_models_apart(make):
+    first, same, other = (digest(sparse_recovery(denoiser=make(gain))) for gain in (1.0, 1.0, 3.0))
+    assert first == same != other
+
+
+def test_a_setting_that_build_reads_is_never_stale_and_trials_can_follow_theory(
+    tmp_path, unoptimised
+):
+    settings, grid = SimpleNamespace(noise=0.0), {"alpha": [1.0]}
+
+    def ridge(alpha):
+        return models.GLM(priors.Gaussian(), channels.Gaussian(settings.noise), alpha)
+
+    for settings.noise in (1.0, 3.0):
+        options = {"steps": 1, "checkpoint": tmp_path / f"{settings.noise}.nc"}
+        predicted = gj.sweep(ridge, grid, **options)["theory_mse"]
+        np.testing.assert_allclose(predicted, 1 / (1 + 1 / (1 + settings.noise)), rtol=0.01)
+    assert gj.sweep(ridge, grid, KEY, size=20, trials=2, **options)["mse"].notnull().all()
+
+
 def launch(cache, *arguments):
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
@@ -222,6 +265,7 @@ def test_the_commands_sweep_and_plot(whole, tmp_path):
         ("rho = [", "sparsity = [", "grid.rho is missing"),
         ("0.2]", "1.2]", "rho must be above 0 and at most 1, but it is 1.2. At the grid's point"),
         ("0.2]", "0.2]\nseed = 1", "Put that key above"),
+        ("0.2]", "[0.2]]", "axis rho must be a list of numbers"),
         ("size = 300", "size = ", "line 3"),
     ],
 )

@@ -163,7 +163,7 @@ def plot(
     ] = None,
     metric: Annotated[str | None, typer.Option(help="By default the error.")] = None,
     success: Annotated[
-        float | None, typer.Option(help="Show the share of trials whose metric is below this.")
+        float | None, typer.Option(help="Show the share of trials whose error is below this.")
     ] = None,
     at: Annotated[
         list[str] | None, typer.Option(help="Fix an axis at its nearest value, as in rho=0.1.")
@@ -245,9 +245,8 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (*bad_input, ArithmeticError, MemoryError, OSError) as error:
-        message = " ".join(
-            [str(error).partition(" With throw=")[0], *getattr(error, "__notes__", [])]
-        )
+        notes = [note for note in getattr(error, "__notes__", []) if "JAX" not in note]
+        message = " ".join([str(error).partition(" With throw=")[0], *notes])
         typer.echo(f"Error: {message}", err=True)
         code = 2 if isinstance(error, bad_input) else 3 if isinstance(error, ArithmeticError) else 1
         raise typer.Exit(code) from None

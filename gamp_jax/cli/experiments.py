@@ -1,6 +1,7 @@
 """The work of `sweep` and `plot`: an experiment in a TOML file, and the figure of its results."""
 
 import difflib
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,11 @@ def sweep(path: Path, output: Path) -> None:
         return model(**point)
 
     key = jax.random.key(seed) if options.get("trials") else None
-    table = gj.sweep(build, grid, key, checkpoint=output, **options)
+    try:
+        table = gj.sweep(build, grid, key, checkpoint=output, **options)
+    except KeyboardInterrupt:
+        print(f"Interrupted. The same command goes on from {output}.", file=sys.stderr)
+        raise
     if jax.process_index() == 0:
         codes = table["status"].values if "status" in table else np.array([])
         counts = {name: np.sum(codes == code) for code, name in enumerate(STATUS_NAMES)}
@@ -70,15 +75,7 @@ def plot(
 ) -> None:
     table = read(path)
     for choice in at:
-        name, _, text = choice.partition("=")
-        if name not in table.coords:
-            raise ValueError(f"--at {choice}: the axes are {', '.join(map(str, table.coords))}.")
-        is_number = table[name].dtype.kind in "iuf"
-        table = (
-            table.sel({name: float(text)}, method="nearest")
-            if is_number
-            else table.sel({name: text})
-        )
+        table = _selected(table, choice)
     axes = axes_of(table)
     is_plane = len(axes) == 2 and (success is not None or min(table.sizes[a] for a in axes) > 6)
     if kind == "phase" or (kind == "auto" and is_plane):
@@ -87,6 +84,27 @@ def plot(
         ax = gj.plot.learning_curve(table, metric, ax=reports.new_axes())
     reports.save_figure(output, ax.figure)
     print(f"Saved the figure as {output}")
+
+
+def _selected(table: Any, choice: str) -> Any:
+    name, _, text = choice.partition("=")
+    if name not in (
+        axes := [axis for axis in table.dims if axis in table.coords and axis != "trial"]
+    ):
+        raise ValueError(f"--at {choice}: the axes are {', '.join(axes)}.")
+    try:
+        is_number = table[name].dtype.kind in "iuf"
+        table = (
+            table.sortby(name).sel({name: float(text)}, method="nearest")
+            if is_number
+            else table.sel({name: text})
+        )
+    except (ValueError, KeyError):
+        raise ValueError(
+            f"--at {choice}: give a value, such as {name}={table[name].values[0]}."
+        ) from None
+    print(f"At {name} = {table[name].item()}")
+    return table
 
 
 def _check_keys(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 from matplotlib import cbook, image
 from scipy import fft, ndimage
@@ -36,14 +37,21 @@ def patch_denoiser(noisy: Array, variance: Array) -> Array:
     """Shrink the DCT of every 8×8 patch of a square image, and average the patches."""
     side = math.isqrt(len(noisy))
     transform = jnp.asarray(fft.dct(np.eye(_PATCH), axis=0, norm="ortho"), noisy.dtype)
-    padded = jnp.pad(noisy.reshape(side, side), _PATCH - 1, mode="symmetric")
-    window = np.add.outer(np.arange(side + _PATCH - 1), np.arange(_PATCH)).astype(np.int32)
-    index = window[:, None, :, None], window[None, :, None, :]
-    spectra = jnp.einsum("ai,bj,xyij->xyab", transform, transform, padded[index])
-    spectra *= spectra**4 / (spectra**4 + (7 * variance) ** 2)
-    patches = jnp.einsum("ai,bj,xyab->xyij", transform, transform, spectra)
-    total = jnp.zeros_like(padded).at[index].add(patches)
-    return total[_PATCH - 1 : 1 - _PATCH, _PATCH - 1 : 1 - _PATCH].ravel() / _PATCH**2
+    blocks = -(-side // _PATCH) + 1
+    span = blocks * _PATCH
+    padded = jnp.pad(noisy.reshape(side, side), (_PATCH, span - side), mode="symmetric")
+
+    def add(total: Array, corner: Array) -> tuple[Array, None]:
+        """The patches of one grid."""
+        start = corner[0], corner[1]
+        patches = lax.dynamic_slice(padded, start, (span, span)).reshape((blocks, _PATCH) * 2)
+        spectra = jnp.einsum("ai,bj,xiyj->xayb", transform, transform, patches)
+        spectra *= spectra**4 / (spectra**4 + (7 * variance) ** 2)
+        patches = jnp.einsum("ai,bj,xayb->xiyj", transform, transform, spectra).reshape(span, span)
+        return total + lax.dynamic_slice(patches, [_PATCH - x for x in start], (side, side)), None
+
+    corners = jnp.array(list(np.ndindex(_PATCH, _PATCH)), jnp.int32) + 1
+    return lax.scan(add, jnp.zeros((side, side), noisy.dtype), corners)[0].ravel() / _PATCH**2
 
 
 def psnr(picture: np.ndarray, original: np.ndarray) -> float:

@@ -55,7 +55,7 @@ def trajectory(
     style.fit_scale(ax, *drawn)
     ax.set(xlabel="step", ylabel=style.label(metric))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False)
+    ax.legend(**style.ABOVE)
     return ax
 
 

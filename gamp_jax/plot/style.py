@@ -7,6 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 THEORY, MEASURED, FAILED = "black", "tab:blue", "tab:red"
+ABOVE: Any = {
+    "frameon": False,
+    "loc": "lower left",
+    "bbox_to_anchor": (0, 1),
+    "ncols": 2,
+    "fontsize": "small",
+}
+"""For a legend that covers no data."""
 _LABELS = {"mse": "mean squared error", "sure": "estimated mean squared error"}
 
 

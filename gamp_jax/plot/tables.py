@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patheffects import withStroke
 
+from gamp_jax import checks
 from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.plot import style
 
@@ -27,29 +29,36 @@ def phase_diagram(
     """Two axes of a sweep: each point's median metric, or its share of successes.
 
     Args:
-        success: a trial succeeds if its metric ends below this. The line along which the theory
-            crosses that level is drawn too.
+        success: a trial succeeds if its metric ends below this, or `overlap` above. The line along
+            which the theory crosses that level is drawn too.
         x: the horizontal axis, by default the first.
         thresholds: by name, more lines: the value of x at each value of the other axis.
     """
-    ax, (measured, theory, metric) = style.axes(ax), _series(table, metric)
+    given = table
+    ax, (table, measured, theory, metric) = style.axes(ax), _series(table, metric)
     if len(names := axes_of(table, x)) != 2:
         raise ValueError(
             f"A phase diagram needs two axes, not {names}. Select values of the others."
         )
     xs, ys = (table[name].values for name in names)
+    side = "above" if metric == "overlap" else "below"
+    if success is not None:
+        checks.positive("success", success)
     shown = theory if measured is None else measured
     if success is not None and measured is not None:
         was_run = table["status"] >= 0
-        shown = (measured < success).sum("trial") / was_run.sum("trial").where(was_run.any("trial"))
-        title, norm = f"share of trials with {metric} below {success:g}", Normalize(0, 1)
+        shown = (measured > success if side == "above" else measured < success).sum(
+            "trial"
+        ) / was_run.sum("trial").where(was_run.any("trial"))
+        title, norm = f"share of trials with {metric} {side} {success:g}", Normalize(0, 1)
     else:
         shown = shown if measured is None else _median(measured, table)
         title = style.label(metric) + ("" if measured is None else ", median of trials")
         finite = shown.values[np.isfinite(shown.values)]
         norm = LogNorm() if style.spans_decades(finite) else Normalize()
     shown = shown.squeeze().transpose(*names[::-1])
-    mesh = ax.pcolormesh(xs, ys, shown, norm=norm, cmap="Blues", shading="nearest")
+    colours = colormaps["Blues"].with_extremes(bad="0.85")  # Grey has no value.
+    mesh = ax.pcolormesh(xs, ys, shown, norm=norm, cmap=colours, shading="nearest")
     ax.figure.colorbar(mesh, ax=ax, label=title)
     if success is not None and theory is not None:
         level = np.log(
@@ -62,12 +71,16 @@ def phase_diagram(
                 [],
                 color=style.THEORY,
                 label="theory, after as many steps"
-                if "theory_mse_uncertainty" in table
+                if f"theory_{metric}_uncertainty" in table
                 else "theory",
             )
+    order = [list(given[names[1]].values).index(y) for y in ys]
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
     for index, (name, places) in enumerate((thresholds or {}).items(), start=1):
-        ax.plot(np.asarray(places), ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
+        places = checks.real_array(f"The threshold {name}", places)
+        places = np.asarray(places.repeat(len(ys)) if places.ndim == 0 else places)
+        checks.shape(f"The threshold {name}, one {names[0]} for each {names[1]},", places, ys.shape)
+        ax.plot(places[order], ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
     if measured is not None:
         failed = (table["status"] == _DIVERGED).sum("trial").squeeze().transpose(*names).values
         if failed.any():
@@ -84,7 +97,7 @@ def phase_diagram(
             set_limits(values.min(), values.max())
             set_scale("log")
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(framealpha=0.9)
+        ax.legend(**style.ABOVE)
     return ax
 
 
@@ -94,9 +107,9 @@ def learning_curve(
     """A metric along one axis of a sweep: the theory as a line, and the trials as points.
 
     Points are means, with two standard errors, of the trials that did not diverge. Each value of
-    the other axes gets a colour. `x` is by default the longest axis.
+    the other axes gets a colour. `x` is by default the longest axis, and may be `"step"`.
     """
-    ax, (measured, theory, metric) = style.axes(ax), _series(table, metric)
+    ax, (table, measured, theory, metric) = style.axes(ax), _series(table, metric, x == "step")
     if not (names := axes_of(table, x)):
         raise ValueError("A curve needs an axis with at least two values.")
     x = x or max(names, key=lambda name: table.sizes[name])
@@ -132,10 +145,15 @@ def learning_curve(
     if theory is not None:
         ax.plot([], [], color=style.THEORY, label="theory")
     if measured is not None:
-        name = f"mean of {table.sizes['trial']} trials ± 2 standard errors"
+        counts = (table["status"] >= 0).sum("trial").values
+        span = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
+        name = f"mean of {span} trials ± 2 standard errors"
         ax.plot([], [], "o", color="grey" if others else "C0", markersize=4, label=name)
         failed = (
-            (table["status"] == _DIVERGED).transpose(x, ...).values.reshape(len(xs), -1).sum(axis=1)
+            _newly_diverged(table, measured, x)
+            .transpose(x, ...)
+            .values.reshape(len(xs), -1)
+            .sum(axis=1)
         )
         if failed.any():
             top = {"transform": ax.get_xaxis_transform(), "label": f"{failed.sum()} diverged"}
@@ -148,25 +166,33 @@ def learning_curve(
             )
     style.fit_scale(ax, *drawn)
     ax.set(xlabel=x, ylabel=style.label(metric), **({"xscale": "log"} if _is_geometric(xs) else {}))
-    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize="small")
+    ax.legend(**style.ABOVE)
     return ax
 
 
 def axes_of(table: Any, first: str | None = None) -> list[str]:
     """Those of the grid that still have several values."""
     status = table["status" if "status" in table else "theory_status"]
-    names = [name for name in status.dims if name != "trial" and table.sizes[name] > 1]
+    dims = [*status.dims, *["step"] * (first == "step" and "step" in table.dims)]
+    names = [name for name in dims if name != "trial" and table.sizes[name] > 1]
     if first is not None and first not in names:
         raise ValueError(f"There is no axis {first}, only {names}.")
     return sorted(names, key=lambda name: name != first)
 
 
-def _series(table: Any, metric: str | None) -> tuple[Any, Any, str]:
-    """A metric's trials and its theory, either of which may be None, at the last step."""
-    table = table.isel(step=-1) if "step" in table.dims else table
-    floats = [name for name, values in table.data_vars.items() if values.dtype.kind == "f"]
-    metric = style.chosen(metric, dict.fromkeys(name.removeprefix("theory_") for name in floats))
-    return table.get(metric), table.get(f"theory_{metric}"), metric
+def _series(table: Any, metric: str | None, has_steps: bool = False) -> tuple[Any, Any, Any, str]:
+    """The table with sorted axes, a metric's trials and its theory (or None), and its name."""
+    table = table.isel(step=-1) if "step" in table.dims and not has_steps else table
+    table = table.sortby([name for name in axes_of(table) if table[name].dtype.kind in "iuf"])
+    names = [n for n in table.data_vars if not n.endswith(("status", "converged", "_uncertainty"))]
+    metric = style.chosen(metric, dict.fromkeys(name.removeprefix("theory_") for name in names))
+    measured = table[metric].where(table["status"] >= 0) if metric in table else None
+    return table, measured, table.get(f"theory_{metric}"), metric
+
+
+def _newly_diverged(table: Any, measured: Any, x: str) -> Any:
+    diverged = table["status"] == _DIVERGED
+    return diverged & (measured.isnull().cumsum("step") == 1) if x == "step" else diverged
 
 
 def _median(measured: Any, table: Any) -> Any:

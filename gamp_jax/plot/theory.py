@@ -1,5 +1,6 @@
 """Figures of fixed points."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,14 +28,22 @@ def fixed_points(
 ) -> Axes:
     """Where `build(value)` ends from either start, with a line at each named threshold."""
     ax, places = style.axes(ax), np.asarray(checks.vector("values", values))
-    for start, name, dashes in (("uninformed", "AMP", "-"), ("informed", "from the truth", ":")):
+    # Points and not lines, which would draw a jump as a slope.
+    for start, name, marker, fill in (
+        ("uninformed", "AMP", ".", "full"),
+        ("informed", "from the truth", "o", "none"),
+    ):
         found = [fixed_point(build(float(x)), start=start).metrics for x in places]  # pyright: ignore[reportArgumentType]
         metric = style.chosen(metric, found[0])
-        ax.plot(places, [f[metric] for f in found], dashes, color=style.THEORY, label=name)
+        ends = [f[metric] for f in found]
+        ax.plot(places, ends, marker, color=style.THEORY, markersize=4, fillstyle=fill, label=name)
     for index, (name, value) in enumerate((thresholds or {}).items(), start=1):
         place = float(np.asarray(value))
         ax.axvline(place, color=f"C{index}", linestyle="--", label=f"{name} threshold, {place:.4g}")
-    ax.set_ylabel(style.label(str(metric)))
+    heights = np.concatenate([np.asarray(line.get_ydata()) for line in ax.lines[:2]])
+    if heights.min() > 1e-8 * heights.max():  # Exact recovery has no place on a log axis.
+        style.fit_scale(ax, heights)
+    ax.set(xlabel=next(iter(inspect.signature(build).parameters)), ylabel=style.label(str(metric)))
     ax.legend(frameon=False)
     return ax
 

@@ -23,7 +23,7 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import any_in_batch, cast
 from gamp_jax.run import Layout, run_trial, state_evolution
-from gamp_jax.sweeps.grid import Family
+from gamp_jax.sweeps.grid import RESERVED, Family
 from gamp_jax.theory.fixed_points import fixed_point
 from gamp_jax.trajectory import Observable, Options
 
@@ -66,10 +66,8 @@ class Settings(eqx.Module):
             else {"record": recorded}
         )
         for name, values in named.items():
-            if (
-                not (isinstance(name, str) and name.isidentifier() and name.isascii())
-                or name in series
-            ):
+            is_word = isinstance(name, str) and name.isidentifier() and name.isascii()
+            if not is_word or name in (*series, *RESERVED) or name.startswith(THEORY):
                 raise ValueError(f"record cannot call a value {name!r}.")
             if not eqx.is_array(values) or jnp.iscomplexobj(values):
                 raise TypeError(
@@ -100,7 +98,7 @@ class Trial(AbstractJob):
         return settings.columns(run) | {"status": _code(run.status), "steps": run.steps}
 
 
-class Prediction(AbstractJob):
+class Theory(AbstractJob):
     kind: str
     samples: int | None
 

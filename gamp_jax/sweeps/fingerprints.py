@@ -1,52 +1,37 @@
 """A digest of models and functions that is the same in every process."""
 
 import ast
-import dataclasses
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-import equinox as eqx
+import jax
 import numpy as np
 
-from gamp_jax.functions import is_users, outer_values
+from gamp_jax import checks
+from gamp_jax.functions import reachable
 
 
-def digest(value: Any) -> bytes:
+def digest(root: Any) -> bytes:
     found = hashlib.sha256()
-    for part in _parts(value, set()):
-        found.update(part.encode() if isinstance(part, str) else part)
+    for value, _ in reachable(root):
+        if isinstance(value, FunctionType):
+            value = _text(value.__code__)
+        elif checks.is_key(value):
+            value = jax.random.key_data(value)
+        values = np.asarray(value)
+        if (
+            values.dtype.kind in "fc"
+        ):  # In float32, so that another machine's last bit is no change.
+            values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32)
+        found.update(str(values.shape).encode())
+        found.update(
+            repr(values.tolist()).encode() if values.dtype.kind in "OU" else values.tobytes()
+        )
     return found.digest()
-
-
-def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
-    if eqx.is_inexact_array(value) or isinstance(value, float):
-        # In float32, so that another machine's last bit changes nothing.
-        yield f"{np.shape(value)}"
-        yield np.asarray(value, np.complex64 if np.iscomplexobj(value) else np.float32).tobytes()
-    elif value is None or isinstance(value, int | str | np.ndarray):
-        yield repr(np.asarray(value).tolist())
-    elif isinstance(value, dict | list | tuple):
-        yield f"{len(value)} items"
-        for item in (
-            sorted(value.items(), key=lambda x: repr(x[0])) if isinstance(value, dict) else value
-        ):
-            yield from _parts(item, seen)
-    elif isinstance(value, partial):
-        yield from _parts((value.func, value.args, value.keywords), seen)
-    elif isinstance(value, FunctionType) and is_users(value) and id(value) not in seen:
-        yield _text(value.__code__)
-        yield from _parts((outer_values(value), value.__defaults__), seen | {id(value)})
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield type(value).__name__
-        yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)], seen)
-        yield from _parts(vars(type(value)).get("__call__"), seen)
-    else:
-        yield getattr(value, "__name__", type(value).__name__)
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,8 @@ import hashlib
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from gamp_jax.models.base import AbstractModel
 
 SIZE = "size"
 _MOST_POINTS = 10**6
-_RESERVED = ("trial", "step", "steps", "status", "converged")
+RESERVED = ("trial", "step", "steps", "status", "converged")
 
 
 class Grid:
@@ -46,16 +47,20 @@ class Grid:
         }
 
     def model(self, index: int) -> AbstractModel:
-        """Checked, and with ratios of sizes as arrays."""
         point = self.point(index)
-        try:
+        with self.blaming(index):
             model = self.build(**{name: point[name] for name in self.arguments})
             checks.instance("What build returns", model, AbstractModel, "a model or a Graph")
             model.sizes()
-        except (ValueError, TypeError) as error:
-            error.add_note(f"At the grid's point {point}.")
-            raise
         return model
+
+    @contextmanager
+    def blaming(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            error.add_note(f"At the grid's point {self.point(index)}.")
+            raise
 
     def label(self, index: int) -> np.ndarray:
         """64 bits that depend on a point's values alone, for its random key."""
@@ -98,10 +103,11 @@ class Family(eqx.Module):
 def _axis(name: str, given: Any) -> np.ndarray:
     if (
         not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII))
-        or name in _RESERVED
+        or name in RESERVED
     ):
         raise ValueError(f"An axis of the grid cannot be called {name!r}.")
-    values = np.atleast_1d(np.asarray(given))
+    is_nested = isinstance(given, list | tuple) and any(np.ndim(value) for value in given)
+    values = np.array([]) if is_nested else np.atleast_1d(np.asarray(given))
     if values.ndim > 1 or values.size == 0 or values.dtype.kind not in "biufU":
         raise ValueError(
             f"The axis {name} must be a list of numbers or of names, not {given!r:.80}."

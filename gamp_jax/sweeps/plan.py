@@ -12,8 +12,8 @@ from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.numerics import working_dtype
-from gamp_jax.run import Layout
-from gamp_jax.sweeps.batches import AbstractJob, Item, Prediction, Settings, Trial
+from gamp_jax.run import Layout, chosen_transport
+from gamp_jax.sweeps.batches import AbstractJob, Item, Settings, Theory, Trial
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import SIZE, Family, Grid
 
@@ -26,8 +26,8 @@ _THEORY_SAMPLES = 2**15
 class Group(NamedTuple):
     job: AbstractJob
     points: np.ndarray
-    names: list[str]
-    """Of the axes that are traced."""
+    traced: list[str]
+    """The axes whose values are arguments of the program."""
     padded: list[Vertex]
     together: int
     """Runs at once on a device."""
@@ -36,46 +36,52 @@ class Group(NamedTuple):
     is_spread: bool
     threads: int
 
+    @property
+    def dealing(self) -> np.ndarray:
+        """The run in each place of a batch. Runs are dealt in turn, so devices get equal shares."""
+        devices = jax.device_count() if self.is_spread else 1
+        return np.arange(self.length).reshape(-1, devices).T.ravel()
+
 
 class Plan:
     """Every point's model is built and checked here, before any long work."""
 
-    def __init__(self, grid: Grid, size: int | None, settings: Settings, has_trials: bool) -> None:
+    def __init__(self, grid: Grid, size: int | None, has_trials: bool) -> None:
         if size is not None and SIZE in grid.axes:
             raise ValueError("Give size as an axis of the grid or as size=, not both.")
-        self.grid, self.settings, self.dtype = grid, settings, working_dtype(grid.model(0))
-        self.names = grid.traced_arguments(self.dtype)
+        self.grid, self.dtype = grid, working_dtype(grid.model(0))
+        self.traced = grid.traced_arguments(self.dtype)
+        """None if `build` cannot be traced, so that each point brings its own model."""
         self.sizes = [grid.point(index).get(SIZE, size) for index in range(grid.count)]
         self.labels = np.array([grid.label(index) for index in range(grid.count)])
         self.counts: list[dict[Vertex, int]] = []
         self.scales: list[float] = []
         # A traced `build` has one form, so its first model's outline stands for all.
-        first, is_uniform = grid.model(0), self.names is not None and SIZE not in grid.arguments
+        first, is_uniform = grid.model(0), self.traced is not None and SIZE not in grid.arguments
         fingerprint, kinds = hashlib.sha256(), {}
         for index, size in enumerate(self.sizes):
             model = grid.model(index)
             fingerprint.update(digest(model))
-            counts, scale = ({}, 0.0)
-            if has_trials:
-                counts, scale = model.dimensions(
-                    size, like=first if is_uniform else Family.of(model).source
-                )
-            self.counts.append(counts), self.scales.append(scale)  # pyright: ignore[reportUnusedExpression]
-            form = None if self.names is not None else jax.tree.structure(model)
+            like = first if is_uniform else Family.of(model).source
+            with grid.blaming(index):
+                counts, scale = model.dimensions(size, like) if has_trials else ({}, 0.0)
+            self.counts.append(counts)
+            self.scales.append(scale)
+            form = None if self.traced is not None else jax.tree.structure(model)
             kinds.setdefault((scale or size, form), []).append(index)
         self.fingerprint, self._kinds = fingerprint.hexdigest(), list(kinds.values())
 
-    def predictions(self, kind: str, samples: int | None) -> Iterator[Group]:
+    def predictions(self, settings: Settings, kind: str, samples: int | None) -> Iterator[Group]:
         for points in self._kinds:
             model = self.grid.model(points[0])
             usual = round(_THEORY_SAMPLES * max(model.sample_share(), 1 / 4))
             count = samples or (usual if kind == "state_evolution" else None)
-            length = _in_turn(100 * (count or 2**20) * self.settings.steps)
+            length = _in_turn(100 * (count or 2**20) * settings.steps)
             for family, shared in self._families(points):
-                job = Prediction(family, self.settings, kind, count)
+                job = Theory(family, settings, kind, count)
                 yield self._group(job, shared, [], 1, length, jax.device_count() > 1)
 
-    def trials(self, transport: str, trials: int) -> Iterator[Group]:
+    def trials(self, settings: Settings, transport: str, trials: int) -> Iterator[Group]:
         for points in self._kinds:
             model = Family.of(self.grid.model(points[0])).source
             network, alike = model.outline(), {}
@@ -90,12 +96,15 @@ class Plan:
             for indices in alike.values():
                 counts = {v: max(self.counts[i][v] for i in indices) for v in network.vertices}
                 padded = [v for v in free if any(self.counts[i][v] < counts[v] for i in indices)]
-                layout = Layout.of(
-                    model, counts, self.scales[indices[0]], self.settings.steps, transport
+                # From the size alone, so that no trial depends on the grid's other points.
+                size = self.scales[indices[0]]
+                chosen = chosen_transport(
+                    network, dict.fromkeys(counts, int(size)), settings.steps, transport
                 )
+                layout = Layout.of(model, counts, size, settings.steps, chosen)
                 is_spread = jax.device_count() > 1 and not layout.is_sharded
                 share = -(
-                    -trials * (len(indices) if self.names is not None else 1) // jax.device_count()
+                    -trials * (len(indices) if self.traced is not None else 1) // jax.device_count()
                 )
                 together = (
                     1
@@ -104,11 +113,11 @@ class Plan:
                 )
                 length = max(
                     together,
-                    _in_turn(4 * layout.entries * self.settings.steps) // together * together,
+                    _in_turn(4 * layout.entries * settings.steps) // together * together,
                 )
                 for family, shared in self._families(indices):
                     yield self._group(
-                        Trial(family, self.settings, layout),
+                        Trial(family, settings, layout),
                         shared,
                         padded,
                         together,
@@ -117,26 +126,22 @@ class Plan:
                     )
 
     def items(self, group: Group, points: np.ndarray, trials: np.ndarray) -> Item:
-        """A whole batch. Unwanted copies of a run fill it up, dealt evenly to the devices."""
-        order = (
-            np.arange(group.length)
-            .reshape(-1, jax.device_count() if group.is_spread else 1)
-            .T.ravel()
-        )
+        """A whole batch. Unwanted copies of a run fill it up."""
+        order = group.dealing
         is_wanted = order < len(points)
         points, trials = (x[np.where(is_wanted, order, 0)] for x in (points, trials))
         places = dict(
             zip(self.grid.axes, np.unravel_index(points, self.grid.shape or (1,)), strict=False)
         )
         return Item(
-            {name: self.grid.axes[name][places[name]].astype(self.dtype) for name in group.names},
+            {name: self.grid.axes[name][places[name]].astype(self.dtype) for name in group.traced},
             {v: np.array([self.counts[i][v] for i in points], self.dtype) for v in group.padded},
             np.column_stack([self.labels[points], trials]).astype(np.uint32),
             is_wanted,
         )
 
     def _families(self, points: list[int]) -> Iterator[tuple[Family, list[int]]]:
-        if self.names is None:
+        if self.traced is None:
             yield from ((Family.of(self.grid.model(index)), [index]) for index in points)
         else:
             fixed = {SIZE: self.sizes[points[0]]} if SIZE in self.grid.arguments else {}
@@ -155,14 +160,8 @@ class Plan:
         entries = job.layout.entries if isinstance(job, Trial) else 2**25
         threads = resources.threads(entries, self.dtype)
         return Group(
-            job, np.array(points), self.names or [], padded, together, length, is_spread, threads
+            job, np.array(points), self.traced or [], padded, together, length, is_spread, threads
         )
-
-
-def in_order(group: Group, values: np.ndarray, count: int) -> np.ndarray:
-    """The results of a batch's `count` wanted runs, in the order in which they were asked for."""
-    hands = jax.device_count() if group.is_spread else 1
-    return values.reshape(hands, -1, *values.shape[1:]).swapaxes(0, 1).reshape(values.shape)[:count]
 
 
 def _in_turn(work: float) -> int:

@@ -23,7 +23,7 @@ from gamp_jax.progress import progress_bar
 from gamp_jax.sweeps.batches import THEORY, Settings, Trial, blank_results, chunks, run_batch
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import Grid
-from gamp_jax.sweeps.plan import Group, Plan, in_order
+from gamp_jax.sweeps.plan import Group, Plan
 from gamp_jax.sweeps.table import NOT_RUN, Table
 from gamp_jax.trajectory import Observable, Options
 
@@ -65,27 +65,31 @@ def sweep(
     points, trials = Grid(build, grid), checks.count("trials", trials, least=0)
     if theory is not None:
         checks.choice("theory", theory, ("state_evolution", "fixed_point"))
-    if not trials and (theory is None or (key is not None and size is not None)):
+    if not trials and theory is None:
+        raise ValueError("With no trials and no theory there is nothing to do. Give trials.")
+    if not trials and key is not None:
         raise ValueError("Give trials=. For the theory alone, leave out the key.")
+    if record is not None and theory == "fixed_point":
+        raise ValueError("A fixed point has no record. Use state evolution, or theory=None.")
     seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
     checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
-    settings = Settings(
-        checked.steps, damping, checked.tolerance, record, bool(history), captured((build, record))
-    )
-    plan = Plan(points, size, settings, trials > 0)
+    plan = Plan(points, size, trials > 0)
+    # Whatever `build` reads, a new model must never meet a program compiled for an old one.
+    baked = captured((build, record)), plan.fingerprint
+    settings = Settings(checked.steps, damping, checked.tolerance, record, bool(history), baked)
     configuration = {
         "grid": [[name, values.tolist()] for name, values in points.axes.items()],
         "seed": seed.tolist(),
-        **{
-            "size": size and int(size),
-            "steps": int(steps),
-            "theory": theory,
-            "history": bool(history),
-        },
+        "size": size and int(size),
+        "transport": transport,
+        "steps": checked.steps,
+        "theory": theory,
+        "history": bool(history),
         "damping": damping,
         "tolerance": None if tolerance is None else float(tolerance),
-        **{"samples": samples, "transport": transport, "precision": str(plan.dtype)},
+        "samples": samples and checks.count("samples", samples, least=256),
+        "precision": str(plan.dtype),
         "record": digest(record).hex(),
         "models": plan.fingerprint,
     }
@@ -95,8 +99,8 @@ def sweep(
     )
     if path:
         _resume(table, path)
-    groups = [*(plan.predictions(theory, samples) if theory else ())]
-    groups += plan.trials(transport, trials) if trials else []
+    groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
+    groups += plan.trials(settings, transport, trials) if trials else []
     for group in groups:
         first = plan.items(group, group.points[:1], np.zeros(1, int))
         table.declare(blank_results(group.job, first, seed))
@@ -110,12 +114,14 @@ def sweep(
         for group, runs, results in _batches(plan, groups, todo, seed):
             index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
             for name, values in results.items():
-                table.columns[name][index] = in_order(group, values, len(runs))
+                table.columns[name][index] = values[np.argsort(group.dealing)[: len(runs)]]
             if path and is_writer:
                 table.save(path)
             bar.update(len(runs))
     found = table.dataset()
-    return found.isel(trial=slice(trials)) if table.trials > trials else found
+    if table.trials > trials:
+        return found.isel(trial=slice(trials)) if trials else found.drop_dims("trial")
+    return found
 
 
 def _seed(key: Array) -> np.ndarray:
@@ -138,10 +144,10 @@ def _batches(
     plan: Plan, groups: list[Group], todo: list[np.ndarray], seed: np.ndarray
 ) -> Iterator[tuple[Group, np.ndarray, dict[str, np.ndarray]]]:
     """One CPU device gives each core its own batch, since a small trial cannot use two."""
-    is_wide = jax.enable_x64.value
+    has_x64 = jax.enable_x64.value
 
     def run(group: Group, runs: np.ndarray) -> Any:
-        with jax.enable_x64(is_wide):
+        with jax.enable_x64(has_x64):
             items = plan.items(group, runs[:, 0], runs[:, 1])
             options = group.together, group.is_spread, group.threads > 1
             return group, runs, run_batch(group.job, items, seed, *options)

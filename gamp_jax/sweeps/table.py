@@ -60,9 +60,11 @@ class Table:
             columns["converged"] = columns["status"] == STATUS_NAMES.index("converged")
         has_steps = self.configuration["history"]
         for name, values in columns.items():
-            own = [] if name.startswith(THEORY) else ["trial"]
-            is_series = name.startswith(THEORY) <= (self.configuration["theory"] != "fixed_point")
-            own += ["step"] * bool(has_steps and is_series and values.dtype.kind == "f")
+            is_theory = name.startswith(THEORY)
+            is_final = name.removeprefix(THEORY) in ("status", "steps", "converged") or (
+                is_theory and self.configuration["theory"] == "fixed_point"
+            )
+            own = ["trial"] * (not is_theory) + ["step"] * (has_steps and not is_final)
             stem = name.removeprefix(THEORY).removesuffix("_uncertainty")
             own += [f"{stem}_axis{k}" for k in range(values.ndim - 1 - len(own))]
             flags = {"flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8)}
@@ -94,13 +96,17 @@ class Table:
             json.loads(stored.attrs["configuration"]),
             json.loads(json.dumps(self.configuration)),
         )
-        if changed := [name for name in ours if theirs.get(name) != ours[name]]:
-            # Another grid has other models too, which is no news.
+        held = stored.sizes.get("trial", 0)
+        of_trials = ("seed", "size", "transport")
+        if not self.trials:
+            self.configuration = ours = ours | {name: theirs[name] for name in of_trials}
+        if changed := [
+            n for n in ours if theirs.get(n) != ours[n] and (held or n not in of_trials)
+        ]:
             raise ValueError(
                 f"{path} is from another sweep, which differs in: {changed[0]}. It was left as it "
                 "is. Choose another file."
             )
-        held = stored.sizes.get("trial", 0)
         self.trials = max(self.trials, held)
         earlier = json.loads(stored.attrs["versions"])
         self.versions = earlier + [v for v in self.versions if v not in earlier]
