@@ -3,9 +3,8 @@
 import hashlib
 import os
 import pickle
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import Any, Literal
 
@@ -160,12 +159,13 @@ def _batches(
         yield from (run(group, runs) for runs in chunks(missing[:1], 1))
         length = min(group.length, -(-len(missing) // group.threads))
         with ThreadPoolExecutor(group.threads) as pool:
-            flying: deque[Future[Any]] = deque()
+            flying: set[Future[Any]] = set()
             for runs in chunks(missing[1:], max(length, 1)):
-                flying.append(pool.submit(run, group, runs))
-                if len(flying) == group.threads:
-                    yield flying.popleft().result()
-            yield from (future.result() for future in flying)
+                flying.add(pool.submit(run, group, runs))
+                if len(flying) > group.threads:  # One waits, so that no core idles during a write.
+                    done, flying = wait(flying, return_when=FIRST_COMPLETED)
+                    yield from (future.result() for future in done)
+            yield from (future.result() for future in as_completed(flying))
 
 
 def _resume(table: Table, path: Path) -> None:
