@@ -79,3 +79,18 @@ def test_no_imaginary_part_is_dropped():
         models.GLM(priors.GaussBernoulli(0.1), channels.Linear()).observe(1j * np.eye(3), [1, 2, 3])
     with pytest.raises(TypeError, match="only a GLM takes complex"):
         models.Spiked(priors.Gaussian(), 2.0).observe(1j * np.eye(3))
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [priors.ComplexGaussian(2.0), priors.ComplexGaussBernoulli(0.25, 8.0), priors.QAM(4, 2.0)],
+)
+def test_priors_are_finite_at_any_precision(unoptimised, prior):
+    def moments(precision):
+        mean, variance = cast(prior, float).posterior(precision * jnp.array([1 + 1j]), precision)
+        return jnp.stack([mean.real[0], variance[0]])
+
+    precisions = jnp.array([0, 1e-30, 1e30])
+    values, slopes = jax.jit(jax.vmap(lambda a: (moments(a), jax.jacrev(moments)(a))))(precisions)
+    np.testing.assert_allclose(values, [[0, 2], [0, 2], [1, 0]], atol=1e-5)
+    assert np.isfinite(slopes).all()

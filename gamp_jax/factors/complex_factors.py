@@ -48,7 +48,7 @@ class AbstractCircular(AbstractComplexPrior):
         shares = normalise([c.weight for c in parts], logs)
         gains = [c.variance * t.shrink for c, t in zip(parts, halves[0], strict=True)]
         gain = average(shares, gains)
-        spreads = [each + (each - gain) ** 2 * squared(field) for each in gains]
+        spreads = [each + squared((each - gain) * field) for each in gains]
         return gain * field, average(shares, spreads)
 
     def log_density(self, observed: Array, noise: Array) -> Array:

@@ -85,7 +85,10 @@ class BayesianSparseRegression(AbstractRegressor):
                 np.mean(np.asarray(solution.cavity.freedom) * matrix.any(axis=0)) * matrix.shape[1]
             )
             new = residual @ residual / max(weights.sum() - spent - self.fit_intercept, 1)
-            return replace(model, channel=channels.Gaussian(np.clip(new, old / 2, 2 * old)))
+            least = 1e-12 * guess.output.variance  # For targets that are fitted exactly.
+            return replace(
+                model, channel=channels.Gaussian(max(np.clip(new, old / 2, 2 * old), least))
+            )
 
         parameters = Parameters(guess, lambda model: model.prior)
         learned = expect_and_maximise(problem, parameters, self.max_iter, False, False, with_noise)
