@@ -182,6 +182,15 @@ def test_least_squares_where_rounding_could_hide_the_error(case):
         )
 
 
+def test_a_small_penalty_in_float32_is_finished_by_amp_in_float64():
+    matrix, _, _, y, _ = measured("gaussian")
+    lam, narrow = np.abs(y @ matrix).max() / 1000, matrix.astype(np.float32)
+    problem = lasso_model(lam).observe(narrow, y)
+    assert not gj.solve(problem, steps=500).converged
+    result = gj.solve(problem)
+    assert (result.method, result.estimate.dtype, result.gap < 1e-6) == ("amp", np.float32, True)
+
+
 def test_an_empty_column_stays_within_its_box(unoptimised):
     model = models.GLM(denoiser=penalties.Box(0.5, 1), loss=losses.Square())
     result = gj.solve(model.observe([[1.0, 0], [1, 0]], [0.6, 0.8]))

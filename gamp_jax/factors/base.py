@@ -19,7 +19,7 @@ from gamp_jax import checks
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.coupled import coupled_step_by_row
-from gamp_jax.numerics import cast, last_axis, squared, working_dtype
+from gamp_jax.numerics import cast, contract, last_axis, squared, working_dtype
 from gamp_jax.quadrature import Landmark, legendre, panels
 
 
@@ -140,6 +140,11 @@ class AbstractOutput(eqx.Module):
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         """The score for z with columns, if `shapes` allows them."""
         raise TypeError(f"{type(self).__name__} takes one column, not {mean.shape[1]}.")
+
+    def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
+        """`row_score` when V is a number, or one for each row, times the identity."""
+        identity = jnp.eye(mean.shape[1], dtype=variance.dtype)
+        return self.row_score(y, mean, contract(variance, identity, 0), at)
 
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         """V, raised to the least value that these rows can resolve."""

@@ -49,6 +49,9 @@ class CrossEntropy(AbstractLoss):
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         return self.score(y, mean, variance)
 
+    def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
+        return _score(y, mean, jnp.broadcast_to(variance, len(y))[:, None])
+
 
 def one_hot(labels: Any, classes: int | None = None) -> Array:
     """One-hot rows for labels 0, 1, …; by default as many classes as the labels reach."""
@@ -64,10 +67,19 @@ def one_hot(labels: Any, classes: int | None = None) -> Array:
 
 def _newton_step(shares: Array, variance: Array, residual: Array) -> Array:
     """(I + H V)⁻¹ `residual`, with H the loss's Hessian, from the symmetric V + V H V."""
+    if variance.ndim == 2:  # Sherman and Morrison's formula, for a multiple of the identity.
+        shrink = 1 / (1 + variance * shares)
+        pull, total = (jnp.sum(shares * shrink * x, 1, keepdims=True) for x in (residual, 1))
+        return shrink * (residual + variance * shares * pull / total)
     pulled = times_rows(shares, variance)
     system = variance - pulled[:, :, None] * pulled[:, None]
     system += jnp.sum(variance[:, :, :, None] * (shares[:, :, None] * variance)[:, None], axis=2)
     return solve_rows(system, times_rows(residual, variance))
+
+
+def _times(rows: Array, variance: Array) -> Array:
+    """V is [rows, q, q], or [rows, 1] for a multiple of the identity."""
+    return rows * variance if variance.ndim == 2 else times_rows(rows, variance)
 
 
 @jax.custom_jvp
@@ -76,7 +88,7 @@ def _score(y: Array, mean: Array, variance: Array) -> Array:
     precision = jnp.finfo(mean.dtype).eps
 
     def examine(score: Array) -> tuple[Array, Array]:
-        shift = times_rows(score, variance)
+        shift = _times(score, variance)
         logs = jax.nn.log_softmax(mean + shift, axis=1)
         return jnp.sum(score * shift / 2 - y * logs, axis=1), jnp.exp(logs)
 
@@ -87,7 +99,7 @@ def _score(y: Array, mean: Array, variance: Array) -> Array:
         new_objective, new_shares = examine(trial)
         rounding = 16 * precision * (1 + jnp.abs(objective) + jnp.abs(mean).max(axis=1))
         better = new_objective <= objective + rounding
-        moving = jnp.max(jnp.abs(times_rows(step, variance))) > precision**0.5
+        moving = jnp.max(jnp.abs(_times(step, variance))) > precision**0.5
         return (
             jnp.where(better[:, None], trial, score),
             jnp.where(better, new_objective, objective),
@@ -107,7 +119,7 @@ def _score(y: Array, mean: Array, variance: Array) -> Array:
 def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     _, mean, variance = primals
     score = _score(*primals)
-    shares = jax.nn.softmax(mean + times_rows(score, variance), axis=1)
-    moved = tangents[1] + times_rows(score, tangents[2])
+    shares = jax.nn.softmax(mean + _times(score, variance), axis=1)
+    moved = tangents[1] + _times(score, tangents[2])
     bent = shares * (moved - jnp.sum(shares * moved, axis=1, keepdims=True))
     return score, _newton_step(shares, variance, tangents[0] - bent)

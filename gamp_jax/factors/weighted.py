@@ -80,6 +80,9 @@ class WeightedLoss(AbstractLoss):
         variances = self._stretch()[:, None, None] * variance.reshape(-1, *variance.shape[-2:])
         return self.weights[:, None] * self.loss.row_score(y, mean, variances, at)
 
+    def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
+        return self.weights[:, None] * self.loss.even_score(y, mean, self._stretch() * variance, at)
+
     def _stretch(self) -> Array:
         return jnp.where(self.weights > 0, self.weights, 1)
 

@@ -202,6 +202,8 @@ def _climb(
             break
         if method == "amp":
             solution = run_amp(problem, start, key, options())
+            if steps is None and _can_be_refined(problem, solution):
+                solution = _refined(problem, solution, key, options())
         else:
             solution = _sturdy(problem, methods[index:], start, options, steps, may_factorise)
         if not _has_failed(problem, solution, steps):
@@ -214,6 +216,22 @@ def _climb(
             if np.any(failures[-1].diverged):
                 failures.append(run_amp(problem, start, key, options(damping=damping)))
     return min(failures, key=_badness)
+
+
+def _can_be_refined(problem: Problem, solution: Solution) -> bool:
+    """Whether AMP came near the minimiser, and perhaps only float32 denied its certificate."""
+    if solution.gap is None or problem.dtype.itemsize == 8 or np.all(solution.converged):
+        return False
+    return sturdy.can_widen(problem) and bool(np.all(solution.gap < 1))
+
+
+def _refined(problem: Problem, rough: Solution, key: Array | None, options: Options) -> Solution:
+    dtype, start = problem.dtype, Start(rough.estimate, rough.cavity)
+    with jax.enable_x64():
+        wide = cast(problem, np.dtype(float))
+        fine = run_amp(wide, start, key, options)
+        fine = replace(fine, steps=fine.steps + rough.steps)
+        return jax.device_put(cast(jax.device_get(fine), dtype, np))
 
 
 def _badness(solution: Solution) -> tuple[float, float]:

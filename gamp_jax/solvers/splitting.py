@@ -299,7 +299,7 @@ class Splitting(eqx.Module):
 
         def score(mean: Array) -> Array:
             if mean.ndim == 2:
-                return student.row_score(self.y, mean, self._square(variance), at)
+                return student.even_score(self.y, mean, variance, at)
             return student.score(self.y, mean, variance)
 
         declared = Rule(score, True, student.regularity)

@@ -39,6 +39,13 @@ _factorise, _diagonalise = compiled(Factorised.of), compiled(Diagonalised.of)
 _survey, _scale = compiled(Iterative.of), compiled(Entrywise.of)
 
 
+def can_widen(problem: Problem) -> bool:
+    """To float64, as a certificate may need. A user's functions keep their own precision."""
+    matrix = problem.links[SIGNAL, OUTPUT].matrix
+    held = sum(leaf.size for leaf in jax.tree.leaves(matrix) if eqx.is_array(leaf))
+    return not isinstance(matrix, Functions) and resources.fits(held, float)
+
+
 def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Spectrum:
     model: Any = problem.model
     matrix: AbstractMatrix = problem.links[SIGNAL, OUTPUT].matrix
@@ -49,13 +56,12 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
     if method == "ep":
         resources.reserve(sum(matrix.shape) * matrix.shape[1], float, "Expectation propagation")
         return _scale(matrix, jax.dtypes.canonicalize_dtype(float))
-    # A certificate needs float64. A user's functions keep their own precision.
     entries, widest = math.prod(matrix.shape), jax.dtypes.canonicalize_dtype(float)
-    held = sum(leaf.size for leaf in jax.tree.leaves(matrix) if eqx.is_array(leaf))
-    may_widen = (
-        model.is_convex and not isinstance(matrix, Functions) and resources.fits(held, float)
+    dtype = (
+        widest
+        if model.is_convex and can_widen(problem) and not is_transforming()
+        else problem.dtype
     )
-    dtype = widest if may_widen and not is_transforming() else problem.dtype
     if isinstance(matrix, AbstractFast):
         return _diagonalise(cast(matrix, dtype))
     if is_transforming():
