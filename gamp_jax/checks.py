@@ -165,4 +165,4 @@ def key(value: Any) -> Array:
     if not is_key(value):
         raise TypeError(f"key must be a random key such as jax.random.key(0), not {value!r:.80}.")
     shape("key", value, ())
-    return value
+    return jnp.asarray(value)
