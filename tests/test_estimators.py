@@ -61,6 +61,16 @@ def test_samples_that_are_equal_by_chance_do_not_hide_the_noise():
     np.testing.assert_allclose(fit.noise_variance_, np.var(y - fit.predict(samples)), rtol=0.03)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_prior_learned_from_one_coefficient_leaves_it_at_least_squares(dtype):
+    rng = np.random.default_rng(0)
+    samples = rng.standard_normal((60, 8))
+    y = samples[:, 0] + 0.3 * rng.standard_normal(60)
+    fit = ours.BayesianSparseRegression(components=1, max_iter=60).fit(samples.astype(dtype), y)
+    expected, standard_error = np.polyfit(samples[:, 0], y, 1)[0] * np.eye(8)[0], 0.3 / 60**0.5
+    np.testing.assert_allclose(fit.coef_, expected, atol=standard_error / 10)
+
+
 def test_the_self_tuning_regressors_do_as_well_as_cross_validation():
     samples, truth, _, y, _ = measured("correlated 0.5")
     y = y + 5 + np.random.default_rng(0).standard_normal(len(y))

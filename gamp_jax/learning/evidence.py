@@ -37,6 +37,8 @@ from gamp_jax.solvers.ladder import solve
 _STEPS = 4
 _LONGEST = 0.5
 """The most that a free coordinate, such as a variance's logarithm, moves in one iteration."""
+_SHARES = (1.0, 1 / 2, 1 / 8, 1 / 32, 1 / 256, 0.0)
+"""Of that step, among which the best is taken."""
 _CAUTION = 0.01
 """Fisher information for each row that resists a move. Early cavities are only roughly right."""
 _SETTLED = 2e-3
@@ -152,7 +154,7 @@ def first_guess(problem: Problem, components: int) -> GLM:
 
 @compiled
 def _maximise(parameters: Parameters, cavity: Any, y: Array, dtype: Any) -> tuple[GLM, Array]:
-    """The model after one scoring step, and the log-likelihood that this should gain."""
+    """The model after one scoring step, and the log-likelihood that this gains."""
     parameters, cavity, y = cast((parameters, cavity, y), dtype)
     start, unravel = ravel_pytree(parameters.start(dtype))
 
@@ -173,6 +175,10 @@ def _maximise(parameters: Parameters, cavity: Any, y: Array, dtype: Any) -> tupl
     gradient, used = scores.sum(axis=0), jnp.sum(scores != 0, axis=0, dtype=dtype)
     information = add_to_diagonal(contract(scores.T, scores), 1) + jnp.diag(_CAUTION * used)
     step = jnp.linalg.solve(information, gradient)
-    gain = jnp.sum(step * gradient) / 2
     step *= jnp.minimum(1, divide(_LONGEST, jnp.abs(step).max()))
-    return parameters.at(unravel(start + step)), gain
+    # Where a few rows decide a parameter, their scores understate the curvature.
+    points = start[None] + jnp.outer(jnp.array(_SHARES, dtype), step)
+    likelihoods = jax.lax.map(evidence, points)
+    gains = jnp.sum(likelihoods - likelihoods[-1:], axis=1)
+    best = jnp.nanargmax(gains)
+    return parameters.at(unravel(points[best])), gains[best]

@@ -261,6 +261,8 @@ class Splitting(eqx.Module):
             precision = extrinsic + kept * (old - extrinsic)
             mean = point - multiplier / extrinsic
             mean += kept * old / precision * (side.mean - mean)
+        if self.is_entrywise:  # An empty row's or column's own precision would drift without end.
+            precision = jnp.where(live, precision, old)
         return jnp.where(by_row(live, mean), mean, 0), precision
 
     def _answer_signal(
