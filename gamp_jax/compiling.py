@@ -1,7 +1,9 @@
 """`jit` for the library's entry points."""
 
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -19,6 +21,7 @@ _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__
 _ONE_THREAD = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
@@ -28,6 +31,12 @@ def is_transforming() -> bool:
     current = core.get_opaque_trace_state()
     with eval_context():
         return current != core.get_opaque_trace_state()
+
+
+def has_kernels() -> bool:
+    """Whether a program compiled from here may use `gamp_jax.native`, which has no derivatives."""
+    is_lone_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return is_lone_cpu and os.name == "posix" and not is_transforming()
 
 
 def compiled(
@@ -54,6 +63,24 @@ def compiled(
         return (outer if is_guarded else inner)(*args, **kwargs)
 
     return call
+
+
+def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
+    """`function` on each tuple of like arguments, compiled once and run on a CPU core each."""
+    # Compiled here, since a new thread would not share the caller's JAX settings.
+    program, is_wide = _serial(function).lower(*calls[0]).compile(), jax.enable_x64.value
+
+    def run(arguments: tuple[Any, ...]) -> Result:
+        with jax.enable_x64(is_wide):
+            return jax.device_get(program(*arguments))
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(run, calls))
+
+
+@functools.cache
+def _serial(function: Callable[..., Any]) -> Any:
+    return eqx.filter_jit(function, compiler_options=_ONE_THREAD | _OLDER_EMITTERS)  # pyright: ignore[reportCallIssue]
 
 
 def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result:

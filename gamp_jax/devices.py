@@ -1,5 +1,6 @@
 """All the devices of all processes, as one axis along which trials or rows are spread."""
 
+import os
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 AXIS = "devices"
+ALIGNMENT = 64
+"""XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
 
 
 def mesh() -> Mesh:
@@ -22,3 +25,8 @@ def along(axis: int | None) -> NamedSharding:
 def spread(values: Any, axis: int | None = 0) -> Array:
     """A host array that every process holds, with each device reading only its own part."""
     return jax.make_array_from_callback(values.shape, along(axis), lambda index: values[index])
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1

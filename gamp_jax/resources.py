@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gamp_jax import devices
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
 
@@ -40,11 +41,11 @@ def lazy_is_cheaper(network: Network, counts: dict[Vertex, int], sends: int) -> 
     return lazy < (2 * sends + 30) * stored_entries(network, counts)
 
 
-def reserve(entries: int, dtype: Any, job: str, devices: int = 1) -> None:
+def reserve(entries: int, dtype: Any, job: str, device_count: int = 1) -> None:
     """Refuse a job that holds `entries` numbers if it cannot fit."""
-    needed, available = _peak_bytes(entries, dtype), devices * _device_bytes()
+    needed, available = _peak_bytes(entries, dtype), device_count * _device_bytes()
     if needed > available:
-        holder = "the device has" if devices == 1 else f"the {devices} devices have"
+        holder = "the device has" if device_count == 1 else f"the {device_count} devices have"
         raise MemoryError(
             f"{job} needs about {needed / 1e9:,.1f} GB, and {holder} {available / 1e9:,.1f} GB. "
             "Use a smaller size or fewer steps."
@@ -82,8 +83,7 @@ def threads(entries: int, dtype: Any) -> int:
     """How many runs a lone CPU device should take side by side."""
     if jax.default_backend() != "cpu" or jax.device_count() > 1:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(np.clip(_device_bytes() // _peak_bytes(entries, dtype), 1, cores or 1))
+    return int(np.clip(_device_bytes() // _peak_bytes(entries, dtype), 1, devices.cores()))
 
 
 def _peak_bytes(entries: int, dtype: Any) -> int:

@@ -1,14 +1,15 @@
 """What `solve`, `simulate`, `state_evolution` and `fixed_point` return."""
 
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from gamp_jax import checks
-from gamp_jax.engine.design import DOUBTS, Design
+from gamp_jax.engine.design import DOUBTS, SUITED, Design
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import Edge
 from gamp_jax.models.base import Cavity
@@ -83,13 +84,21 @@ class Solution(AbstractResult):
     cavity: Cavity | None
     """For a GLM, what each factor was last told. A warm start goes on from it."""
     method: str = eqx.field(static=True, default="amp")
-    """The one that gave this result: `"amp"`, `"vamp"`, `"admm"` or `"ep"`."""
+    """The one that gave this result: `"amp"`, `"descent"`, `"vamp"`, `"admm"` or `"ep"`."""
     design: Design = eqx.field(static=True, default="unchecked")
+
+    @classmethod
+    def of_glm(cls, **parts: Any) -> "Solution":
+        """From a method other than AMP, which has only some of the `parts`."""
+        blank: dict[str, Any] = {
+            field.name: None for field in fields(cls) if field.default is MISSING
+        }
+        return cls(**blank | {"layers": (), "not_finite": jnp.zeros(2, bool)} | parts)
 
     @property
     def state_evolution_applies(self) -> bool:
         """Whether plain AMP ran, on matrices that showed nothing against their stated law."""
-        return self.method == "amp" and self.design in ("independent", "unchecked")
+        return self.method == "amp" and self.design in SUITED
 
     @property
     def variance(self) -> Array | None:

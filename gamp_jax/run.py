@@ -1,6 +1,7 @@
 """`simulate` and `state_evolution`: choose a transport and call the engine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, devices, resources, sampling
-from gamp_jax.compiling import compiled
+from gamp_jax.compiling import compiled, has_kernels, is_transforming, side_by_side
 from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
@@ -19,7 +20,7 @@ from gamp_jax.engine.iteration import Iteration
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.explicit import draw_stored
-from gamp_jax.engine.transports.lazy import Lazy
+from gamp_jax.engine.transports.lazy import Lazy, with_kernels
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast, working_dtype
@@ -31,6 +32,8 @@ from gamp_jax.trajectory import Observable, Options, follow
 
 _REPLICAS = 8
 _MOST_REPLICAS = 512
+_LEAST_FOR_KERNELS = 2**19
+"""Numbers in a trial's bases. Fewer stay in cache, and are not worth loading numba for."""
 
 
 class Layout(eqx.Module):
@@ -43,6 +46,8 @@ class Layout(eqx.Module):
     entries: int
     dtype: Any
     is_sharded: bool
+    cores: int = 0
+    """For the CPU kernels of one lazy trial; 0 leaves its products to XLA."""
 
     @classmethod
     def of(
@@ -109,9 +114,26 @@ def simulate(
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
     trials = checks.count("trials", trials)
     layout = Layout.of(model, *model.dimensions(size), steps, transport, options.keeps_path, shard)
+    key, indices = checks.key(key), np.arange(trials, dtype=np.uint32)
+    if not (is_transforming() or layout.is_sharded) and jax.default_backend() == "cpu":
+        return _simulate_on_cores(model, key, options, layout, indices)
     batch = 1 if layout.is_sharded else resources.batch_size(trials, layout.entries, layout.dtype)
-    plan, rows = (checks.key(key), options, layout, trials, batch), max(layout.counts.values())
+    plan, rows = (key, options, layout, indices, batch), max(layout.counts.values())
     return with_right_gradients(lambda: _simulate(model, *plan), (model, options), trials * rows)
+
+
+def _simulate_on_cores(
+    model: AbstractModel, key: Array, options: Options, layout: Layout, indices: np.ndarray
+) -> Simulation:
+    """Each core takes trials of its own, which stay in its cache."""
+    threads = min(resources.threads(layout.entries, layout.dtype), len(indices))
+    if has_kernels() and layout.entries >= _LEAST_FOR_KERNELS:
+        layout = replace(layout, cores=devices.cores() // threads)
+    if threads == 1:
+        return _simulate(model, key, options, layout, indices, 1)
+    shares = np.resize(indices, (threads, -(-len(indices) // threads)))
+    parts = side_by_side(_run_trials, [(model, key, options, layout, some, 1) for some in shares])
+    return jax.device_put(jax.tree.map(lambda *x: np.concatenate(x)[: len(indices)], *parts))
 
 
 def state_evolution(
@@ -176,21 +198,23 @@ def run_trial(
     else:
         sizes = {vertex: rows.size / layout.size for vertex, rows in draws.rows().items()}
         transport, memory = Lazy.draw(network, draws, sizes, layout.sends)
-        instance = transport.instance
+        instance, memory = transport.instance, with_kernels(memory, layout.cores)
     iteration = Iteration(network, instance, transport, options.damping)
     progress, measured = follow(model, iteration, memory, draws, options)
     return Simulation(**measured.parts(), status=progress.status, steps=progress.steps)
 
 
-@compiled
-def _simulate(
-    model: AbstractModel, key: Array, options: Options, layout: Layout, trials: int, batch: int
+def _run_trials(
+    model: AbstractModel, key: Array, options: Options, layout: Layout, indices: Any, batch: int
 ) -> Simulation:
     model, options = cast((model, options), layout.dtype)
     # Trial i depends only on the key and on i.
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(trials, dtype=jnp.uint32))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
     runs = _in_batches(lambda key: run_trial(model, options, key, layout), keys, batch)
     return lax.with_sharding_constraint(runs, devices.along(None)) if layout.is_sharded else runs
+
+
+_simulate = compiled(_run_trials)
 
 
 @compiled

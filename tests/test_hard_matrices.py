@@ -50,9 +50,9 @@ def peer(matrix, y, l1, l2, is_logistic):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_convex_objectives_are_as_low_as_scikit_learns(monkeypatch, shape):
-    factorise = sturdy._factorise
+    factorise = sturdy._kept_factors
     for kind in SHAPES[shape]:
-        monkeypatch.setattr(sturdy, "_factorise", None if kind in INDEPENDENT else factorise)
+        monkeypatch.setattr(sturdy, "_kept_factors", None if kind in INDEPENDENT else factorise)
         matrix, targets, labels = labelled(kind)
         for y, loss in ((targets, losses.Square()), (labels, losses.Logistic())):
             problem = models.GLM(denoiser=penalties.L1(1.0), loss=loss).observe(matrix, y)

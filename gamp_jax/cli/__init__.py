@@ -49,7 +49,7 @@ def solve(
         str | None, typer.Option(help="The column, or array, that holds the measurements.")
     ] = None,
     method: Annotated[
-        Literal["auto", "amp", "vamp", "admm", "ep"], typer.Option(help="With --model.")
+        Literal["auto", "amp", "descent", "vamp", "admm", "ep"], typer.Option(help="With --model.")
     ] = "auto",
     decimal: Annotated[
         Literal[".", ","] | None, typer.Option(help="A CSV's decimal mark, if it is ambiguous.")

@@ -18,6 +18,8 @@ Design = Literal[
     "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent"
 ]
 
+SUITED: tuple[Design, ...] = ("independent", "unchecked")
+"""The designs on which plain AMP is tried first."""
 DOUBTS: dict[Design, str] = {
     "transform": "the matrix is a transform with no random signs",
     "small": "the matrix has fewer than 20 rows or columns",

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, UInt32
 
 from gamp_jax import devices
 from gamp_jax.engine.network import Network
+from gamp_jax.engine.normals import normals
 from gamp_jax.engine.vertex import Rows, Vertex
 
 
@@ -46,7 +47,7 @@ class Draws:
         shape = (count, self.counts[vertex])
         if count == 0:
             return jnp.zeros(shape, self.dtype)
-        return self.split(self.table(jax.random.normal, self.key(), shape), 1)
+        return self.split(self.table(normals, self.key(), shape), 1)
 
     def table(self, draw: Callable[..., Array], key: Array, shape: tuple[int, int]) -> Array:
         """`draw(key, shape, dtype)`."""
@@ -72,8 +73,8 @@ class Draws:
         """Normals of variance 1, of the kind that the network's variables are."""
         return self.paired(self.normals(vertex, self.parts * count))
 
-    def paired(self, normals: Array) -> Array:
-        return normals if self.parts == 1 else lax.complex(normals[::2], normals[1::2]) / 2**0.5
+    def paired(self, values: Array) -> Array:
+        return values if self.parts == 1 else lax.complex(values[::2], values[1::2]) / 2**0.5
 
 
 class SobolDraws(Draws):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.normals import normals
 from gamp_jax.engine.structure import AbstractSide, Diagonal, Full, Structure
 from gamp_jax.ranges import Positive
 
@@ -78,7 +79,7 @@ class Independent(eqx.Module):
     def draw(self, key: Array, shape: tuple[int, int], dtype: Any) -> Array:
         """Entries of mean 0 and variance 1."""
         if self.entries == "gaussian":
-            return jax.random.normal(key, shape, dtype)
+            return normals(key, shape, dtype)
         if self.entries == "rademacher":
             return jax.random.rademacher(key, shape, dtype)
         if self.entries == "uniform":

@@ -1,7 +1,9 @@
 """A stored matrix and its two products, with no copy of what the user already holds."""
 
 import abc
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,8 +15,8 @@ from gamp_jax import checks, devices
 from gamp_jax.compiling import keeping_precision
 from gamp_jax.numerics import contract, divide, squared, working_dtype
 
-_ALIGNMENT = 64
-"""XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
+Result = TypeVar("Result")
+
 _WORTH_BORROWING = 2**24
 """Smaller matrices, in bytes, are copied."""
 _BLOCK = 2**17
@@ -224,6 +226,19 @@ def shard(matrix: Any) -> Sharded:
     return Sharded(Dense(padded), rows)
 
 
+def kept_with_its_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function(matrix, *settings)`, whose results are kept for as long as the matrix lives."""
+    results: dict[Any, Result] = {}
+
+    def kept(matrix: AbstractMatrix, *settings: Any) -> Result:
+        if (name := (id(matrix), *settings)) not in results:
+            results[name] = function(matrix, *settings)
+            weakref.finalize(matrix, results.pop, name, None)
+        return results[name]
+
+    return kept
+
+
 def as_matrix(values: Any) -> Any:
     """Put a two-dimensional array on the device, sharing its memory where that is possible."""
     if isinstance(values, jax.Array):
@@ -234,8 +249,8 @@ def as_matrix(values: Any) -> Any:
     if values.flags.f_contiguous and not values.flags.c_contiguous:
         return Transposed(as_matrix(values.T))
     values = np.ascontiguousarray(values)
-    (rows, columns), strip = values.shape, _ALIGNMENT // values.itemsize
-    offset = -values.ctypes.data % _ALIGNMENT // values.itemsize
+    (rows, columns), strip = values.shape, devices.ALIGNMENT // values.itemsize
+    offset = -values.ctypes.data % devices.ALIGNMENT // values.itemsize
     if rows < 2 or columns < strip:
         return Dense(jnp.array(values))
     body = values.reshape(-1)[offset : offset + (rows - 1) * columns].reshape(-1, columns)

@@ -17,7 +17,7 @@ from gamp_jax import checks
 from gamp_jax.compiling import keeping_precision, portable
 from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.functions import as_pytree
-from gamp_jax.numerics import cast, contract, squared, working_dtype
+from gamp_jax.numerics import cast, complex_of, contract, squared, working_dtype
 
 _PROBES = 16
 
@@ -263,7 +263,7 @@ class FFT(AbstractSubsampled):
 
     @property
     def dtype(self) -> Any:
-        return np.result_type(self.signs.dtype, np.complex64)
+        return complex_of(self.signs.dtype)
 
     def transform(self, x: Array, inverse: bool) -> Array:
         return (jnp.fft.ifftn if inverse else jnp.fft.fftn)(x, norm="ortho")

@@ -9,6 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from gamp_jax import checks
+from gamp_jax.engine.centred import CentredArray
 from gamp_jax.engine.design import DOUBTS, Design, design_of
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.matrix import AbstractMatrix, measure
@@ -25,10 +26,12 @@ def observed_link(
     """A user's matrix, whose scale is measured and whose structure the ensemble states."""
     values = _as_operator(name, values, y)
     if _is_sparse(values):
-        values = values.tocsr()
-    elif not isinstance(values, AbstractMatrix):
-        values = checks.numeric_array(name, values)
-    given = Sparse.of(name, values) if _is_sparse(values) else values
+        given = Sparse.of(name, values := values.tocsr())
+    elif isinstance(values, CentredArray):
+        given = values.on_device()
+    else:
+        is_operator = isinstance(values, AbstractMatrix)
+        given = values = values if is_operator else checks.numeric_array(name, values)
     matrix, mean_square = measure(name, given, allow_complex)
     ensemble.check_shape(name, matrix.shape)
     design = design_of(values) if type(ensemble) is Independent else "unchecked"

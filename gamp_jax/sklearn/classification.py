@@ -12,9 +12,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from gamp_jax import checks, losses
-from gamp_jax.results import Solution
-from gamp_jax.sklearn.base import AbstractEstimator, Prepared, checked_weights
+from gamp_jax.sklearn.base import AbstractEstimator, Fit, fits
 from gamp_jax.sklearn.regression import mixed
+from gamp_jax.sklearn.samples import Samples, checked_weights
 
 
 class LogisticRegression(ClassifierMixin, AbstractEstimator):
@@ -38,9 +38,9 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
         self.class_weight, self.max_iter, self.tol = class_weight, max_iter, tol
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        ((self.coef_, self.intercept_, solution),) = self._fits(X, y, sample_weight, [self.C])
-        self.n_iter_, self.dual_gap_ = np.array([solution.steps]), np.asarray(solution.gap)[()]
-        self.method_ = solution.method
+        ((self.coef_, self.intercept_, fit),) = self._fits(X, y, sample_weight, [self.C])
+        self.n_iter_, self.dual_gap_ = np.array([fit.steps]), np.asarray(fit.gap)[()]
+        self.method_ = fit.method
         return self
 
     def path(
@@ -52,8 +52,8 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
         """
         given = np.geomspace(1e-4, 1e4, checks.count("Cs", Cs)) if np.ndim(Cs) == 0 else Cs
         rising = np.sort(checks.vector("Cs", given))
-        fits = clone(self)._fits(X, y, sample_weight, rising)  # pyright: ignore[reportAttributeAccessIssue]
-        coefficients, intercepts, _ = zip(*fits, strict=True)
+        found = clone(self)._fits(X, y, sample_weight, rising)  # pyright: ignore[reportAttributeAccessIssue]
+        coefficients, intercepts, _ = zip(*found, strict=True)
         return rising, np.stack(coefficients, -1), np.stack(intercepts, -1)
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -73,7 +73,7 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
 
     def _fits(
         self, X: Any, y: Any, weights: Any, values: Any
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Solution]]:
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Fit]]:
         X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
@@ -90,15 +90,14 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
         shares = compute_class_weight(
             self.class_weight, classes=self.classes_, y=y, sample_weight=weights
         )
-        data = Prepared(X, weights * shares[labels], self.fit_intercept, is_linear=False)
+        data = Samples(X, weights * shares[labels], self.fit_intercept, is_linear=False)
         labels = data.padded(labels)
         targets, loss = np.eye(count)[labels], losses.CrossEntropy()
         if count == 2:
             targets, loss = 2.0 * labels - 1, losses.Logistic()
         checks.require("C", checks.real_array("C", values), lambda c: c > 0, "positive")
         strengths = [mixed(1 / value, self.l1_ratio) for value in values]
-        options = {"steps": self.max_iter, "tolerance": self.tol}
-        for solution in data.solutions(targets, loss, strengths, **options):
-            coefficients, intercept = data.coefficients(solution.estimate)
+        for fit in fits(data, targets, loss, strengths, self.max_iter, self.tol):
+            coefficients, intercept = data.coefficients(fit.estimate)
             intercept = np.atleast_1d(intercept - (count > 2) * np.mean(intercept))
-            yield np.atleast_2d(coefficients), intercept, solution
+            yield np.atleast_2d(coefficients), intercept, fit

@@ -8,7 +8,8 @@ import numpy as np
 from sklearn.base import RegressorMixin, clone
 
 from gamp_jax import checks, losses
-from gamp_jax.sklearn.base import AbstractEstimator, Prepared, mean_square
+from gamp_jax.sklearn.base import AbstractEstimator, fits
+from gamp_jax.sklearn.samples import Samples
 
 
 class AbstractRegressor(RegressorMixin, AbstractEstimator):
@@ -43,10 +44,10 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         data, targets, mean = self._prepared(X, y, sample_weight)
-        (solution,) = self._solutions(data, targets, [self.alpha])
-        self.coef_, self.intercept_ = data.coefficients(solution.estimate, mean)
-        self.n_iter_, self.dual_gap_ = int(np.max(solution.steps)), np.asarray(solution.gap)[()]
-        self.method_ = solution.method
+        (fit,) = self._fits(data, targets, [self.alpha])
+        self.coef_, self.intercept_ = data.coefficients(fit.estimate, mean)
+        self.n_iter_, self.dual_gap_ = int(np.max(fit.steps)), np.asarray(fit.gap)[()]
+        self.method_ = fit.method
         return self
 
     def path(
@@ -60,37 +61,34 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
         if np.ndim(alphas) == 0:
             l1, l2 = self.strengths(1.0, data.weights.sum())
             top = (
-                largest_penalty(data, targets) / l1
+                data.largest_penalty(targets) / l1
                 if l1
-                else 10 * mean_square(data.matrix) * data.matrix.shape[0] / l2
+                else 10 * data.mean_square() * data.rows / l2
             )
             alphas = (top or 1.0) * np.geomspace(1, 1e-3, checks.count("alphas", alphas))  # pyright: ignore[reportAssignmentType]
         falling = np.sort(checks.vector("alphas", alphas))[::-1]
-        fits = [
-            data.coefficients(s.estimate, mean) for s in self._solutions(data, targets, falling)
-        ]
-        coefficients, intercepts = (np.stack(part, -1) for part in zip(*fits, strict=True))
+        found = [data.coefficients(f.estimate, mean) for f in self._fits(data, targets, falling)]
+        coefficients, intercepts = (np.stack(part, -1) for part in zip(*found, strict=True))
         return falling, coefficients, intercepts
 
-    def _prepared(self, X: Any, y: Any, weights: Any) -> tuple[Prepared, np.ndarray, Any]:
+    def _prepared(self, X: Any, y: Any, weights: Any) -> tuple[Samples, np.ndarray, Any]:
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         y = y.ravel() if y.shape[1:] == (1,) else y
-        data = Prepared(X, weights, self.fit_intercept, is_linear=True)
+        data = Samples(X, weights, self.fit_intercept, is_linear=True)
         return data, *data.targets(y)
 
-    def _solutions(self, data: Prepared, targets: np.ndarray, alphas: Any) -> Any:
+    def _fits(self, data: Samples, targets: np.ndarray, alphas: Any) -> Any:
         total = data.weights.sum()
         strengths = [self.strengths(float(checks.non_negative("alpha", a)), total) for a in alphas]
-        return data.solutions(
-            targets, losses.Square(), strengths, steps=self.max_iter, tolerance=self.tol
-        )
+        return fits(data, targets, losses.Square(), strengths, self.max_iter, self.tol)
 
 
 class Lasso(AbstractLeastSquares):
     """Minimises ‖y − X w − b‖²/(2n) + `alpha` ‖w‖₁.
 
-    `max_iter` and `tol` are `solve`'s `steps` and `tolerance`. Left at None, the solver goes on
-    until it has a certificate, whose relative gap is `dual_gap_`.
+    It runs coordinate descent, for at most `max_iter` sweeps, until the relative duality gap
+    `dual_gap_` is below `tol`: by default 1e-9. Where another method runs, as with no L1 term, the
+    two are `solve`'s `steps` and `tolerance`.
     """
 
     def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:
@@ -126,11 +124,3 @@ class ElasticNet(AbstractLeastSquares):
 def mixed(strength: float, l1_ratio: float) -> tuple[float, float]:
     checks.number("l1_ratio", l1_ratio, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
     return strength * l1_ratio, strength * (1 - l1_ratio)
-
-
-def largest_penalty(data: Prepared, targets: np.ndarray) -> float:
-    """The L1 strength above which all coefficients are 0."""
-    if data.level:
-        column = data.padded(np.sqrt(data.weights))
-        targets = targets - np.multiply.outer(column, column @ targets) / (column @ column)
-    return float(np.abs(data.matrix.T @ targets)[: data.features].max())

@@ -4,13 +4,15 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from sklearn.utils import assert_all_finite
 
 from gamp_jax import channels, checks, losses
 from gamp_jax.engine.status import Status
 from gamp_jax.learning.evidence import expect_and_maximise, first_guess
 from gamp_jax.learning.parameters import Parameters
-from gamp_jax.sklearn.base import Prepared, checked_weights, reported
-from gamp_jax.sklearn.regression import AbstractRegressor, largest_penalty
+from gamp_jax.sklearn.base import fits, reported, stated
+from gamp_jax.sklearn.regression import AbstractRegressor
+from gamp_jax.sklearn.samples import Samples, checked_weights
 
 
 class AutoLasso(AbstractRegressor):
@@ -27,26 +29,26 @@ class AutoLasso(AbstractRegressor):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y, y_numeric=True)
         counts = _as_counts(checked_weights(sample_weight, len(y)))
-        data = Prepared(X, counts, self.fit_intercept, is_linear=True)
+        data = Samples(X, counts, self.fit_intercept, is_linear=True)
         (targets, mean), total = data.targets(y), data.weights.sum()
         shares = np.geomspace(
             1, float(checks.fraction("eps", self.eps)), checks.count("alphas", self.alphas)
         )
-        strengths = (largest_penalty(data, targets) or 1.0) * shares
-        fits, risks = [], []
-        for solution in data.solutions(targets, losses.Square(), [(s, 0.0) for s in strengths]):
-            fits.append(data.coefficients(solution.estimate, mean))
+        strengths = (data.largest_penalty(targets) or 1.0) * shares
+        found, risks = [], []
+        for fit in fits(data, targets, losses.Square(), [(s, 0.0) for s in strengths]):
+            found.append(data.coefficients(fit.estimate, mean))
             # At the largest penalty a coefficient may be left with rounding error.
-            sizes = np.abs(fits[-1][0]) * (len(fits) > 1)
+            sizes = np.abs(found[-1][0]) * (len(found) > 1)
             used = (np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept) / total
-            residual = targets - data.matrix @ np.asarray(solution.estimate)
-            risks.append(residual @ residual / total / (1 - used) ** 2 if used < 1 else np.inf)
             if used > 0.8:  # From here on the estimate of the risk is mostly noise.
-                risks[-1] = np.inf
+                risks.append(np.inf)
                 break
+            residual = data.residual(targets, found[-1][0])
+            risks.append(residual @ residual / total / (1 - used) ** 2)
         self.alphas_, self.risks_ = strengths[: len(risks)] / total, np.array(risks)
         best = int(np.argmin(self.risks_))
-        self.alpha_, (self.coef_, self.intercept_) = self.alphas_[best], fits[best]
+        self.alpha_, (self.coef_, self.intercept_) = self.alphas_[best], found[best]
         return self
 
 
@@ -69,13 +71,17 @@ class BayesianSparseRegression(AbstractRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._validated(X, y, y_numeric=True)
+        assert_all_finite(X, input_name="X")
         X, y, weights = _merged(X, y, _as_counts(checked_weights(sample_weight, len(y))))
-        data = Prepared(X, weights, self.fit_intercept, is_linear=True)
-        targets, mean = data.targets(y)
-        deviations = np.linalg.norm(data.matrix, axis=0) / weights.sum() ** 0.5
+        data = Samples(X, weights, self.fit_intercept, is_linear=True)
+        (targets, mean), matrix = data.targets(y), data.matrix[:]
+        targets, deviations = (
+            data.padded(targets),
+            np.linalg.norm(matrix, axis=0) / weights.sum() ** 0.5,
+        )
         deviations = np.where(deviations > 0, deviations, 1).astype(X.dtype)
-        matrix = data.matrix / deviations
-        problem = data.model(0.0, 0.0, losses.Square()).observe(matrix, targets)
+        matrix = matrix / deviations
+        problem = stated(data, 0.0, 0.0, losses.Square()).observe(matrix, targets)
         guess = first_guess(problem, self.components)
 
         def with_noise(model: Any, solution: Any) -> Any:

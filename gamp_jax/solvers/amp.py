@@ -8,27 +8,73 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax.compiling import compiled
+from gamp_jax.compiling import compiled, has_kernels
+from gamp_jax.engine.coarse import Coarse
 from gamp_jax.engine.loop import spoil
+from gamp_jax.engine.matrix import kept_with_its_matrix
 from gamp_jax.engine.start import Warm
-from gamp_jax.gradients import without_gradient
+from gamp_jax.engine.transports.anchored import Anchored
+from gamp_jax.engine.vertex import Edge
 from gamp_jax.models.base import Problem, Start
-from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import cast
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import certified, duality_gap, fitted
+from gamp_jax.solvers.certificates import judged
 from gamp_jax.trajectory import Options, follow, stored_draws, stored_iteration
+
+_LEAST_STEPS, _LEAST_BATCH = 16, 32
+"""With fewer steps or right-hand sides, products in 8 bits do not pay."""
+
+
+def run_amp(problem: Problem, start: Start | None, key: Array | None, options: Options) -> Solution:
+    return _run_each(problem, start, key, options, _coarse_matrices(problem, options))
+
+
+def _coarse_matrices(problem: Problem, options: Options) -> dict[Edge, Coarse]:
+    """Only for a model that settles, when nothing but its metrics looks at the way there."""
+    is_watched = options.keeps_path or options.record is not None
+    is_short = options.steps < _LEAST_STEPS or 1 < (problem.count or 1) < _LEAST_BATCH
+    if is_watched or is_short or not has_kernels():
+        return {}
+    is_batched = (problem.count or 1) > 1
+    large = {e: link.matrix for e, link in problem.links.items() if Coarse.suits(link.matrix)}
+    if not large or any(matrix.dtype != problem.dtype for matrix in large.values()):
+        return {}
+    network = problem.model.outline()
+    if not network.estimates or network.columns or network.is_complex:
+        return {}
+    found = {edge: _coarsened(matrix, is_batched) for edge, matrix in large.items()}
+    return {edge: coarse for edge, coarse in found.items() if coarse is not None}
+
+
+_coarsened = kept_with_its_matrix(Coarse.of)
 
 
 @partial(compiled, is_memory_bound=True)
-def run_amp(problem: Problem, start: Start | None, key: Array | None, options: Options) -> Solution:
+def _run_each(
+    problem: Problem,
+    start: Start | None,
+    key: Array | None,
+    options: Options,
+    coarse: dict[Edge, Coarse],
+) -> Solution:
     problem, start, options = cast((problem, start, options), problem.dtype)
-    return problem.for_each(partial(_run, key=key, options=options), start)
+    return problem.for_each(partial(_run, key=key, options=options, coarse=coarse), start)
 
 
-def _run(problem: Problem, start: Start | None, key: Array | None, options: Options) -> Solution:
+def _run(
+    problem: Problem,
+    start: Start | None,
+    key: Array | None,
+    options: Options,
+    coarse: dict[Edge, Coarse],
+) -> Solution:
     model, iteration = stored_iteration(problem, options.damping)
-    draws, warm = stored_draws(problem, iteration, key), None
+    draws, warm, memory = stored_draws(problem, iteration, key), None, None
+    if coarse:
+        transport = Anchored(iteration.transport, coarse)  # pyright: ignore[reportArgumentType]
+        iteration = replace(iteration, transport=transport)
+        memory = transport.first_memory(problem.dtype, is_cold=start is None)
     if start is not None:
         warm = Warm(start.estimate, None, None)
         if (cavity := start.cavity) is not None and not iteration.transport.structures:
@@ -37,18 +83,13 @@ def _run(problem: Problem, start: Start | None, key: Array | None, options: Opti
                 start.estimate, variance / iteration.transport.gains[SIGNAL, OUTPUT], cavity.score
             )
     progress, measured = follow(
-        model, iteration, None, draws, options, assess=model.assess, warm=warm
+        model, iteration, memory, draws, options, assess=model.assess, warm=warm
     )
-    view, status, gap = iteration.view(progress.state), progress.status, None
+    view = iteration.view(progress.state)
     readout: Any = jax.tree.map(lambda x: spoil(progress.diverged, x), model.readout(view))
-    if isinstance(model, GLM) and model.is_convex and readout.cavity is not None:
-        link, y = problem.links[SIGNAL, OUTPUT], problem.instance.data[OUTPUT]
-        gap, recedes = without_gradient(
-            lambda: duality_gap(model, link.matrix, y, readout.estimate, readout.cavity)
-        )
-        status = certified(status, gap, recedes)
-    elif (surprise := model.surprise(view)) is not None:
-        status = fitted(status, surprise, view[OUTPUT])
+    measures = next((c.matrix for c in coarse.values() if c.knows_columns), None)
+    answer = readout.estimate, readout.cavity
+    status, gap = judged(progress.status, model, problem, view, *answer, measures)
     layers = tuple(
         metrics | {"estimate": layer.estimate, "variance": layer.variance}
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)

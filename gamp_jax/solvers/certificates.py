@@ -8,9 +8,10 @@ from jaxtyping import Array
 
 from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.engine.status import Status
-from gamp_jax.engine.vertex import At
-from gamp_jax.models.base import Cavity
-from gamp_jax.models.glm import GLM
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.gradients import without_gradient
+from gamp_jax.models.base import AbstractModel, Cavity, Problem
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.numerics import by_row, derivative_of_sum, divide, root, squared
 
 _ROUNDING = 100 * float(np.finfo(float).eps)
@@ -23,8 +24,32 @@ def accepted_gap(dtype: Any) -> float:
     return 3e-4 if jnp.finfo(dtype).bits < 64 else 1e-6
 
 
-def duality_gap(
-    model: GLM, matrix: AbstractMatrix, y: Array, estimate: Array, cavity: Cavity
+def judged(
+    status: Status,
+    model: AbstractModel,
+    problem: Problem,
+    view: dict[Vertex, At],
+    estimate: Any,
+    cavity: Cavity | None,
+    measured: AbstractMatrix | None = None,
+) -> tuple[Status, Array | None]:
+    """The status after whichever check the model has, and for a convex one the duality gap.
+
+    `measured` stands in for a GLM's matrix, if it knows the norms of the columns already.
+    """
+    if isinstance(model, GLM) and model.is_convex and cavity is not None:
+        matrix, y = problem.links[SIGNAL, OUTPUT].matrix, view[OUTPUT].data
+        squares = (measured or matrix).column_squares
+        gap, recedes = without_gradient(
+            lambda: _duality_gap(model, matrix, squares(), y, estimate, cavity)
+        )
+        return _certified(status, gap, recedes), gap
+    surprise = model.surprise(view)
+    return (status if surprise is None else _fitted(status, surprise, view[OUTPUT])), None
+
+
+def _duality_gap(
+    model: GLM, matrix: AbstractMatrix, squares: Array, y: Array, estimate: Array, cavity: Cavity
 ) -> tuple[Array, Array]:
     """A bound on the objective's relative excess, and whether the objective has no minimum.
 
@@ -34,7 +59,7 @@ def duality_gap(
     conjugate function, and serves every convex penalty and loss.
     """
     penalty, loss, z = model.input, model.output, matrix.times(estimate)
-    (precision, variance), norms = cavity.levels(), by_row(root(matrix.column_squares()), estimate)
+    (precision, variance), norms = cavity.levels(), by_row(root(squares), estimate)
     is_smooth, reach = loss.regularity == "smooth", _norm(norms * estimate) + _norm(z)
     variance = 0 if is_smooth else jnp.where(z == 0, 1e-12, 1) * variance
 
@@ -69,16 +94,16 @@ def duality_gap(
     return divide(gap, size + exact_fit), recedes & is_smooth
 
 
-def certified(status: Status, gap: Array, recedes: Array) -> Status:
+def _certified(status: Status, gap: Array, recedes: Array) -> Status:
     """A run that has settled, or is far within the accepted gap, counts if it is within it."""
     accepted, is_settled = accepted_gap(gap.dtype), status == Status.converged
     is_good = gap <= jnp.where(is_settled, accepted, 1e-3 * accepted)
-    judged = Status.where(is_good, Status.converged, Status.out_of_steps)
-    judged = Status.where(recedes, Status.unbounded, judged)
-    return Status.where(status == Status.diverged, status, judged)
+    verdict = Status.where(is_good, Status.converged, Status.out_of_steps)
+    verdict = Status.where(recedes, Status.unbounded, verdict)
+    return Status.where(status == Status.diverged, status, verdict)
 
 
-def fitted(status: Status, surprise: Array, output: At) -> Status:
+def _fitted(status: Status, surprise: Array, output: At) -> Status:
     """`surprise` is the scores' power over what the model expects: 1, up to sampling error."""
     (mean,), (score,) = output.x.values(), output.message.values()
     # Noiseless data are fitted if only rounding is left, however much less the model expects.

@@ -1,11 +1,13 @@
 """`solve`: the quickest method that works, and a sturdier one when it does not."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, get_args
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -13,7 +15,7 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax import checks
 from gamp_jax.compiling import is_transforming, portable
 from gamp_jax.differences import with_right_gradients
-from gamp_jax.engine.design import DOUBTS
+from gamp_jax.engine.design import DOUBTS, SUITED
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPrior
@@ -21,13 +23,14 @@ from gamp_jax.factors.weighted import WeightedPenalty
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import GLM, SIGNAL
 from gamp_jax.models.graph import Graph
-from gamp_jax.numerics import cast
+from gamp_jax.numerics import cast, complex_of
 from gamp_jax.results import ConvergenceWarning, DivergenceError, Solution
-from gamp_jax.solvers import sturdy
+from gamp_jax.solvers import lasso, sturdy
 from gamp_jax.solvers.amp import run_amp
+from gamp_jax.solvers.certificates import accepted_gap
 from gamp_jax.trajectory import Observable, Options, checked
 
-Method = Literal["auto", "amp", "vamp", "admm", "ep"]
+Method = Literal["auto", "amp", "descent", "vamp", "admm", "ep"]
 MakeOptions = Callable[..., Options]
 
 _STEPS = 500
@@ -64,16 +67,16 @@ def solve(
 
     Args:
         problem: from `model.observe(...)` or `model.sample(...)`.
-        method: `"auto"` runs plain AMP where it works, and otherwise for a GLM VAMP and then, if
-            the problem is convex, ADMM. Under a transform it is only the first of these that suits
-            the matrix, as far as `observe` could look at it.
+        method: `"auto"` runs plain AMP where it works. Otherwise it runs coordinate descent on a
+            LASSO, or for any GLM VAMP and then, if the problem is convex, ADMM. Under a transform
+            it is AMP or VAMP, whichever suits the matrix as far as `observe` could look at it.
         start: for a GLM, an earlier `Solution` or an estimate from which to go on.
         steps: the most steps to take. By default as many as it takes to converge, within limits.
         damping: the share of its old value that each variable keeps, from 0 to below 1. By
             default AMP has none, until a model's estimate starts to flip between two states.
         tolerance: stop once the estimate's relative change is below this; 0 never stops. The
             default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
-            or a key stops early only if a tolerance is given.
+            or a key stops early only if a tolerance is given. For descent it is the duality gap.
         record: a function of the dictionary vertex → `At`, evaluated after each step.
         summary: a function of the whole trajectory: the same dictionary, with a leading axis of
             steps on `x`, `message`, `onsager` and `variance`. AMP only.
@@ -87,28 +90,21 @@ def solve(
     checks.choice("gradient", gradient, ("auto", "unrolled", "implicit"))
     implicit = gradient == "implicit" or (gradient == "auto" and steps is None)
 
-    def options(usual: int = _STEPS, damping: ArrayLike | None = damping) -> Options:
+    @functools.cache
+    def options(usual: int = _STEPS, retry: float | None = None) -> Options:
         limit = usual if steps is None else steps
-        parts = limit, damping, tolerance, record, summary, covariance, implicit
+        parts = limit, retry or damping, tolerance, record, summary, covariance, implicit
         return Options(problem.model, *parts)
 
-    methods, design = _methods(problem, method, options()), problem.design
+    given = options()
+    methods, design = _methods(problem, method, given, steps is None), problem.design
     problem, first = replace(problem, design="unchecked"), _start(problem, start)
     if is_transforming():
-        solution = _transformed(problem, methods[0], first, key, options())
-        return _finished(solution, problem, design)
+        return _finished(_transformed(problem, methods[0], first, key, given), problem, design)
+    may_factorise = design != "independent" or method != "auto"
+    may_damp = method == "auto" and damping is None
     with jax.enable_x64(jax.enable_x64.value or problem.is_double):
-        may_factorise = design != "independent" or method != "auto"
-        solution = _climb(
-            problem,
-            methods,
-            first,
-            key,
-            options,
-            steps,
-            may_factorise,
-            method == "auto" and damping is None,
-        )
+        solution = _climb(problem, methods, first, key, options, steps, may_factorise, may_damp)
         solution = _finished(solution, problem, design)
     solution = portable(solution)
     if throw:
@@ -118,11 +114,12 @@ def solve(
 
 def method_for(problem: Problem) -> Method:
     """The one method that suits a problem best, for a caller who runs under a transform."""
-    is_suited = problem.design in ("independent", "unchecked")
-    return "amp" if is_suited or not isinstance(problem.model, GLM) else "vamp"
+    return "amp" if problem.design in SUITED or not isinstance(problem.model, GLM) else "vamp"
 
 
-def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]:
+def _methods(
+    problem: Problem, method: str, options: Options, is_open_ended: bool
+) -> tuple[str, ...]:
     """Those to try, in turn."""
     checks.choice("method", method, get_args(Method))
     model = problem.model
@@ -138,19 +135,25 @@ def _methods(problem: Problem, method: str, options: Options) -> tuple[str, ...]
     suits_ep = is_bayesian and not (model.width or model.is_complex)
     if method == "ep" and not suits_ep:
         raise ValueError("EP needs a prior and a channel, on one real column.")
+    may_descend = not is_transforming() and options.record is None and lasso.strengths(problem)
+    if method == "descent" and not may_descend:
+        raise ValueError(
+            "Descent needs Square with a positive L1 or ElasticNet, on a real array or a sparse "
+            "matrix. It takes no record=, and runs under no transform."
+        )
     if method != "auto":
         return (method,)
-    others = ("vamp", "admm") if model.is_convex else ("vamp",)
-    rows, size = next(iter(problem.links.values())).matrix.shape
-    is_cheap = (rows + size) * size**2 * (problem.count or 1) <= _MOST_EP_FLOPS
-    if suits_ep and is_cheap and problem.design != "independent" and not is_transforming():
-        others = ("ep", "vamp") if size <= _MOST_EP_FIRST else ("vamp", "ep")
     if is_transforming():
         return (method_for(problem),)
+    others = ("vamp", "admm") if model.is_convex else ("vamp",)
+    others = ("descent", *others) if may_descend and is_open_ended else others
+    rows, size = next(iter(problem.links.values())).matrix.shape
+    is_cheap = (rows + size) * size**2 * (problem.count or 1) <= _MOST_EP_FLOPS
+    if suits_ep and is_cheap and problem.design != "independent":
+        others = ("ep", "vamp") if size <= _MOST_EP_FIRST else ("vamp", "ep")
     # With columns, AMP's step for a free coordinate can be singular.
     is_awkward = model.width and isinstance(model.input, WeightedPenalty)
-    is_suited = problem.design in ("independent", "unchecked") and not is_awkward
-    return ("amp", *others) if is_suited else others
+    return ("amp", *others) if problem.design in SUITED and not is_awkward else others
 
 
 def _start(problem: Problem, start: Solution | ArrayLike | None) -> Start | None:
@@ -163,7 +166,7 @@ def _start(problem: Problem, start: Solution | ArrayLike | None) -> Start | None
     columns = filter(None, [model.width or problem.count])
     checks.shape("start", estimate, (problem.instance.rows[SIGNAL].count, *columns))
     if model.is_complex:
-        estimate = estimate.astype(np.result_type(estimate.dtype, np.complex64))
+        estimate = estimate.astype(complex_of(estimate.dtype))
     if cavity is not None and cavity.score.shape != np.shape(
         jax.tree.leaves(problem.instance.data)[0]
     ):
@@ -201,9 +204,12 @@ def _climb(
         if method == "admm" and index > 0:  # It has taken over from VAMP, on the same factors.
             break
         if method == "amp":
-            solution = run_amp(problem, start, key, options())
+            usual = options() if steps else _certifiable(problem, options())
+            solution = run_amp(problem, start, key, usual)
             if steps is None and _can_be_refined(problem, solution):
                 solution = _refined(problem, solution, key, options())
+        elif method == "descent":
+            solution = lasso.run_descent(problem, start, steps, options().tolerance)
         else:
             solution = _sturdy(problem, methods[index:], start, options, steps, may_factorise)
         if not _has_failed(problem, solution, steps):
@@ -214,8 +220,16 @@ def _climb(
     if may_damp and methods == ("amp",) and not isinstance(problem.model, Graph):
         for damping in _RETRIES:
             if np.any(failures[-1].diverged):
-                failures.append(run_amp(problem, start, key, options(damping=damping)))
+                failures.append(run_amp(problem, start, key, options(retry=damping)))
     return min(failures, key=_badness)
+
+
+def _certifiable(problem: Problem, options: Options) -> Options:
+    """A convex run that stopped short of its certificate would only go on by a slower method."""
+    if options.tolerance is None or not getattr(problem.model, "is_convex", False):
+        return options
+    tolerance = np.minimum(options.tolerance, accepted_gap(problem.dtype) / 50)
+    return eqx.tree_at(lambda options: options.tolerance, options, np.asarray(tolerance))
 
 
 def _can_be_refined(problem: Problem, solution: Solution) -> bool:
@@ -231,7 +245,12 @@ def _refined(problem: Problem, rough: Solution, key: Array | None, options: Opti
         wide = cast(problem, np.dtype(float))
         fine = run_amp(wide, start, key, options)
         fine = replace(fine, steps=fine.steps + rough.steps)
-        return jax.device_put(cast(jax.device_get(fine), dtype, np))
+        return _rounded(fine, dtype)
+
+
+def _rounded(solution: Solution, dtype: Any) -> Solution:
+    """On the host, which compiles nothing."""
+    return jax.device_put(cast(jax.device_get(solution), dtype, np))
 
 
 def _badness(solution: Solution) -> tuple[float, float]:
@@ -266,7 +285,7 @@ def _sturdy(
             )
         else:
             solution = sturdy.one_stretch(problem, spectrum, start, options(), methods[0])
-        return jax.device_put(cast(jax.device_get(solution), dtype, np))
+        return _rounded(solution, dtype)
 
 
 def _finished(solution: Solution, problem: Problem, design: Any) -> Solution:

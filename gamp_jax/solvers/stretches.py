@@ -20,7 +20,7 @@ from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import any_in_batch, cast, select
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import certified, duality_gap, fitted
+from gamp_jax.solvers.certificates import judged
 from gamp_jax.solvers.spectra import Spectrum
 from gamp_jax.solvers.splitting import Control, Split, Splitting
 from gamp_jax.trajectory import Options, as_floats
@@ -95,29 +95,16 @@ def _run(
         records = jax.tree.map(partial(ending_in, count), records, record(state, count))
     status = Status.where(is_settled, Status.converged, Status.out_of_steps)
     status = Status.where(diverged, Status.diverged, status)
-    view, cavity, gap, variance = splitting.view(state, count), splitting.cavity(state), None, None
-    if model.is_convex:
-        matrix = problem.links[SIGNAL, OUTPUT].matrix
-        gap, recedes = without_gradient(
-            lambda: duality_gap(model, matrix, splitting.y, state.estimate, cavity)
-        )
-        status = certified(status, gap, recedes)
-    elif (surprise := model.surprise(view)) is not None:
-        status = fitted(status, surprise, view[OUTPUT])
-    if isinstance(model.input, AbstractPrior):
-        variance = model.readout(view).variance
-    solution = Solution(
+    view, cavity = splitting.view(state, count), splitting.cavity(state)
+    status, gap = judged(status, model, problem, view, state.estimate, cavity)
+    is_bayesian = isinstance(model.input, AbstractPrior)
+    solution = Solution.of_glm(
         metrics=records[0],
-        layers=(),
-        covariance=None,
         record=records[1],
-        summary=None,
         status=status,
         steps=count,
         estimate=spoil(diverged, state.estimate),
-        approximate_variance=variance,
-        intercept=None,
-        not_finite=jnp.zeros(2, bool),
+        approximate_variance=model.readout(view).variance if is_bayesian else None,
         gap=gap,
         cavity=cavity,
         method="vamp",

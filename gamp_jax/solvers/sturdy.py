@@ -1,7 +1,6 @@
 """VAMP and ADMM under the host's control, which changes their settings when progress stalls."""
 
 import math
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from gamp_jax import resources
 from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.loop import default_tolerance
-from gamp_jax.engine.matrix import AbstractMatrix, Sharded
+from gamp_jax.engine.matrix import AbstractMatrix, Sharded, kept_with_its_matrix
 from gamp_jax.engine.operators import AbstractFast, AbstractOperator, Functions, Sparse
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractInput, AbstractPrior
@@ -32,11 +31,10 @@ _DAMPINGS = (0.3, 0.6, 0.8, 0.9, 0.95)
 _RELAXED = 0.2
 """ADMM's damping, which is over-relaxation by 1.6."""
 _MOST_FLOPS, _MOST_DENSIFIED = 5e11, 2**24
-_SPECTRA: dict[tuple[int, bool], Spectrum] = {}
-"""Factors are kept while their matrix lives, so a path of penalties needs them once."""
-
 _factorise, _diagonalise = compiled(Factorised.of), compiled(Diagonalised.of)
 _survey, _scale = compiled(Iterative.of), compiled(Entrywise.of)
+_kept_factors = kept_with_its_matrix(_factorise)
+"""So that a path of penalties needs them once."""
 
 
 def can_widen(problem: Problem) -> bool:
@@ -72,10 +70,7 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
     may_factorise &= entries <= _MOST_DENSIFIED or not isinstance(matrix, Sparse | AbstractOperator)
     if not may_factorise or isinstance(matrix, Sharded):
         return _survey(cast(matrix, dtype), evenly)
-    if (name := (id(matrix), evenly)) not in _SPECTRA:
-        _SPECTRA[name] = _factorise(matrix, np.dtype(float), evenly)
-        weakref.finalize(matrix, _SPECTRA.pop, name)
-    return _SPECTRA[name]
+    return _kept_factors(matrix, np.dtype(float), evenly)
 
 
 def one_stretch(

@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from gamp_jax.engine.vertex import Rows
 from gamp_jax.numerics import contract, squared
@@ -13,6 +13,8 @@ class Basis(eqx.Module):
     directions: Float[Array, "*terms slots rows"]
     """Each has mean square 1, or is 0."""
     filled: Int[Array, ""]
+    cores: int = eqx.field(static=True, default=0)
+    """If not 0, products go to the CPU kernels on this many cores, and read only filled slots."""
 
     @property
     def slots(self) -> int:
@@ -20,10 +22,10 @@ class Basis(eqx.Module):
 
     def absorb(self, vector: Array, rows: Rows) -> tuple["Basis", Array, Array]:
         """Fill the next slot. Return the basis, the vector's coordinates and the new direction."""
-        first = rows.project(self.directions, vector)
-        remainder = vector - contract(first, self.directions)
-        second = rows.project(self.directions, remainder)
-        remainder = remainder - contract(second, self.directions)
+        first = self.project(self.directions, vector, rows, self.filled)
+        remainder = vector - self.combine(first, self.directions)
+        second = self.project(self.directions, remainder, rows, self.filled)
+        remainder = remainder - self.combine(second, self.directions)
         power = rows.power(remainder)
         # Two passes leave a remainder orthogonal to working precision unless the second one
         # removes most of it. Such a remainder is rounding error inside the span, and as a
@@ -38,7 +40,23 @@ class Basis(eqx.Module):
         direction = scale * remainder
         directions = lax.dynamic_update_index_in_dim(self.directions, direction, self.filled, 0)
         coordinates = jnp.where(self.next_slot(), scale * power, first + second)
-        return Basis(directions, self.filled + 1), coordinates, direction
+        return Basis(directions, self.filled + 1, self.cores), coordinates, direction
+
+    def project(self, table: Array, vector: Array, rows: Rows, slots: ArrayLike) -> Array:
+        """The mean of `vector` times each row of `table`. Only the first `slots` are needed."""
+        if not self.cores:
+            return rows.project(table, vector)
+        from gamp_jax.native.products import times
+
+        return times(table, rows.weigh(vector), slots, self.cores) / rows.count
+
+    def combine(self, coefficients: Array, table: Array) -> Array:
+        """The sum of the rows of `table`, whose `coefficients` are 0 past the filled slots."""
+        if not self.cores:
+            return contract(coefficients, table)
+        from gamp_jax.native.products import transpose_times
+
+        return transpose_times(table, coefficients, self.filled, self.cores)
 
     def next_slot(self) -> Array:
         return jnp.arange(len(self.directions), dtype=jnp.int32) == self.filled

@@ -44,7 +44,7 @@ class Explicit(AbstractTransport):
         link = self.links[reverse(edge)]
         return link.scale * link.matrix.adjoint_times(message)
 
-    def send(self, memory: None, edge: Edge, message: Array, echo: Array) -> tuple[Array, None]:
+    def send(self, memory: Any, edge: Edge, message: Array, echo: Array) -> tuple[Array, Any]:
         return self.multiply(edge, message) - echo, None
 
 

@@ -113,7 +113,7 @@ def _query(
     """Apply the matrix to one vector. With no `opposite` the matrix is symmetric."""
     other, slot = opposite or known, known.basis.next_slot()
     basis, coordinates, direction = known.basis.absorb(vector, source)
-    overlap = source.project(opposite_noise, direction)
+    overlap = basis.project(opposite_noise, direction, source, len(opposite_noise))
     correction = (source.size / target.size) ** 0.5 * overlap
     correction -= jnp.conj(jnp.sum(jnp.where(slot[None, :], other.overlaps, 0), axis=1))
     is_earlier = jnp.arange(len(overlap), dtype=jnp.int32) < other.basis.filled
@@ -125,7 +125,16 @@ def _query(
         jnp.where(slot[:, None], overlap[None, :], known.overlaps),
         jnp.where(slot[:, None], correction[None, :], known.corrections),
     )
-    settled = contract(
-        contract(coordinates, known.corrections), (opposite or known).basis.directions
-    )
-    return known, contract(coordinates, noise) + settled
+    theirs = (opposite or known).basis
+    settled = theirs.combine(contract(coordinates, known.corrections), theirs.directions)
+    return known, basis.combine(coordinates, noise) + settled
+
+
+def with_kernels(memory: Memory, cores: int) -> Memory:
+    """The same memory, with every basis that they suit worked on by the CPU kernels."""
+
+    def switched(basis: Basis) -> Basis:
+        is_plain = basis.directions.ndim == 2 and not jnp.iscomplexobj(basis.directions)
+        return replace(basis, cores=cores * is_plain)
+
+    return {wire: replace(known, basis=switched(known.basis)) for wire, known in memory.items()}

@@ -1,0 +1,76 @@
+"""Stored matrices, read in 8 bits: A m = A m₀ + A_coarse (m − m₀).
+
+The anchor m₀ is the message of the last exact product. A new one is made whenever the error could
+exceed a share of the step's own change, so the run settles where the plain one does.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from gamp_jax.engine.coarse import LEVELS, Coarse
+from gamp_jax.engine.transports.explicit import Explicit
+from gamp_jax.engine.vertex import Edge, reverse
+from gamp_jax.numerics import any_in_batch, contract, divide
+
+_SHARE = 0.15
+
+
+class Track(eqx.Module):
+    anchor: Array
+    message: Array
+    product: Array
+    """With `message`."""
+    is_anchored: Bool[Array, ""]
+
+
+Memory = dict[Edge, Track]
+
+
+class Anchored(Explicit):
+    """For vectors, in a run that settles. `coarse` has the keys of some of the `links`."""
+
+    coarse: dict[Edge, Coarse]
+
+    def __init__(self, plain: Explicit, coarse: dict[Edge, Coarse]) -> None:
+        self.links, self.gains, self.structures = plain.links, plain.gains, plain.structures
+        self.coarse = coarse
+
+    def first_memory(self, dtype: Any, is_cold: bool) -> Memory:
+        """Zero is an anchor. A run that starts near its end needs a closer one at once."""
+        memory = {}
+        for edge, coarse in self.coarse.items():
+            target, source = (jnp.zeros(length, dtype) for length in coarse.matrix.shape)
+            memory[reverse(edge)] = Track(target, target, source, jnp.array(is_cold))
+            memory[edge] = Track(source, source, target, jnp.array(is_cold))
+        return memory
+
+    def send(self, memory: Any, edge: Edge, message: Array, echo: Array) -> tuple[Array, Any]:
+        if edge not in memory:
+            return self.multiply(edge, message) - echo, memory
+        stored, old = edge if edge in self.links else reverse(edge), memory[edge]
+        link, coarse, change = self.links[stored], self.coarse[stored], message - old.message
+
+        unit = jnp.abs(change).max() / LEVELS
+        levels = jnp.round(change * divide(1, unit))  # What is left joins the next change.
+
+        def exactly() -> Track:
+            return Track(message, message, self.multiply(edge, message), jnp.array(True))
+
+        def roughly() -> Track:
+            multiply = coarse.matrix.times if edge == stored else coarse.matrix.transpose_times
+            product = old.product + link.scale * unit * multiply(levels)
+            return Track(old.anchor, old.message + unit * levels, product, old.is_anchored)
+
+        relative = link.scale * coarse.error / jnp.sqrt(link.variance)
+        error = relative * _norm(message - old.anchor) + _norm(change - unit * levels)
+        allowed = _SHARE * _norm(change) + jnp.finfo(message.dtype).eps * _norm(message)
+        new = lax.cond(any_in_batch(~old.is_anchored | (error > allowed)), exactly, roughly)
+        return new.product - echo, memory | {edge: new}
+
+
+def _norm(vector: Array) -> Array:
+    return jnp.sqrt(contract(vector, vector))

@@ -1,0 +1,1 @@
+"""CPU kernels in numba, for work that XLA does slowly. Its modules load numba, so import late."""

@@ -1,0 +1,100 @@
+"""`solve`'s way into coordinate descent: from a problem to the host, and back to a `Solution`."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy import sparse
+
+from gamp_jax.compiling import compiled
+from gamp_jax.engine.matrix import AbstractMatrix, Borrowed, Dense, Transposed, kept_with_its_matrix
+from gamp_jax.engine.operators import Sparse
+from gamp_jax.engine.status import Status
+from gamp_jax.engine.vertex import At, Rows
+from gamp_jax.factors.losses import Square
+from gamp_jax.factors.penalties import L1, ElasticNet
+from gamp_jax.models.base import Problem, Start
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.numerics import cast
+from gamp_jax.results import Solution
+from gamp_jax.solvers.descent import Descent
+from gamp_jax.solvers.working_set import WorkingSet
+
+
+def strengths(problem: Problem) -> tuple[float, float] | None:
+    """Those of ‖w‖₁ and ‖w‖²/2, if descent can solve the problem."""
+    model = problem.model
+    if not isinstance(model, GLM) or type(model.output) is not Square:
+        return None
+    is_stored = isinstance(
+        problem.links[SIGNAL, OUTPUT].matrix, Dense | Borrowed | Transposed | Sparse
+    )
+    if model.width or model.is_complex or not is_stored:
+        return None
+    penalty, l1, l2 = model.input, 0.0, 0.0
+    if type(penalty) is L1:
+        l1 = float(penalty.lam)
+    elif type(penalty) is ElasticNet:
+        l1, l2 = float(penalty.l1), float(penalty.l2)
+    return (l1, l2) if l1 > 0 else None
+
+
+def run_descent(problem: Problem, start: Start | None, steps: int | None, aim: Any) -> Solution:
+    """`steps` counts sweeps, and `aim` is the duality gap at which to stop."""
+    (l1, l2), y = strengths(problem) or (0.0, 0.0), np.asarray(problem.instance.data[OUTPUT])
+    columns, fits = WorkingSet(_on_host(problem.links[SIGNAL, OUTPUT].matrix)), []
+    starts = [None] * y.size if start is None else np.atleast_2d(start.estimate)
+    for target, first in zip(np.atleast_2d(y), starts, strict=False):
+        descent = Descent(columns, target, first)
+        fits.append((*descent.minimise(l1, l2, aim, steps), descent.residual))
+    parts = [np.reshape(part, y.shape[:-1] + np.shape(part[0])) for part in zip(*fits, strict=True)]
+    return _as_solution(replace(problem, links={}), *cast(parts, problem.dtype, np))
+
+
+@kept_with_its_matrix
+def _on_host(matrix: AbstractMatrix) -> Any:
+    if isinstance(matrix, Sparse):
+        entries, *places = jax.device_get((matrix.entries, matrix.row_of, matrix.column_of))
+        return sparse.csc_array((entries, tuple(places)), matrix.shape)
+    return np.asarray(matrix.values if isinstance(matrix, Dense) else _in_full(matrix))
+
+
+@compiled
+def _in_full(matrix: AbstractMatrix) -> Array:
+    return matrix.to_array()
+
+
+@compiled
+def _as_solution(problem: Problem, *parts: Any) -> Solution:
+    def one(
+        problem: Problem,
+        estimate: Array,
+        gap: Array,
+        sweeps: Array,
+        is_done: Array,
+        residual: Array,
+    ) -> Solution:
+        given: tuple[Any, ...] = problem.model, problem.y, problem.truth
+        model, y, truth = cast(given, estimate.dtype)
+        zero = jnp.zeros_like(gap)
+        signal = At.of_one(OUTPUT, estimate, zero, zero, Rows(len(estimate)))
+        output = At.of_one(SIGNAL, y - residual, zero, zero, Rows(len(y)), y)
+        view = {
+            SIGNAL: replace(signal, message={OUTPUT: estimate}, truth=truth),
+            OUTPUT: replace(output, message={SIGNAL: residual}),
+        }
+        metrics = {name: x[None] for name, x in model.unstructured().metrics(view)[0].items()}
+        status = Status.where(is_done, Status.converged, Status.out_of_steps)
+        return Solution.of_glm(
+            metrics=metrics,
+            status=status,
+            steps=sweeps.astype(np.int32),
+            estimate=estimate,
+            gap=gap,
+            method="descent",
+        )
+
+    return problem.for_each(one, *parts)
