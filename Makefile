@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs notebooks benchmark
 
 demo: .venv/installed
 	$(BIN)/gamp-jax demo
@@ -14,14 +15,20 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 
+docs: .venv/installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
+
+notebooks: .venv/installed-notebooks
+	$(BIN)/python notebooks/check.py
+
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/installed-%: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@
