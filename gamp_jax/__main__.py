@@ -1,5 +1,5 @@
 """`python -m gamp_jax` is the `gamp-jax` command."""
 
-from gamp_jax.cli import app
+from gamp_jax.cli.entry import main
 
-app(prog_name="gamp-jax")
+main()

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -24,6 +25,22 @@ _ONE_THREAD = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+
+
+_SERIAL = _ONE_THREAD | _OLDER_EMITTERS
+_SHELVES: list[Any] = []
+
+
+def keep_programs_in(folder: Path) -> None:
+    """From now on, for a process whose models hold none of the user's functions."""
+    from gamp_jax.programs import Shelf
+
+    _SHELVES[:] = [Shelf(folder)]
+
+
+def _shelved(function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
+    is_on = _SHELVES and jax.device_count() == 1
+    return _SHELVES[0].program(function, options, arguments) if is_on else None
 
 
 def is_transforming() -> bool:
@@ -59,8 +76,11 @@ def compiled(
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        is_guarded = jax.default_backend() == "cpu" and not is_transforming()
-        return (outer if is_guarded else inner)(*args, **kwargs)
+        if is_transforming():
+            return inner(*args, **kwargs)
+        is_guarded = jax.default_backend() == "cpu"
+        shelved = None if kwargs else _shelved(function, options if is_guarded else {}, args)
+        return (shelved or (outer if is_guarded else inner))(*args, **kwargs)
 
     return call
 
@@ -68,7 +88,8 @@ def compiled(
 def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
     """`function` on each tuple of like arguments, compiled once and run on a CPU core each."""
     # Compiled here, since a new thread would not share the caller's JAX settings.
-    program, is_wide = _serial(function).lower(*calls[0]).compile(), jax.enable_x64.value
+    program, is_wide = _shelved(function, _SERIAL, calls[0]), jax.enable_x64.value
+    program = program or _serial(function).lower(*calls[0]).compile()
 
     def run(arguments: tuple[Any, ...]) -> Result:
         with jax.enable_x64(is_wide):
@@ -80,7 +101,7 @@ def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...
 
 @functools.cache
 def _serial(function: Callable[..., Any]) -> Any:
-    return eqx.filter_jit(function, compiler_options=_ONE_THREAD | _OLDER_EMITTERS)  # pyright: ignore[reportCallIssue]
+    return eqx.filter_jit(function, compiler_options=_SERIAL)  # pyright: ignore[reportCallIssue]
 
 
 def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result:

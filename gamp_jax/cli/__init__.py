@@ -11,6 +11,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 
 _FIGURES, _ESTIMATES = (".png", ".pdf", ".svg"), (".csv", ".npy", ".npz", ".mat")
+_CACHE: list[Path] = []
+"""The folder of compiled programs, if this run has one."""
 _EXAMPLE = "'GLM(GaussBernoulli(0.1), Gaussian(1e-4), alpha=0.5)'"
 
 Model = Annotated[str, typer.Argument(help=f"As in Python, such as {_EXAMPLE}.")]
@@ -23,11 +25,13 @@ Plot = Annotated[
 
 
 @app.callback()
-def main() -> None:
+def main(context: typer.Context) -> None:
     """Approximate Message Passing: solved, simulated and predicted from one statement.
 
     Exit codes: 0 success, 1 out of memory or a failed write, 2 bad input, 3 no trustworthy answer.
     """
+    is_brief = context.invoked_subcommand in ("solve", "predict", "simulate", "threshold")
+    _CACHE[:] = [context.obj] if context.obj and is_brief else []
 
 
 @app.command()
@@ -243,6 +247,10 @@ def _reporting() -> Iterator[None]:
     """Turn a failure into one line and an exit code."""
     bad_input = ValueError, TypeError, FileNotFoundError, IsADirectoryError, ZeroDivisionError
     try:
+        for folder in _CACHE:
+            from gamp_jax.compiling import keep_programs_in
+
+            keep_programs_in(folder)
         yield
     except (*bad_input, ArithmeticError, MemoryError, OSError) as error:
         notes = [note for note in getattr(error, "__notes__", []) if "JAX" not in note]

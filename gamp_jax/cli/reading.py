@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import io, sparse
+import scipy  # Its parts load on first use.
 
 from gamp_jax.cli.tables import read_table
 
@@ -70,7 +70,7 @@ def read_problem(
 
 def _as_columns(y: Any, matrix: Any) -> Any:
     """A single row or column is a vector."""
-    y = y.toarray() if sparse.issparse(y) else y
+    y = y.toarray() if hasattr(y, "toarray") else y
     return y.ravel() if y.ndim == 2 and 1 in y.shape and y.size == matrix.shape[0] else y
 
 
@@ -84,12 +84,14 @@ def _contents(path: Path, **options: Any) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             if path.suffix.lower() == ".mat":
-                return {key: value for key, value in io.loadmat(file).items() if key[:2] != "__"}
+                return {
+                    key: value for key, value in scipy.io.loadmat(file).items() if key[:2] != "__"
+                }
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return {"": loaded}
             return (
-                {"": sparse.load_npz(path)}
+                {"": scipy.sparse.load_npz(path)}
                 if {"format", "data", "shape"} <= set(loaded)
                 else dict(loaded)
             )
@@ -101,7 +103,7 @@ def _contents(path: Path, **options: Any) -> dict[str, Any]:
             IndexError,
             OSError,
             zipfile.BadZipFile,
-            io.matlab.MatReadError,
+            scipy.io.matlab.MatReadError,
         ) as error:
             raise ValueError(f"{path} is not a {path.suffix} file of numbers: {error}") from None
 

@@ -4,15 +4,13 @@ import csv
 import io
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from gamp_jax.engine.status import STATUS_NAMES, Status
 from gamp_jax.files import written_atomically
@@ -23,11 +21,14 @@ _MOST_ROWS = 40
 @contextmanager
 def working(description: str) -> Iterator[None]:
     """A spinner with the time so far, on a terminal."""
-    console = Console(stderr=True)
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     columns = SpinnerColumn(), TextColumn(description), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         bar.add_task(description, total=None)
         yield
 
@@ -65,7 +66,9 @@ def save_estimate(path: Path, columns: Mapping[str, Any], names: Sequence[str] |
         elif suffix == ".npz":
             np.savez(file, **columns)
         elif suffix == ".mat":
-            scipy.io.savemat(file, dict(columns), oned_as="column")
+            from scipy.io import savemat
+
+            savemat(file, dict(columns), oned_as="column")
         else:
             table = ({"name": map(_as_text, names)} if names else {}) | flat_columns(columns)
             text = io.StringIO()

@@ -260,7 +260,7 @@ def _draw(
     return {edge: model.as_observed(edge, link) for edge, link in transport.links.items()}, instance
 
 
-@eqx.filter_jit
+@compiled
 def _outline(model: AbstractModel) -> Network:
     network = cast(model, working_dtype(model)).network()
     return jax.tree.map(lambda x: _Shape(x.shape) if eqx.is_array(x) else x, network)

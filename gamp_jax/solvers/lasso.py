@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
-from scipy import sparse
 
 from gamp_jax.compiling import compiled
 from gamp_jax.engine.matrix import AbstractMatrix, Borrowed, Dense, Transposed, kept_with_its_matrix
@@ -58,7 +58,7 @@ def run_descent(problem: Problem, start: Start | None, steps: int | None, aim: A
 def _on_host(matrix: AbstractMatrix) -> Any:
     if isinstance(matrix, Sparse):
         entries, *places = jax.device_get((matrix.entries, matrix.row_of, matrix.column_of))
-        return sparse.csc_array((entries, tuple(places)), matrix.shape)
+        return scipy.sparse.csc_array((entries, tuple(places)), matrix.shape)
     return np.asarray(matrix.values if isinstance(matrix, Dense) else _in_full(matrix))
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from gamp_jax import devices
 
@@ -19,8 +18,10 @@ class WorkingSet:
     """
 
     def __init__(self, matrix: Any, free: np.ndarray | None = None) -> None:
-        self.matrix, self.free = matrix.tocsc() if sparse.issparse(matrix) else matrix, free
-        self._is_large = not sparse.issparse(matrix) and matrix.size >= _LEAST_LARGE
+        self._is_dense = isinstance(matrix, np.ndarray)
+        self.matrix: Any = matrix if self._is_dense else matrix.tocsc()
+        self.free = free
+        self._is_large = self._is_dense and matrix.size >= _LEAST_LARGE
         self.indices = np.zeros(0, int)
         self.gram = np.zeros((0, 0), np.float32 if self._is_large else float)
         """With room to spare."""
@@ -81,7 +82,7 @@ class WorkingSet:
         self._factors.append(block.astype(self.gram.dtype, copy=False))
         for (place, _), other in zip(self._blocks, self._factors, strict=False):
             product = self._factors[-1].T @ other
-            self.gram[new, place] = product.toarray() if sparse.issparse(product) else product
+            self.gram[new, place] = product if self._is_dense else product.toarray()
         if self.free is not None:
             along = self._along_free[: new.stop].astype(self.gram.dtype)
             self.gram[new, : new.stop] -= np.outer(along[new], along)

@@ -1,0 +1,119 @@
+"""Compiled programs kept on disk, so that a second run of the command traces nothing.
+
+JAX's own cache saves compiling, but not tracing, which takes longer than a small job itself. Only
+the command turns this on: its models hold no function but the library's, whose files are known.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import platform
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jaxlib
+import numpy as np
+from jax.experimental import serialize_executable
+
+from gamp_jax.files import written_atomically
+
+_UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError, NotImplementedError, ValueError
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._loaded = folder, {}
+
+    def program(self, function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
+        """`function` for arguments like these, or None if they cannot be named."""
+        leaves, structure = jax.tree.flatten(arguments)
+        kinds = [repr(jax.typeof(x)) if eqx.is_array(x) else (x,) for x in leaves]
+        named = function.__module__, function.__qualname__, options, jax.enable_x64.value
+        try:
+            name = hashlib.sha256(pickle.dumps((_circumstances(), named, structure, kinds)))
+        except _UNPICKLABLE:
+            return None
+        if (path := self._folder / f"{name.hexdigest()}.program") not in self._loaded:
+            self._loaded[path] = _read(path) or _made(path, function, options, arguments)
+        executable, outputs = self._loaded[path]
+
+        def run(*arguments: Any) -> Any:
+            return _filled(outputs, executable(*_arrays(arguments)))
+
+        return run
+
+
+class _Hole:
+    """Stands for an array."""
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)]
+
+
+def _emptied(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: _Hole if eqx.is_array(leaf) else leaf, tree)
+
+
+def _filled(emptied: Any, arrays: Any) -> Any:
+    given = iter(arrays)
+    return jax.tree.map(lambda leaf: next(given) if leaf is _Hole else leaf, emptied)
+
+
+def _made(path: Path, function: Any, options: Any, arguments: Any) -> tuple[Any, Any]:
+    inputs, outputs = _emptied(arguments), []
+
+    def flat(*arrays: Any) -> list[Any]:
+        result = function(*_filled(inputs, arrays))
+        outputs.append(_emptied(result))
+        return _arrays(result)
+
+    lowered = jax.jit(flat, compiler_options=options).lower(*_arrays(arguments))
+    executable = lowered.compile()
+    # Routines outside XLA are made ready only by tracing. `_read` does that for LAPACK's.
+    routines = re.findall(r"custom_call @([\w.]*)", lowered.as_text())
+    if all(name.startswith("lapack_") for name in routines):
+        with contextlib.suppress(OSError, *_UNPICKLABLE):
+            parts = serialize_executable.serialize(executable), outputs[0], bool(routines)
+            stored = pickle.dumps(parts)
+            with written_atomically(path) as file:
+                file.write(hashlib.sha256(stored).digest() + stored)
+    return executable, outputs[0]
+
+
+def _read(path: Path) -> tuple[Any, Any] | None:
+    try:
+        contents = path.read_bytes()
+        os.utime(path)
+    except OSError:
+        return None
+    if hashlib.sha256(contents[32:]).digest() != contents[:32]:
+        return None
+    serialised, outputs, needs_lapack = pickle.loads(contents[32:])
+    if needs_lapack:
+        jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
+    return serialize_executable.deserialize_and_load(*serialised), outputs
+
+
+@cache
+def _circumstances() -> Any:
+    """All else on which a program depends."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
+    versions = sys.version, jax.__version__, jaxlib.__version__, eqx.__version__
+    return source, settings, versions, platform.node(), _processor(), jax.devices()[0].device_kind
+
+
+def _processor() -> str:
+    """Machines that share a folder, or a name, may differ in their instructions."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return repr(__cpu_features__)
