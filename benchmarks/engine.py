@@ -7,26 +7,21 @@ import numpy as np
 from scipy.stats import qmc
 
 import gamp_jax as gj
-from benchmarks import bare_scans, numpy_loop
+from benchmarks import bare_scans, loops
 from benchmarks.measuring import in_fresh_process, medians, peak_bytes, timed
-from benchmarks.task import ALPHA, NOISE, RHO, STEPS
-from gamp_jax import channels, models, priors
-
-
-def _model(rho=RHO, noise=NOISE, alpha=ALPHA):
-    return models.GLM(priors.GaussBernoulli(rho), channels.Gaussian(noise), alpha)
+from benchmarks.task import NOISE, RHO, STEPS, model
 
 
 def _simulate(size):
     """All steps, like the baseline: no early stopping."""
-    runs = gj.simulate(_model(), jax.random.key(0), size=size, steps=STEPS, tolerance=0)
+    runs = gj.simulate(model(), jax.random.key(0), size=size, steps=STEPS, tolerance=0)
     return runs.metrics["mse"][0, -1]
 
 
-def simulate(size=32768):
+def lazy(size=32768):
     def baseline():
-        matrix, y, truth = numpy_loop.draw(size, seed=0)
-        return np.mean((numpy_loop.solve(matrix, y) - truth) ** 2)
+        matrix, y, truth = loops.draw(size, seed=0)
+        return np.mean((loops.solve(matrix, y) - truth) ** 2)
 
     theirs, error = timed(baseline)
     # Different instances, whose errors scatter by about 4% each.
@@ -43,9 +38,9 @@ def _simulation_peak():
 
 def _solve_growth(size):
     """What a solve adds to the peak, once the process holds the matrix."""
-    matrix, y, _ = numpy_loop.draw(size, seed=0)
+    matrix, y, _ = loops.draw(size, seed=0)
     before = peak_bytes()
-    gj.solve(_model().observe(matrix, y), steps=STEPS)
+    gj.solve(model().observe(matrix, y), steps=STEPS)
     return peak_bytes() - before, matrix.nbytes
 
 
@@ -58,45 +53,23 @@ def memory():
     yield "`solve`: memory added", *sizes, f"{copies:.2f} copies", "no copy", copies < 0.75
 
 
-def solve(size=16384):
-    matrix, y, _ = numpy_loop.draw(size, seed=0)
-    expected = numpy_loop.solve(matrix, y)
-
-    def ours(**options):
-        return gj.solve(_model().observe(matrix, y), steps=STEPS, **options).estimate
-
-    jobs = {"all steps": lambda: ours(tolerance=0), "default stopping": ours}
-    for job in jobs.values():
-        assert np.linalg.norm(job() - expected) < 1e-4 * np.linalg.norm(expected)
-    theirs, *times = medians([lambda: numpy_loop.solve(matrix, y), *jobs.values()], 7)
-    for name, time in zip(jobs, times, strict=True):
-        job = f"`observe` and `solve`, {len(y)}×{size}, {name}"
-        yield (
-            job,
-            f"{time:.2f} s",
-            f"{theirs:.2f} s",
-            f"{theirs / time:.2f}×",
-            *(("", None) if name == "all steps" else ("≥ 1×", theirs >= time)),
-        )
-
-
 def _compile_seconds(name, is_ours):
     """The first call less the second, and the programs that a new parameter value compiles."""
-    key, (matrix, y, truth) = jax.random.key(0), numpy_loop.draw(4096, seed=0)
+    key, (matrix, y, truth) = jax.random.key(0), loops.draw(4096, seed=0)
     points = [qmc.Sobol(3, rng=seed).random_base2(15).T for seed in range(8)]
     uniforms = np.stack(points).astype(np.float32).clip(1e-7, 1 - 1e-7)
     jax.jit(lambda x: x + 1)(1.0)  # Starts the compiler.
     ours, bare = {
         "solve": (
-            lambda rho: gj.solve(_model(rho).observe(matrix, y, truth), steps=STEPS),
+            lambda rho: gj.solve(model(rho).observe(matrix, y, truth), steps=STEPS),
             lambda rho: bare_scans.solve(matrix, y, truth, rho, NOISE),
         ),
         "simulate": (
-            lambda rho: gj.simulate(_model(rho), key, size=32768, steps=STEPS),
+            lambda rho: gj.simulate(model(rho), key, size=32768, steps=STEPS),
             lambda rho: bare_scans.simulate(key, rho, NOISE, 32768),
         ),
         "state_evolution": (
-            lambda rho: gj.state_evolution(_model(rho, alpha=5 * rho), steps=STEPS),
+            lambda rho: gj.state_evolution(model(rho, alpha=5 * rho), steps=STEPS),
             lambda rho: bare_scans.state_evolution(uniforms, rho, NOISE, 5 * rho),
         ),
     }[name]

@@ -1,6 +1,7 @@
 """The task as a practitioner writes it, in NumPy or PyTorch: `xp` is either module."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from benchmarks.task import ALPHA, NOISE, RHO, STEPS
 
@@ -92,8 +93,6 @@ def simulate_stored(normal, size, xp=np):
 
 
 def _teach(normal, size, trials, forward):
-    from scipy.special import ndtri
-
     truth = normal((*trials, size)) * (normal((*trials, size)) < float(ndtri(RHO)))
     clean = forward(truth)
     return truth, clean + NOISE**0.5 * normal(tuple(clean.shape))

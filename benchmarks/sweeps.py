@@ -5,7 +5,7 @@ import numpy as np
 from scipy import optimize, special
 
 import gamp_jax as gj
-from benchmarks import numpy_loop
+from benchmarks import loops
 from benchmarks.measuring import in_fresh_process, peak_bytes, timed
 from benchmarks.task import NOISE
 from gamp_jax import channels, models, priors
@@ -27,8 +27,8 @@ def _diagram(theory):
 def _numpy_point(alpha, rho):
     errors = []
     for seed in range(TRIALS):
-        matrix, y, truth = numpy_loop.draw(SIZE, seed, alpha, rho)
-        errors.append(np.mean((numpy_loop.solve(matrix, y, rho, STEPS, 2e-6) - truth) ** 2))
+        matrix, y, truth = loops.draw(SIZE, seed, alpha, rho)
+        errors.append(np.mean((loops.solve(matrix, y, rho, STEPS, 2e-6) - truth) ** 2))
     return errors
 
 

@@ -16,6 +16,11 @@ def error(name, alpha):
     from tramp.variables import SISOVariable as Variable
 
     prior, likelihood = {
+        "linear": (GaussBernoulliPrior(size=None, rho=0.4), GaussianLikelihood(y=None, var=1e-4)),
+        "noiseless linear": (
+            GaussBernoulliPrior(size=None, rho=0.4),
+            GaussianLikelihood(y=None, var=1e-10),
+        ),
         "sign": (GaussianPrior(size=None), SgnLikelihood(y=None)),
         "perceptron": (BinaryPrior(size=None), SgnLikelihood(y=None)),
         "phase retrieval": (GaussianPrior(size=None), AbsLikelihood(y=None)),

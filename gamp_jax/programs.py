@@ -30,6 +30,8 @@ _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError, NotImplementedEr
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self._folder, self._loaded = folder, {}
+        # A program that came from JAX's cache would be saved again without its machine code.
+        jax.config.update("jax_enable_compilation_cache", False)
 
     def program(self, function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
         """`function` for arguments like these, or None if they cannot be named."""

@@ -45,7 +45,7 @@ def test_every_form_of_a_matrix_gives_the_minimiser(form, kind):
     matrix, _, _, y, _ = measured(kind)
     result = gj.solve(lasso_model(3.0).observe(FORMS[form](matrix), y))
     is_single = form in ("JAX function", "lineax")
-    assert result.method == ("amp" if kind == "sparse signs" else "vamp")
+    assert result.method == ("amp" if kind == "sparse signs" else "descent")
     assert distance(result.estimate, minimiser(matrix, y, 3.0)) < (1e-4 if is_single else 1e-8)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ def solve(
 
 def predict(model: Expression, steps: int, plot: Path | None, as_json: bool) -> bool:
     with reports.working("Predicting"):
-        theory = jax.block_until_ready(gj.state_evolution(model(), steps=steps))
+        theory = jax.device_get(gj.state_evolution(model(), steps=steps))
     if plot is not None:
         reports.save_figure(plot, gj.plot.trajectory(theory=theory, ax=reports.new_axes()).figure)
     columns = {"step": range(1, steps + 1), **_informative(theory.metrics)}
@@ -88,7 +89,7 @@ def simulate(
     model: Expression, seed: int, plot: Path | None, as_json: bool, **options: Any
 ) -> bool:
     with reports.working("Simulating"):
-        runs = jax.block_until_ready(gj.simulate(model(), jax.random.key(seed), **options))
+        runs = jax.device_get(gj.simulate(model(), jax.random.key(seed), **options))
         if plot is not None:
             theory = gj.state_evolution(model(), steps=options["steps"])
             reports.save_figure(
@@ -113,9 +114,8 @@ def threshold(
         )
     (name,) = model.variables
 
-    def build(value: Any) -> Any:
-        return model(**{name: value})
-
+    # A partial has a name in the cache of programs, which must not stand for a file's contents.
+    build = (lambda value: _at(model, name, value)) if model.files else partial(_at, model, name)
     with reports.working("Searching"):
         found = float(gj.threshold(build, bracket, kind=kind))
         if plot is not None:
@@ -126,6 +126,10 @@ def threshold(
             reports.save_figure(plot, ax.figure)
     reports.show({"kind": kind, "variable": name, "threshold": found}, {}, as_json)
     return True
+
+
+def _at(model: Expression, name: str, value: Any) -> Any:
+    return model(**{name: value})
 
 
 def _informative(metrics: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("sklearn") is None:
-    raise ImportError("gamp_jax.sklearn needs scikit-learn: pip install 'gamp-jax[sklearn]'.")
+    raise ImportError("gamp_jax.sklearn needs scikit-learn: pip install '.[sklearn]' in a clone.")
 
 from gamp_jax.sklearn.classification import LogisticRegression
 from gamp_jax.sklearn.regression import ElasticNet, Lasso, Ridge

@@ -205,11 +205,11 @@ def _climb(
             break
         if method == "amp":
             usual = options() if steps else _certifiable(problem, options())
-            solution = run_amp(problem, start, key, usual)
+            solution = _readable(run_amp(problem, start, key, usual))
             if steps is None and _can_be_refined(problem, solution):
                 solution = _refined(problem, solution, key, options())
         elif method == "descent":
-            solution = lasso.run_descent(problem, start, steps, options().tolerance)
+            solution = _readable(lasso.run_descent(problem, start, steps, options().tolerance))
         else:
             solution = _sturdy(problem, methods[index:], start, options, steps, may_factorise)
         if not _has_failed(problem, solution, steps):
@@ -222,6 +222,12 @@ def _climb(
             if np.any(failures[-1].diverged):
                 failures.append(run_amp(problem, start, key, options(retry=damping)))
     return min(failures, key=_badness)
+
+
+def _readable(solution: Solution) -> Solution:
+    """With its verdict on the host, where a look at it compiles nothing."""
+    status, gap, steps = jax.device_get((solution.status, solution.gap, solution.steps))
+    return replace(solution, status=status, gap=gap, steps=steps)
 
 
 def _certifiable(problem: Problem, options: Options) -> Options:
