@@ -18,7 +18,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
 
@@ -110,7 +110,7 @@ def _circumstances() -> Any:
     files = sorted(Path(__file__).parent.rglob("*.py"))
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    versions = sys.version, jax.__version__, jaxlib.__version__, eqx.__version__
+    versions = sys.version, jax.__version__, jaxlib.version.__version__, eqx.__version__
     return source, settings, versions, platform.node(), _processor(), jax.devices()[0].device_kind
 
 

@@ -88,6 +88,14 @@ def newton(
     _move_if_lower(weights, pulls, new, l1, l2)
 
 
+def solve_columns(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Divide `values` by the matrix whose lower Cholesky factor is given."""
+    columns = values.T.copy()
+    for column in columns:
+        _solve(factor, column)
+    return columns.T
+
+
 @jitted
 def _solve(factor: Any, vector: Any) -> None:
     for k in range(len(vector)):

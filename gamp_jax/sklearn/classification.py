@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from gamp_jax import checks, losses
-from gamp_jax.sklearn.base import AbstractEstimator, Fit, fits
+from gamp_jax import checks
+from gamp_jax.sklearn.base import AbstractEstimator
+from gamp_jax.sklearn.fitting import Fit, Fitter
 from gamp_jax.sklearn.regression import mixed
 from gamp_jax.sklearn.samples import Samples, checked_weights
 
@@ -91,13 +93,10 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
             self.class_weight, classes=self.classes_, y=y, sample_weight=weights
         )
         data = Samples(X, weights * shares[labels], self.fit_intercept, is_linear=False)
-        labels = data.padded(labels)
-        targets, loss = np.eye(count)[labels], losses.CrossEntropy()
-        if count == 2:
-            targets, loss = 2.0 * labels - 1, losses.Logistic()
+        targets = 2.0 * labels - 1 if count == 2 else np.eye(count)[labels]
         checks.require("C", checks.real_array("C", values), lambda c: c > 0, "positive")
         strengths = [mixed(1 / value, self.l1_ratio) for value in values]
-        for fit in fits(data, targets, loss, strengths, self.max_iter, self.tol):
-            coefficients, intercept = data.coefficients(fit.estimate)
+        for fit in starmap(Fitter(data, targets, self.max_iter, self.tol), strengths):
+            coefficients, intercept = data.coefficients(fit.weights, fit.intercept)
             intercept = np.atleast_1d(intercept - (count > 2) * np.mean(intercept))
             yield np.atleast_2d(coefficients), intercept, fit

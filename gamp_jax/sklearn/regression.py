@@ -2,13 +2,15 @@
 
 import abc
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin, clone
 
-from gamp_jax import checks, losses
-from gamp_jax.sklearn.base import AbstractEstimator, fits
+from gamp_jax import checks
+from gamp_jax.sklearn.base import AbstractEstimator
+from gamp_jax.sklearn.fitting import Fitter
 from gamp_jax.sklearn.samples import Samples
 
 
@@ -45,7 +47,7 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         data, targets, mean = self._prepared(X, y, sample_weight)
         (fit,) = self._fits(data, targets, [self.alpha])
-        self.coef_, self.intercept_ = data.coefficients(fit.estimate, mean)
+        self.coef_, self.intercept_ = data.coefficients(fit.weights, mean + fit.intercept)
         self.n_iter_, self.dual_gap_ = int(np.max(fit.steps)), np.asarray(fit.gap)[()]
         self.method_ = fit.method
         return self
@@ -67,7 +69,10 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
             )
             alphas = (top or 1.0) * np.geomspace(1, 1e-3, checks.count("alphas", alphas))  # pyright: ignore[reportAssignmentType]
         falling = np.sort(checks.vector("alphas", alphas))[::-1]
-        found = [data.coefficients(f.estimate, mean) for f in self._fits(data, targets, falling)]
+        found = [
+            data.coefficients(f.weights, mean + f.intercept)
+            for f in self._fits(data, targets, falling)
+        ]
         coefficients, intercepts = (np.stack(part, -1) for part in zip(*found, strict=True))
         return falling, coefficients, intercepts
 
@@ -80,15 +85,15 @@ class AbstractLeastSquares(AbstractRegressor, abc.ABC):
     def _fits(self, data: Samples, targets: np.ndarray, alphas: Any) -> Any:
         total = data.weights.sum()
         strengths = [self.strengths(float(checks.non_negative("alpha", a)), total) for a in alphas]
-        return fits(data, targets, losses.Square(), strengths, self.max_iter, self.tol)
+        return starmap(Fitter(data, targets, self.max_iter, self.tol), strengths)
 
 
 class Lasso(AbstractLeastSquares):
     """Minimises ‖y − X w − b‖²/(2n) + `alpha` ‖w‖₁.
 
-    It runs coordinate descent, for at most `max_iter` sweeps, until the relative duality gap
-    `dual_gap_` is below `tol`: by default 1e-9. Where another method runs, as with no L1 term, the
-    two are `solve`'s `steps` and `tolerance`.
+    It stops after `max_iter` steps, or once the relative duality gap `dual_gap_` is below `tol`:
+    by default 1e-9 or less. `method_` says what ran. For AMP and its relatives, the two are
+    `solve`'s `steps` and `tolerance`.
     """
 
     def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:

@@ -9,12 +9,15 @@ from sklearn.utils.validation import assert_all_finite, check_array
 
 from gamp_jax import checks
 from gamp_jax.engine.centred import CentredArray
+from gamp_jax.engine.design import design_of
+from gamp_jax.solvers.newton import Newton
 from gamp_jax.solvers.working_set import WorkingSet
 
 _SMALL = (256, 32)
 """Data within this shape are padded to it with zeros, so that all share one compiled program."""
 _WORTH_SHARING = 2**20
 """Fewer entries are centred in a copy."""
+_WORTH_COMPILING = 2**22
 _SAMPLED_ROWS, _SAMPLED_ENTRIES = 64, 2**17
 
 
@@ -34,8 +37,7 @@ class Samples:
             means = (counts / counts.sum()).astype(values.dtype) @ values
         if not np.isfinite(means).all() or not counts.all():
             assert_all_finite(values, input_name="X")
-        # A sparse matrix is never centred, though least squares finds its intercept by the means.
-        self.offset = means * (intercept and (is_linear or not is_sparse))
+        self.offset = means * intercept
         self._has_intercept, self._ones = intercept, np.sqrt(counts).astype(values.dtype)
         self._shift = self.offset
         """The part of `offset` that is still in the values."""
@@ -69,6 +71,14 @@ class Samples:
             self._values, ones / np.linalg.norm(ones) if self._has_intercept else None
         )
 
+    def newton(self, width: int) -> Newton:
+        return Newton(self._values, self._ones * self._has_intercept, self._shift, width)
+
+    def suits_amp(self) -> bool:
+        """Whether it is worth compiling: on a large array that looks independent."""
+        is_large = not sparse.issparse(self._values) and self._values.size >= _WORTH_COMPILING
+        return is_large and design_of(self.matrix) == "independent"
+
     def mean_square(self) -> float:
         """Of the entries. For a large array it is estimated from some rows."""
         if sparse.issparse(values := self._values):
@@ -92,14 +102,18 @@ class Samples:
         """With zeros, to the rows of `matrix`."""
         return _padded(values, (self.matrix.shape[0], *values.shape[1:]))
 
-    def coefficients(self, estimate: Any, mean: Any = 0.0) -> tuple[np.ndarray, Any]:
-        """Those of the features, [..., features], and the intercept."""
-        estimate = np.array(estimate, self._values.dtype).T
-        coefficients = estimate[..., : self.features]
-        fitted = (
-            self.level * estimate[..., self.features] if not self.is_linear and self.level else 0
-        )
-        return coefficients, mean + fitted - coefficients @ self.offset
+    def unpadded(self, estimate: Any) -> tuple[np.ndarray, Any]:
+        """From an estimate for `matrix`: the features' weights, and the centred intercept."""
+        weights, intercept = np.asarray(estimate)[: self.features], 0.0
+        if self.level and not self.is_linear:
+            intercept = self.level * np.asarray(estimate)[self.features]
+            intercept += self.offset @ weights if sparse.issparse(self._values) else 0
+        return weights, intercept
+
+    def coefficients(self, weights: np.ndarray, intercept: Any) -> tuple[np.ndarray, Any]:
+        """As scikit-learn holds them, from the weights and the intercept of centred samples."""
+        coefficients = np.array(weights.T, self._values.dtype, order="C")
+        return coefficients, intercept - coefficients @ self.offset
 
 
 def checked_weights(weights: Any, rows: int) -> np.ndarray:

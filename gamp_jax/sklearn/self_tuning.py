@@ -10,7 +10,7 @@ from gamp_jax import channels, checks, losses
 from gamp_jax.engine.status import Status
 from gamp_jax.learning.evidence import expect_and_maximise, first_guess
 from gamp_jax.learning.parameters import Parameters
-from gamp_jax.sklearn.base import fits, reported, stated
+from gamp_jax.sklearn.fitting import Fitter, reported, stated
 from gamp_jax.sklearn.regression import AbstractRegressor
 from gamp_jax.sklearn.samples import Samples, checked_weights
 
@@ -35,9 +35,9 @@ class AutoLasso(AbstractRegressor):
             1, float(checks.fraction("eps", self.eps)), checks.count("alphas", self.alphas)
         )
         strengths = (data.largest_penalty(targets) or 1.0) * shares
-        found, risks = [], []
-        for fit in fits(data, targets, losses.Square(), [(s, 0.0) for s in strengths]):
-            found.append(data.coefficients(fit.estimate, mean))
+        found, risks, fitter = [], [], Fitter(data, targets)
+        for strength in strengths:
+            found.append(data.coefficients(fitter(strength, 0.0).weights, mean))
             # At the largest penalty a coefficient may be left with rounding error.
             sizes = np.abs(found[-1][0]) * (len(found) > 1)
             used = (np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept) / total
@@ -104,7 +104,7 @@ class BayesianSparseRegression(AbstractRegressor):
             np.asarray((final if final.status == Status.misfit else reported(final)).estimate)
             / deviations
         )
-        self.coef_, self.intercept_ = data.coefficients(estimate, mean)
+        self.coef_, self.intercept_ = data.coefficients(estimate[: data.features], mean)
         self.prior_, self.noise_variance_ = (
             learned.model.input,
             float(learned.model.output.variance),

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gamp_jax.solvers.working_set import MOST_COLUMNS, WorkingSet
+from gamp_jax.solvers.working_set import MOST_COLUMNS, WorkingSet, blas_threads
 
 _FIRST_COLUMNS = 128
-_AIM, _ACCEPTED = 1e-9, 1e-6
+_AIM, ACCEPTED = 1e-9, 1e-6
 _MOST_ROUNDS, _MOST_SWEEPS = 200, 100_000
 _NEAR = 0.96
 """A column whose pull is this share of the penalty is likely to be needed soon."""
@@ -20,10 +20,10 @@ _NEAR = 0.96
 
 class Descended(NamedTuple):
     weights: np.ndarray
-    gap: float
+    gap: Any
     """The duality gap, relative to the objective."""
-    sweeps: int
-    converged: bool
+    steps: Any
+    converged: Any
 
 
 class Descent:
@@ -43,6 +43,11 @@ class Descent:
     ) -> Descended:
         """Until the gap is below `aim`, `most` sweeps are taken, or nothing helps. `l1` > 0."""
         aim, most = _AIM if aim is None else float(aim), _MOST_SWEEPS if most is None else most
+        with blas_threads(self._columns.matrix):
+            gap, sweeps = self._descend(l1, l2, aim, most)
+        return Descended(self._weights.copy(), gap, sweeps, gap <= max(aim, ACCEPTED))
+
+    def _descend(self, l1: float, l2: float, aim: float, most: int) -> tuple[float, int]:
         sweeps = stalls = 0
         gap = best = self._gap(l1, l2)
         for _ in range(_MOST_ROUNDS):
@@ -58,7 +63,7 @@ class Descent:
             self._measure()
             gap = self._gap(l1, l2)
             stalls, best = 0 if gap < best / 2 or outside else stalls + 1, min(gap, best)
-        return Descended(self._weights.copy(), gap, sweeps, gap <= max(aim, _ACCEPTED))
+        return gap, sweeps
 
     def _measure(self) -> None:
         self.residual = self._columns.residual(self._y, self._weights[self._columns.indices])

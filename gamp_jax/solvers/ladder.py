@@ -234,7 +234,9 @@ def _certifiable(problem: Problem, options: Options) -> Options:
     """A convex run that stopped short of its certificate would only go on by a slower method."""
     if options.tolerance is None or not getattr(problem.model, "is_convex", False):
         return options
-    tolerance = np.minimum(options.tolerance, accepted_gap(problem.dtype) / 50)
+    tolerance = np.minimum(
+        options.tolerance, accepted_gap(problem.dtype) / (500 if problem.is_double else 50)
+    )
     return eqx.tree_at(lambda options: options.tolerance, options, np.asarray(tolerance))
 
 

@@ -1,5 +1,7 @@
 """The columns that coordinate descent works on, and their Gram matrix."""
 
+import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,13 @@ class WorkingSet:
     """Some columns of a dense or sparse matrix, in float64.
 
     A unit vector `free` stands for one more column with no penalty, and is projected out.
+    `scales` multiply the rows.
     """
 
-    def __init__(self, matrix: Any, free: np.ndarray | None = None) -> None:
+    def __init__(self, matrix: Any, free: np.ndarray | None = None, scales: Any = None) -> None:
         self._is_dense = isinstance(matrix, np.ndarray)
         self.matrix: Any = matrix if self._is_dense else matrix.tocsc()
-        self.free = free
+        self.free, self._scales = free, scales
         self._is_large = self._is_dense and matrix.size >= _LEAST_LARGE
         self.indices = np.zeros(0, int)
         self.gram = np.zeros((0, 0), np.float32 if self._is_large else float)
@@ -37,9 +40,14 @@ class WorkingSet:
             self.gram = np.empty((room, room), known.dtype)
             self.gram[:old, :old] = known
         self.indices = np.append(self.indices, indices)
-        self._blocks.append((slice(old, size), self._gather(indices)))
+        block = self._gather(indices)
+        if self._scales is not None:
+            block = (
+                block * self._scales[:, None] if self._is_dense else _scaled(block, self._scales)
+            )
+        self._blocks.append((slice(old, size), block))
         if self.free is not None:
-            self._along_free = np.append(self._along_free, self.free @ self._blocks[-1][1])
+            self._along_free = np.append(self._along_free, self.free @ block)
         with np.errstate(all="ignore"):
             self._extend_gram()
         squares = self.gram.diagonal()[old:size]
@@ -61,10 +69,11 @@ class WorkingSet:
 
     def pulls(self, residual: np.ndarray) -> np.ndarray:
         """Aᵀ `residual`. Those of the working set are in float64."""
+        scaled = residual if self._scales is None else self._scales * residual
         if self.matrix.dtype == float:
-            return residual @ self.matrix
-        size = np.abs(residual).max() or 1.0
-        pulls = size * ((residual / size).astype(self.matrix.dtype) @ self.matrix).astype(float)
+            return scaled @ self.matrix
+        size = np.abs(scaled).max() or 1.0
+        pulls = size * ((scaled / size).astype(self.matrix.dtype) @ self.matrix).astype(float)
         for place, block in self._blocks:
             pulls[self.indices[place]] = residual @ block
         return pulls
@@ -87,3 +96,25 @@ class WorkingSet:
             along = self._along_free[: new.stop].astype(self.gram.dtype)
             self.gram[new, : new.stop] -= np.outer(along[new], along)
         self.gram[: new.start, new] = self.gram[new, : new.start].T
+
+
+def _scaled(block: Any, scales: np.ndarray) -> Any:
+    """A new sparse block, stored by columns, with its rows multiplied in place."""
+    block.data *= scales[block.indices]
+    return block
+
+
+def blas_threads(matrix: Any) -> AbstractContextManager[Any]:
+    """For a small matrix, BLAS keeps to one: on a busy machine it would mostly wait."""
+    return (
+        _libraries().limit(limits=1, user_api="blas")
+        if matrix.size < _LEAST_LARGE
+        else nullcontext()
+    )
+
+
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
