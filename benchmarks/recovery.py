@@ -20,9 +20,8 @@ SETTLED = 3.16e-5
 
 
 def solve(quick=False):
-    single, batched = (3072, 3072) if quick else (32768,) * 2 if is_on_gpu() else (16384, 8192)
-    jobs = [(single, ()), (batched, (32 if quick else 256,))]
-    return rows(quick, *((_solve, *job, quick) for job in jobs))
+    size, signals = (3072, 32) if quick else (32768 if is_on_gpu() else 16384, 256)
+    return rows(quick, (_solve, size, (), quick), (_solve, size, (signals,), quick))
 
 
 def simulate(quick=False):

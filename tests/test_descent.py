@@ -1,4 +1,4 @@
-"""Coordinate descent, through `solve` and the estimators, and centring with no copy."""
+"""The methods on the host, through `solve` and the estimators, and centring with no copy."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ import gamp_jax as gj
 import gamp_jax.sklearn as ours
 from gamp_jax.sklearn import samples
 from gamp_jax.solvers import descent, working_set
-from tests.designs import measured
+from tests.designs import labelled, measured
 from tests.helpers import distance, lasso_model
 
 
@@ -19,6 +19,7 @@ from tests.helpers import distance, lasso_model
 def as_if_large(monkeypatch):
     monkeypatch.setattr(working_set, "_LEAST_LARGE", 1)
     monkeypatch.setattr(samples, "_WORTH_SHARING", 1)
+    monkeypatch.setattr(samples, "_WORTH_COMPILING", 1)
 
 
 @given(
@@ -86,7 +87,7 @@ def test_the_gap_bounds_the_excess_of_an_unfinished_descent():
     assert 0 < 1 - objective(ours.Lasso(0.01).fit(values, y)) / objective(early) < early.dual_gap_
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "zeros and ones"])
+@pytest.mark.parametrize("kind", ["gaussian", "correlated 0.5"])
 def test_centring_with_no_copy_gives_scikit_learns_fit(as_if_large, unoptimised, kind):
     values, _, _, y, _ = measured(kind)
     values, weights = values + 0.5, np.random.default_rng(0).integers(0, 3, len(y))
@@ -102,6 +103,32 @@ def test_centring_with_no_copy_gives_scikit_learns_fit(as_if_large, unoptimised,
         fit, peer = (estimator.fit(values, targets, weights) for estimator in (fit, peer))
         assert distance(fit.coef_, peer.coef_) < 1e-6
         np.testing.assert_allclose(fit.intercept_, peer.intercept_, atol=1e-5)
+    assert fit.method_ == ("amp" if kind == "gaussian" else "newton")
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
+@pytest.mark.parametrize("l1_ratio", [0.0, 0.5, 1.0])
+def test_newtons_method_meets_the_logistic_conditions_of_optimality(form, l1_ratio):
+    values, _, labels = labelled("breast_cancer, raw")
+    weights = np.random.default_rng(0).integers(0, 3, len(labels))
+    fit = ours.LogisticRegression(l1_ratio=l1_ratio).fit(form(values), labels, weights)
+    errors, coefficients = weights * ((labels > 0) - fit.predict_proba(values)[:, 1]), fit.coef_[0]
+    pulls = errors @ values - (1 - l1_ratio) * coefficients
+    assert (fit.method_, abs(errors.sum()) < 1e-6) == ("newton", True)
+    excess = np.where(coefficients, pulls - l1_ratio * np.sign(coefficients), 0)
+    assert max(np.abs(excess).max(), np.abs(pulls).max() - l1_ratio) < 1e-4
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_with_no_penalty_the_estimators_use_solve(unoptimised, form):
+    values, y, labels = labelled("diabetes, raw")
+    peer = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
+    pairs = (ours.Ridge(0.0), linear_model.LinearRegression(), y)
+    for fit, other, targets in pairs, (ours.LogisticRegression(C=np.inf), peer, labels):
+        fit.fit(form(values[:200]), targets[:200])
+        other.fit(values[:200], targets[:200])
+        assert distance(fit.coef_, other.coef_) < 1e-6
+        np.testing.assert_allclose(fit.intercept_, other.intercept_, rtol=1e-6)
 
 
 def test_a_loose_tolerance_does_not_hand_a_convex_problem_to_a_slower_method():

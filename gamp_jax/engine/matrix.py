@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax import checks, devices
-from gamp_jax.compiling import compiled, keeping_precision
+from gamp_jax.compiling import keeping_precision
 from gamp_jax.numerics import contract, divide, squared, working_dtype
 
 Result = TypeVar("Result")
@@ -282,7 +282,7 @@ def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[Abstra
     return matrix, mean_square
 
 
-@compiled
+@jax.jit  # Not `compiled`: without fused sums, XLA would square a copy of the matrix.
 def mean_square_of(matrix: AbstractMatrix) -> Float[Array, ""]:
     return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
 

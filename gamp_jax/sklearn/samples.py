@@ -17,7 +17,8 @@ _SMALL = (256, 32)
 """Data within this shape are padded to it with zeros, so that all share one compiled program."""
 _WORTH_SHARING = 2**20
 """Fewer entries are centred in a copy."""
-_WORTH_COMPILING = 2**22
+_WORTH_COMPILING = 2**27
+"""Entries from which AMP is quicker than Newton's method, once it is compiled."""
 _SAMPLED_ROWS, _SAMPLED_ENTRIES = 64, 2**17
 
 
