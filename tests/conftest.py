@@ -1,13 +1,17 @@
+import gc
 import os
+import shutil
 
 import jax
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 # Nearly all of the suite's time is compilation, which these flags halve.
 _QUICK = (
     "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
+    "--xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling,-fast-isel"
 ) + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
@@ -19,8 +23,23 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+# Tracing makes millions of objects that last, and a traceback for each operation.
+gc.set_threshold(200_000, 20, 20)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],  # Ours only change settings.
+)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture
@@ -32,6 +51,17 @@ def float64():
 @pytest.fixture
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_each_program_once(tmp_path_factory):
+    """Each worker has its own folder, since JAX does not write an entry atomically."""
+    folder = tmp_path_factory.mktemp("programs")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # Collection has already compiled, with none.
+    yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -27,18 +27,21 @@ def assert_follows(runs, theory, metric="mse"):
     assert largest_deviation(runs.metrics[metric], theory.metrics[metric], error) < 1
 
 
-def deviation_from_theory(graph, transport, size, **options):
-    """`largest_deviation` over the two-time covariances of all edges."""
+def deviation_from_theory(graph, **options):
+    """`largest_deviation` over all edges' two-time covariances, by transport and size."""
+    theory = gj.state_evolution(graph, steps=4, samples=2**17, **options)
 
-    def flat(covariance, lead):
+    def flat(covariance, *lead):
         return np.concatenate([np.reshape(c, (*lead, -1)) for c in covariance.values()], axis=-1)
 
-    theory = gj.state_evolution(graph, steps=4, samples=2**17, **options)
-    runs = gj.simulate(
-        graph, jax.random.key(1), size=size, trials=24, steps=4, transport=transport, **options
-    )
-    error = flat(theory.standard_error.covariance, ())
-    return largest_deviation(flat(runs.covariance, (24,)), flat(theory.covariance, ()), error)
+    def deviation(transport, size, graph=graph):
+        runs = gj.simulate(
+            graph, jax.random.key(1), size=size, trials=24, steps=4, transport=transport, **options
+        )
+        error = flat(theory.standard_error.covariance)
+        return largest_deviation(flat(runs.covariance, 24), flat(theory.covariance), error)
+
+    return deviation
 
 
 def correlations(size, neighbours):

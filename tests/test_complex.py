@@ -61,7 +61,7 @@ def test_phase_retrieval_recovers_up_to_a_phase():
     assert distance(turned, np.asarray(problem.truth)) < 1e-4
 
 
-def test_a_complex_lasso_meets_its_optimality_conditions():
+def test_a_complex_lasso_meets_its_optimality_conditions(unoptimised):
     problem = SPARSE.sample(KEY, 256)
     fourier = operators.FFT(256, 128, KEY)
     for matrix, y in ((problem.matrix, problem.y), (fourier, fourier @ problem.truth)):

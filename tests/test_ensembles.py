@@ -33,8 +33,9 @@ STRUCTURES = {
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_any_edge_may_be_structured(name):
     graph = gj.Graph({"a": 1.0, "b": 0.5}, RULES, 1.0, ensembles=STRUCTURES[name])
-    assert deviation_from_theory(graph, "stored", 600) < 1
-    assert deviation_from_theory(graph, "lazy", 600 if name == "covariances" else 6000) < 1
+    deviation = deviation_from_theory(graph)
+    assert deviation("stored", 600) < 1
+    assert deviation("lazy", 600 if name == "covariances" else 6000) < 1
 
 
 def test_drawn_matrices_have_the_stated_moments(key):

@@ -13,8 +13,13 @@ from scipy import optimize, special, stats
 from gamp_jax import channels, losses, penalties, priors
 from gamp_jax.numerics import cast
 
-normal = stats.norm.pdf
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 GRID = np.linspace(-16, 16, 640_001)[:-1] + 2.5e-5
+
+
+def normal(x, mean=0.0, deviation=1.0):
+    return np.exp(-(((x - mean) / deviation) ** 2) / 2) / (deviation * (2 * np.pi) ** 0.5)
 
 
 def atom(x, at=0.0):
@@ -166,11 +171,12 @@ def expected_message(kind, definition, y, location, scale):
 def check_law(prior, density):
     """The draws, the moments and the blurred density belong to the same law."""
     values, weights = prior.draw(POINTS[: prior.normals], True)
-    _, mean, variance = brute_force(density(GRID))
+    heights = density(GRID)
+    _, mean, variance = brute_force(heights)
     drawn = [np.average(x, weights=weights) for x in (values, (values - mean) ** 2)]
     np.testing.assert_allclose(drawn, [mean, variance], atol=2e-3)
     np.testing.assert_allclose(prior.moments(), [mean, variance], atol=1e-5)
-    blurred = [brute_force(density(GRID) * normal(r, GRID, 0.5))[0] for r in MEANS]
+    blurred = [brute_force(heights * normal(r, GRID, 0.5))[0] for r in MEANS]
     np.testing.assert_allclose(prior.log_density(MEANS, jnp.array(0.25)), blurred, atol=1e-5)
 
 

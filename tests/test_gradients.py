@@ -114,7 +114,7 @@ def hard_error(threshold, **declared):
     return last(gj.state_evolution(sparse_recovery(0.1, 10.0, 0.0, denoiser=rule), steps=1))
 
 
-def test_a_threshold_at_a_jump_has_its_gradient_or_an_error():
+def test_a_threshold_at_a_jump_has_its_gradient_or_an_error(unoptimised):
     # Moving the cut swaps r for 0 where |r| is at it, and x is r/1.01 there if it is not 0.
     spike, slab = (w * stats.norm.pdf(0.25, 0, v**0.5) for w, v in ((0.9, 0.01), (0.1, 1.01)))
     expected = 2 * 0.25**2 * (slab * (2 / 1.01 - 1) - spike)
@@ -168,7 +168,7 @@ def test_each_family_agrees_with_finite_differences(name):
     np.testing.assert_allclose(gradient, (above - below) / (0.14 * value), rtol=0.05)
 
 
-def test_damping_has_a_gradient():
+def test_damping_has_a_gradient(unoptimised):
     def error(damping):
         return last(gj.state_evolution(sparse_recovery(), steps=3, damping=damping, samples=2**13))
 
@@ -198,7 +198,7 @@ def regression():
 
 
 @pytest.mark.parametrize("method", ["amp", "vamp"])
-def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(regression, method):
+def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(unoptimised, regression, method):
     def total(lam, matrix, y):
         return gj.solve(lasso_model(lam).observe(matrix, y), method=method).estimate.sum()
 
@@ -214,7 +214,9 @@ def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(regression, method
         np.testing.assert_allclose(ours, expected, atol=1e-3 * np.abs(expected).max())
 
 
-def test_the_memory_of_a_gradient_is_flat_if_implicit_and_a_root_if_unrolled(regression):
+def test_the_memory_of_a_gradient_is_flat_if_implicit_and_a_root_if_unrolled(
+    unoptimised, regression
+):
     problem = lasso_model(10.0).observe(*regression)
 
     def scratch(steps, gradient):

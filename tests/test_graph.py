@@ -7,6 +7,8 @@ import pytest
 
 import gamp_jax as gj
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 AB, BA, AA = ("a", "b"), ("b", "a"), ("a", "a")
 SIZES = {"a": 1.0, "b": 0.5}
 RULES = {

@@ -16,6 +16,8 @@ from gamp_jax import channels, losses, models, penalties, priors
 from gamp_jax.engine import matrix as matrices
 from tests.helpers import sparse_recovery
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 A, Y, KEY = np.ones((3, 4), np.float32), np.ones(3), jax.random.key(0)
 MODEL = sparse_recovery()
 

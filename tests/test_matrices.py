@@ -41,7 +41,7 @@ FORMS = {
 @pytest.mark.parametrize(
     ("form", "kind"), [*((form, "sparse signs") for form in FORMS), ("sparse", "zeros and ones")]
 )
-def test_every_form_of_a_matrix_gives_the_minimiser(form, kind):
+def test_every_form_of_a_matrix_gives_the_minimiser(unoptimised, form, kind):
     matrix, _, _, y, _ = measured(kind)
     result = gj.solve(lasso_model(3.0).observe(FORMS[form](matrix), y))
     is_single = form in ("JAX function", "lineax")
@@ -75,7 +75,7 @@ def test_a_matrix_too_large_to_factorise_is_solved_by_products(monkeypatch):
         ),
     ],
 )
-def test_fast_operators_equal_their_definitions(operator, expected):
+def test_fast_operators_equal_their_definitions(unoptimised, operator, expected):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((8, 16)), rng.standard_normal(operator.shape[0])
     with jax.numpy_dtype_promotion("standard"):
@@ -144,7 +144,7 @@ def test_the_answer_follows_scale_permutation_and_dtype(kind, dtype, power, seed
     assert distance(result.estimate, expected) < (1e-4 if dtype is np.float32 else 1e-8)
 
 
-def test_weights_equal_a_rescaled_problem():
+def test_weights_equal_a_rescaled_problem(unoptimised):
     (matrix, _, _, y, _), rng = measured("gaussian"), np.random.default_rng(0)
     rows, columns = rng.uniform(0.5, 2, 200) * (rng.random(200) < 0.9), rng.uniform(0.5, 2, 400)
     penalty, loss = (

@@ -98,7 +98,7 @@ def test_real_phase_retrieval_succeeds_by_default(key):
     assert runs.metrics["mse"][:, -1].max() < 1e-8
 
 
-def test_observed_layers_give_the_sampled_problems_answer(key):
+def test_observed_layers_give_the_sampled_problems_answer(unoptimised, key):
     inner = models.Multilayer(GAUSSIAN, [(2.0, channels.Linear())])
     deep, spiked = models.Multilayer(GAUSSIAN, [LAYERS[0], LAYERS[-1]]), models.Spiked(inner, 2.0)
     problem = deep.sample(key, 300)
@@ -197,7 +197,7 @@ CONVEX = {
 
 
 @pytest.mark.parametrize("name", CONVEX)
-def test_a_convex_student_reaches_the_minimiser(float64, name):
+def test_a_convex_student_reaches_the_minimiser(unoptimised, float64, name):
     penalty, loss, y, reference = CONVEX[name]
     result = gj.solve(models.GLM(denoiser=penalty, loss=loss).observe(A, y))
     np.testing.assert_allclose(result.estimate, reference(), atol=1e-5)

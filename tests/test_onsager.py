@@ -29,7 +29,7 @@ def hard(x, threshold=1.0):
 
 
 @pytest.mark.parametrize("rowwise", [True, False])
-def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(float64, key, rowwise):
+def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(unoptimised, float64, key, rowwise):
     def row(x):
         return jax.nn.softmax(x * jnp.arange(1.0, 5.0))[:3]
 
@@ -38,7 +38,7 @@ def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(float64, key, rowwise
     np.testing.assert_allclose(slope(jax.vmap(row), x, key, rowwise=rowwise), expected, atol=1e-11)
 
 
-def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(key):
+def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(unoptimised, key):
     def average(x):
         return sum(jnp.roll(x, shift) for shift in range(-2, 3)) / 5
 
@@ -47,13 +47,13 @@ def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(key):
     assert largest_deviation(slopes, 0.2) < 1
 
 
-def test_probes_are_fresh_at_each_step(key):
+def test_probes_are_fresh_at_each_step(unoptimised, key):
     graph = gj.Graph({0: 1.0}, {(0, 0): lambda at: jnp.roll(at.x[0], 1)})
     runs = gj.simulate(graph, key, size=5000, steps=6, record=lambda view: view[0].onsager[0])
     assert len(np.unique(runs.record)) >= 5
 
 
-def test_at_mean_is_held_in_the_onsager_term_but_not_in_gradients(key):
+def test_at_mean_is_held_in_the_onsager_term_but_not_in_gradients(unoptimised, key):
     rule = gj.Rule(lambda at: at.x[0] * at.mean(at.x[0] ** 2) + at.mean(at.x[0]), rowwise=True)
 
     def coefficient(start):
@@ -118,7 +118,7 @@ def test_a_jump_counts_by_default(key, function, expected):
     assert largest_deviation(jax.jit(jax.vmap(draw))(jax.random.split(key, 12)), expected) < 1
 
 
-def test_a_kink_keeps_its_exact_derivative(key):
+def test_a_kink_keeps_its_exact_derivative(unoptimised, key):
     x = jax.random.normal(key, (300,))
     np.testing.assert_allclose(slope(soft, x, key), np.mean(np.abs(x) > 1), rtol=1e-6)
 

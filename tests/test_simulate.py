@@ -80,7 +80,7 @@ def test_a_thousand_tiny_problems_each_get_a_status(key):
     assert len(np.unique(runs.steps)) > 10
 
 
-def test_a_trial_does_not_depend_on_the_batch(key, monkeypatch):
+def test_a_trial_does_not_depend_on_the_batch(unoptimised, key, monkeypatch):
     few = gj.simulate(MODELS["bayes"], key, size=2000, trials=2, steps=31)
     monkeypatch.setattr("gamp_jax.resources.batch_size", lambda runs, *_: runs)  # As on a GPU.
     many = gj.simulate(MODELS["bayes"], key, size=2000, trials=4, steps=31)

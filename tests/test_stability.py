@@ -12,6 +12,8 @@ from gamp_jax import channels, losses, penalties, priors
 from gamp_jax.factors.tails import mills_ratio
 from gamp_jax.numerics import cast
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 TWO_SLABS = priors.GaussianMixture([0.9, 0.05, 0.05], 0.0, [0, 1, 4])
 
 

@@ -10,6 +10,8 @@ import pytest
 import gamp_jax as gj
 from tests.helpers import sparse_recovery
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 RUNS = {
     "solve": lambda model, **options: gj.solve(model.sample(KEY, 200), steps=4, **options),

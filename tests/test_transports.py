@@ -32,12 +32,12 @@ def random_graph(seed, **options):
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])
 def test_random_graphs_agree_on_every_covariance(unoptimised, monkeypatch, seed, options):
-    graph = random_graph(seed, **options)
-    assert deviation_from_theory(graph, "stored", 600) < 1
-    assert deviation_from_theory(graph, "lazy", 10_000) < 1
+    deviation = deviation_from_theory(random_graph(seed, **options))
+    assert deviation("stored", 600) < 1
+    assert deviation("lazy", 10_000) < 1
     if seed == 0:
         drop_the_onsager_term(monkeypatch)
-        assert deviation_from_theory(random_graph(seed, **options), "stored", 600) > 3
+        assert deviation("stored", 600, random_graph(seed, **options)) > 3
 
 
 def drop_the_onsager_term(monkeypatch):
@@ -56,15 +56,14 @@ def small_graph(**options):
 
 def test_a_lazy_matrix_needs_the_onsager_term_too(monkeypatch):
     drop_the_onsager_term(monkeypatch)
-    assert deviation_from_theory(small_graph(), "lazy", 600) > 3
+    assert deviation_from_theory(small_graph())("lazy", 600) > 3
 
 
 def test_damped_sweeps_agree():
-    assert deviation_from_theory(small_graph(schedule="sweep"), "lazy", 10_000, damping=0.4) < 1
+    assert deviation_from_theory(small_graph(schedule="sweep"), damping=0.4)("lazy", 10_000) < 1
 
 
-@pytest.mark.parametrize(("transport", "size"), [("stored", 600), ("lazy", 10_000)])
-def test_columns_of_different_counts_agree(transport, size):
+def test_columns_of_different_counts_agree():
     mix = np.array([[1.0, -0.7, 0.2], [0.4, 0.9, -1.2]], np.float32)
     rules = {
         ("a", "a"): lambda at: 2 * jnp.tanh(at.x["a"][:, ::-1] + at.x["b"] @ mix.T + 0.3),
@@ -72,8 +71,9 @@ def test_columns_of_different_counts_agree(transport, size):
         ("b", "a"): gj.Rule(lambda at: 2 * jnp.sin(at.x["a"] @ mix + 0.5), rowwise=True),
     }
     columns = {("a", "a"): 2, ("a", "b"): 2, ("b", "a"): 3}
-    graph = gj.Graph({"a": 1.0, "b": 0.7}, rules, columns=columns)
-    assert deviation_from_theory(graph, transport, size) < 1
+    deviation = deviation_from_theory(gj.Graph({"a": 1.0, "b": 0.7}, rules, columns=columns))
+    assert deviation("stored", 600) < 1
+    assert deviation("lazy", 10_000) < 1
 
 
 def test_rules_that_mix_rows_jump_and_read_the_step_data_and_key_agree():
@@ -87,7 +87,7 @@ def test_rules_that_mix_rows_jump_and_read_the_step_data_and_key_agree():
 
     data = {"a": lambda key, rows: jax.random.uniform(key, (rows,))}
     graph = gj.Graph({"a": 1.0, "b": 2.0}, {("a", "b"): mixing, ("b", "a"): jumping}, data=data)
-    assert deviation_from_theory(graph, "lazy", 20_000) < 1
+    assert deviation_from_theory(graph)("lazy", 20_000) < 1
 
 
 def assert_same_law(model, size, steps, statistics, trials=1000, **options):
