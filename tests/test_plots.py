@@ -73,6 +73,13 @@ def test_amp_ends_at_the_last_minimum_of_the_landscape(ax, model):
     np.testing.assert_allclose(errors[minima[-1] + 1], line(ax, "AMP")[0, 0], rtol=0.03)
 
 
+def test_fixed_points_choose_their_scale_whatever_the_axes_held_before(ax):
+    ax.axhline(0)
+    gj.plot.fixed_points(lambda snr: models.Spiked(priors.Rademacher(), snr), [2.0, 10.0], ax=ax)
+    np.testing.assert_allclose(line(ax, "AMP")[0], [2, 0.3815525], rtol=1e-4)
+    assert ax.get_yscale() == "log"
+
+
 def test_a_wave_moves_in_from_both_ends(ax):
     gj.plot.wave(sparse_recovery(0.2, 0.36, 1e-6, ensemble=ensembles.band(12, 3)), 60, ax=ax)
     solved = np.array([each.get_ydata() < 1e-3 for each in ax.lines])

@@ -28,6 +28,7 @@ def fixed_points(
 ) -> Axes:
     """Where `build(value)` ends from either start, with a line at each named threshold."""
     ax, places = style.axes(ax), np.asarray(checks.vector("values", values))
+    drawn = []
     # Points and not lines, which would draw a jump as a slope.
     for start, name, marker, fill in (
         ("uninformed", "AMP", ".", "full"),
@@ -36,11 +37,12 @@ def fixed_points(
         found = [fixed_point(build(float(x)), start=start).metrics for x in places]  # pyright: ignore[reportArgumentType]
         metric = style.chosen(metric, found[0])
         ends = [f[metric] for f in found]
+        drawn += ends
         ax.plot(places, ends, marker, color=style.THEORY, markersize=4, fillstyle=fill, label=name)
     for index, (name, value) in enumerate((thresholds or {}).items(), start=1):
         place = float(np.asarray(value))
         ax.axvline(place, color=f"C{index}", linestyle="--", label=f"{name} threshold, {place:.4g}")
-    heights = np.concatenate([np.asarray(line.get_ydata()) for line in ax.lines[:2]])
+    heights = np.array(drawn)
     if heights.min() > 1e-8 * heights.max():  # Exact recovery has no place on a log axis.
         style.fit_scale(ax, heights)
     ax.set(xlabel=next(iter(inspect.signature(build).parameters)), ylabel=style.label(str(metric)))
