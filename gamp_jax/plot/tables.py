@@ -10,10 +10,9 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patheffects import withStroke
 
 from gamp_jax import checks
-from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.plot import style
+from gamp_jax.sweeps.columns import DIVERGED, NOT_RUN, THEORY, UNCERTAINTY
 
-_DIVERGED = STATUS_NAMES.index("diverged")
 _HALO: list[Any] = [withStroke(linewidth=3.5, foreground="white")]
 
 
@@ -46,7 +45,7 @@ def phase_diagram(
         checks.positive("success", success)
     shown = theory if measured is None else measured
     if success is not None and measured is not None:
-        was_run = table["status"] >= 0
+        was_run = table["status"] != NOT_RUN
         shown = (measured > success if side == "above" else measured < success).sum(
             "trial"
         ) / was_run.sum("trial").where(was_run.any("trial"))
@@ -71,7 +70,7 @@ def phase_diagram(
                 [],
                 color=style.THEORY,
                 label="theory, after as many steps"
-                if f"theory_{metric}_uncertainty" in table
+                if THEORY + metric + UNCERTAINTY in table
                 else "theory",
             )
     order = [list(given[names[1]].values).index(y) for y in ys]
@@ -82,7 +81,7 @@ def phase_diagram(
         checks.shape(f"The threshold {name}, one {names[0]} for each {names[1]},", places, ys.shape)
         ax.plot(places[order], ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
     if measured is not None:
-        failed = (table["status"] == _DIVERGED).sum("trial").squeeze().transpose(*names).values
+        failed = (table["status"] == DIVERGED).sum("trial").squeeze().transpose(*names).values
         if failed.any():
             columns, rows = np.nonzero(failed)
             ax.plot(
@@ -145,7 +144,7 @@ def learning_curve(
     if theory is not None:
         ax.plot([], [], color=style.THEORY, label="theory")
     if measured is not None:
-        counts = (table["status"] >= 0).sum("trial").values
+        counts = (table["status"] != NOT_RUN).sum("trial").values
         span = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
         name = f"mean of {span} trials ± 2 standard errors"
         ax.plot([], [], "o", color="grey" if others else "C0", markersize=4, label=name)
@@ -172,7 +171,7 @@ def learning_curve(
 
 def axes_of(table: Any, first: str | None = None) -> list[str]:
     """Those of the grid that still have several values."""
-    status = table["status" if "status" in table else "theory_status"]
+    status = table["status" if "status" in table else THEORY + "status"]
     dims = [*status.dims, *["step"] * (first == "step" and "step" in table.dims)]
     names = [name for name in dims if name != "trial" and table.sizes[name] > 1]
     if first is not None and first not in names:
@@ -184,20 +183,20 @@ def _series(table: Any, metric: str | None, has_steps: bool = False) -> tuple[An
     """The table with sorted axes, a metric's trials and its theory (or None), and its name."""
     table = table.isel(step=-1) if "step" in table.dims and not has_steps else table
     table = table.sortby([name for name in axes_of(table) if table[name].dtype.kind in "iuf"])
-    names = [n for n in table.data_vars if not n.endswith(("status", "converged", "_uncertainty"))]
-    metric = style.chosen(metric, dict.fromkeys(name.removeprefix("theory_") for name in names))
-    measured = table[metric].where(table["status"] >= 0) if metric in table else None
-    return table, measured, table.get(f"theory_{metric}"), metric
+    names = [n for n in table.data_vars if not n.endswith(("status", "converged", UNCERTAINTY))]
+    metric = style.chosen(metric, dict.fromkeys(name.removeprefix(THEORY) for name in names))
+    measured = table[metric].where(table["status"] != NOT_RUN) if metric in table else None
+    return table, measured, table.get(THEORY + metric), metric
 
 
 def _newly_diverged(table: Any, measured: Any, x: str) -> Any:
-    diverged = table["status"] == _DIVERGED
+    diverged = table["status"] == DIVERGED
     return diverged & (measured.isnull().cumsum("step") == 1) if x == "step" else diverged
 
 
 def _median(measured: Any, table: Any) -> Any:
     """A diverged trial counts as the worst, and a point with no trials yet is left blank."""
-    values = measured.where(table["status"] != _DIVERGED, np.inf).transpose(..., "trial")
+    values = measured.where(table["status"] != DIVERGED, np.inf).transpose(..., "trial")
     medians = np.ma.median(np.ma.masked_where(np.isnan(values), values), axis=-1).filled(np.nan)
     return values.isel(trial=0, drop=True).copy(data=medians)
 

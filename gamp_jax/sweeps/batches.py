@@ -17,17 +17,15 @@ from jaxtyping import Array
 
 from gamp_jax import devices
 from gamp_jax.compiling import compiled
-from gamp_jax.engine.status import STATUS_NAMES, Status
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import any_in_batch, cast
 from gamp_jax.run import Layout, run_trial, state_evolution
-from gamp_jax.sweeps.grid import RESERVED, Family
+from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY, status_code
+from gamp_jax.sweeps.grid import Family
 from gamp_jax.theory.fixed_points import fixed_point
 from gamp_jax.trajectory import Observable, Options
-
-THEORY = "theory_"
 
 
 class Item(NamedTuple):
@@ -58,13 +56,8 @@ class Settings(eqx.Module):
         for index, layer in enumerate(measured.layers):
             series |= {f"layer{index}_{name}": values for name, values in layer.items()}
         recorded = getattr(measured, "record", None)
-        named = (
-            recorded
-            if isinstance(recorded, dict)
-            else {}
-            if recorded is None
-            else {"record": recorded}
-        )
+        recorded = {} if recorded is None else recorded
+        named = recorded if isinstance(recorded, dict) else {"record": recorded}
         for name, values in named.items():
             is_word = isinstance(name, str) and name.isidentifier() and name.isascii()
             if not is_word or name in (*series, *RESERVED) or name.startswith(THEORY):
@@ -95,7 +88,7 @@ class Trial(AbstractJob):
         for word in item.label:
             key = jax.random.fold_in(key, word)
         run = run_trial(*cast((model, options), self.layout.dtype), key, self.layout, item.counts)
-        return settings.columns(run) | {"status": _code(run.status), "steps": run.steps}
+        return settings.columns(run) | {"status": status_code(run.status), "steps": run.steps}
 
 
 class Theory(AbstractJob):
@@ -122,10 +115,9 @@ class Theory(AbstractJob):
                 samples=self.samples,
             )
             errors = settings.columns(theory.standard_error)
-            found = settings.columns(theory) | {
-                f"{name}_uncertainty": x for name, x in errors.items()
-            }
-        return {THEORY + name: x for name, x in (found | {"status": _code(theory.status)}).items()}
+            found = settings.columns(theory) | {name + UNCERTAINTY: x for name, x in errors.items()}
+        found["status"] = status_code(theory.status)
+        return {THEORY + name: x for name, x in found.items()}
 
 
 def run_batch(
@@ -176,11 +168,6 @@ def _program(is_memory_bound: bool, is_serial: bool) -> Any:
 
 def chunks(indices: np.ndarray, length: int) -> Iterator[np.ndarray]:
     return (indices[start : start + length] for start in range(0, len(indices), length))
-
-
-def _code(status: Status) -> Array:
-    flags = jnp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
-    return jnp.argmax(flags).astype(jnp.int8)
 
 
 def _powers(view: dict[Vertex, At]) -> dict[str, Array]:

@@ -14,10 +14,10 @@ import numpy as np
 
 from gamp_jax import checks, sampling
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.sweeps.columns import RESERVED
 
 SIZE = "size"
 _MOST_POINTS = 10**6
-RESERVED = ("trial", "step", "steps", "status", "converged")
 
 
 class Grid:

@@ -19,11 +19,12 @@ from gamp_jax.files import remove_leftovers
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.progress import progress_bar
-from gamp_jax.sweeps.batches import THEORY, Settings, Trial, blank_results, chunks, run_batch
+from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_batch
+from gamp_jax.sweeps.columns import NOT_RUN, THEORY
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import Grid
 from gamp_jax.sweeps.plan import Group, Plan
-from gamp_jax.sweeps.table import NOT_RUN, Table
+from gamp_jax.sweeps.table import Table
 from gamp_jax.trajectory import Observable, Options
 
 

@@ -16,10 +16,9 @@ import xarray as xr
 import gamp_jax
 from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.files import written_atomically
-from gamp_jax.sweeps.batches import THEORY
+from gamp_jax.sweeps.columns import CONVERGED, NOT_RUN, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Grid
 
-NOT_RUN = -1
 _FORMAT, _VERSION = "gamp_jax sweep", 1
 _MOST_BYTES = 2**31 - 4
 """Of one variable, in NetCDF 3."""
@@ -57,7 +56,7 @@ class Table:
     def dataset(self) -> xr.Dataset:
         variables, columns = {}, dict(self.columns)
         if "status" in columns:
-            columns["converged"] = columns["status"] == STATUS_NAMES.index("converged")
+            columns["converged"] = columns["status"] == CONVERGED
         has_steps = self.configuration["history"]
         for name, values in columns.items():
             is_theory = name.startswith(THEORY)
@@ -65,7 +64,7 @@ class Table:
                 is_theory and self.configuration["theory"] == "fixed_point"
             )
             own = ["trial"] * (not is_theory) + ["step"] * (has_steps and not is_final)
-            stem = name.removeprefix(THEORY).removesuffix("_uncertainty")
+            stem = name.removeprefix(THEORY).removesuffix(UNCERTAINTY)
             own += [f"{stem}_axis{k}" for k in range(values.ndim - 1 - len(own))]
             flags = {"flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8)}
             flags["flag_meanings"] = " ".join(["not_run", *STATUS_NAMES])  # pyright: ignore[reportArgumentType]
