@@ -33,46 +33,30 @@ def phase_diagram(
         x: the horizontal axis, by default the first.
         thresholds: by name, more lines: the value of x at each value of the other axis.
     """
-    given = table
-    ax, (table, measured, theory, metric) = style.axes(ax), _series(table, metric)
+    ax, given = style.axes(ax), table
+    table, measured, theory, metric = _series(table, metric)
     if len(names := axes_of(table, x)) != 2:
         raise ValueError(
             f"A phase diagram needs two axes, not {names}. Select values of the others."
         )
-    xs, ys = (table[name].values for name in names)
-    side = "above" if metric == "overlap" else "below"
     if success is not None:
         checks.positive("success", success)
-    shown = theory if measured is None else measured
-    if success is not None and measured is not None:
-        was_run = table["status"] != NOT_RUN
-        shown = (measured > success if side == "above" else measured < success).sum(
-            "trial"
-        ) / was_run.sum("trial").where(was_run.any("trial"))
-        title, norm = f"share of trials with {metric} {side} {success:g}", Normalize(0, 1)
-    else:
-        shown = shown if measured is None else _median(measured, table)
-        title = style.label(metric) + ("" if measured is None else ", median of trials")
-        finite = shown.values[np.isfinite(shown.values)]
-        norm = LogNorm() if style.spans_decades(finite) else Normalize()
-    shown = shown.squeeze().transpose(*names[::-1])
+    xs, ys = (table[name].values for name in names)
+
+    def image(values: Any) -> np.ndarray:
+        return values.squeeze().transpose(*names[::-1]).values
+
+    shown, title, norm = _shading(table, measured, theory, metric, success)
     colours = colormaps["Blues"].with_extremes(bad="0.85")  # Grey has no value.
-    mesh = ax.pcolormesh(xs, ys, shown, norm=norm, cmap=colours, shading="nearest")
+    mesh = ax.pcolormesh(xs, ys, image(shown), norm=norm, cmap=colours, shading="nearest")
     ax.figure.colorbar(mesh, ax=ax, label=title)
     if success is not None and theory is not None:
-        level = np.log(
-            np.maximum(theory.squeeze().transpose(*names[::-1]).values, 1e-300) / success
-        )
+        level = np.log(np.maximum(image(theory), 1e-300) / success)
         if np.nanmin(level) < 0 < np.nanmax(level):
             ax.contour(xs, ys, np.tanh(level / 2), [0], colors=style.THEORY).set_path_effects(_HALO)
-            ax.plot(
-                [],
-                [],
-                color=style.THEORY,
-                label="theory, after as many steps"
-                if THEORY + metric + UNCERTAINTY in table
-                else "theory",
-            )
+            has_steps = THEORY + metric + UNCERTAINTY in table
+            name = "theory, after as many steps" if has_steps else "theory"
+            ax.plot([], [], color=style.THEORY, label=name)
     order = [list(given[names[1]].values).index(y) for y in ys]
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
     for index, (name, places) in enumerate((thresholds or {}).items(), start=1):
@@ -80,13 +64,9 @@ def phase_diagram(
         places = np.asarray(places.repeat(len(ys)) if places.ndim == 0 else places)
         checks.shape(f"The threshold {name}, one {names[0]} for each {names[1]},", places, ys.shape)
         ax.plot(places[order], ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
-    if measured is not None:
-        failed = (table["status"] == DIVERGED).sum("trial").squeeze().transpose(*names).values
-        if failed.any():
-            columns, rows = np.nonzero(failed)
-            ax.plot(
-                xs[columns], ys[rows], "x", color=style.FAILED, label=f"{failed.sum()} diverged"
-            )
+    if measured is not None and (failed := image((table["status"] == DIVERGED).sum("trial"))).any():
+        columns, rows = np.nonzero(failed.T)
+        ax.plot(xs[columns], ys[rows], "x", color=style.FAILED, label=f"{failed.sum()} diverged")
     ax.set(xlabel=names[0], ylabel=names[1], **limits)
     for values, set_scale, set_limits in (
         (xs, ax.set_xscale, ax.set_xlim),
@@ -118,29 +98,15 @@ def learning_curve(
     for number, index in enumerate(np.ndindex(*(table.sizes[name] for name in others))):
         at, colour = dict(zip(others, index, strict=True)), f"C{number}"
         if others:
-            ax.plot(
-                [],
-                [],
-                color=colour,
-                label=", ".join(
-                    f"{n} = {table[n].values[i]:.4}"
-                    if table[n].dtype.kind == "f"
-                    else f"{n} = {table[n].values[i]}"
-                    for n, i in at.items()
-                ),
-            )
+            name = ", ".join(_setting(table[axis], place) for axis, place in at.items())
+            ax.plot([], [], color=colour, label=name)
         if theory is not None:
             drawn.append(theory.isel(at).values.ravel())
             ax.plot(xs, drawn[-1], color=colour if others else style.THEORY)
         if measured is not None:
-            trials = np.ma.masked_invalid(
-                measured.isel(at).transpose(x, ..., "trial").values.reshape(len(xs), -1)
-            )
-            drawn.append(trials.mean(axis=1).filled(np.nan))
-            errors = (2 * trials.std(axis=1) / np.ma.sqrt(trials.count(axis=1) - 1)).filled(0)
-            if style.spans_decades(drawn[-1][np.isfinite(drawn[-1])]):  # Factors, on a log axis.
-                errors = np.abs(drawn[-1] * np.expm1(np.outer([-1, 1], errors / drawn[-1])))
-            ax.errorbar(xs, drawn[-1], errors, fmt="o", color=colour, markersize=4, linewidth=1)
+            means, errors = _means_and_errors(_along(measured.isel(at), x))
+            ax.errorbar(xs, means, errors, fmt="o", color=colour, markersize=4, linewidth=1)
+            drawn.append(means)
     if theory is not None:
         ax.plot([], [], color=style.THEORY, label="theory")
     if measured is not None:
@@ -148,21 +114,10 @@ def learning_curve(
         span = " to ".join(map(str, dict.fromkeys([counts.min(), counts.max()])))
         name = f"mean of {span} trials ± 2 standard errors"
         ax.plot([], [], "o", color="grey" if others else "C0", markersize=4, label=name)
-        failed = (
-            _newly_diverged(table, measured, x)
-            .transpose(x, ...)
-            .values.reshape(len(xs), -1)
-            .sum(axis=1)
-        )
-        if failed.any():
+        if (failed := _along(_newly_diverged(table, measured, x), x).sum(axis=1)).any():
             top = {"transform": ax.get_xaxis_transform(), "label": f"{failed.sum()} diverged"}
-            ax.plot(
-                xs[failed > 0],
-                np.full(np.count_nonzero(failed), 0.97),
-                "x",
-                color=style.FAILED,
-                **top,
-            )
+            places = xs[failed > 0]
+            ax.plot(places, np.full(len(places), 0.97), "x", color=style.FAILED, **top)
     style.fit_scale(ax, *drawn)
     ax.set(xlabel=x, ylabel=style.label(metric), **({"xscale": "log"} if _is_geometric(xs) else {}))
     ax.legend(**style.ABOVE)
@@ -187,6 +142,42 @@ def _series(table: Any, metric: str | None, has_steps: bool = False) -> tuple[An
     metric = style.chosen(metric, dict.fromkeys(name.removeprefix(THEORY) for name in names))
     measured = table[metric].where(table["status"] != NOT_RUN) if metric in table else None
     return table, measured, table.get(THEORY + metric), metric
+
+
+def _shading(
+    table: Any, measured: Any, theory: Any, metric: str, success: float | None
+) -> tuple[Any, str, Normalize]:
+    """What a phase diagram shows at each point, its title and its scale."""
+    if success is not None and measured is not None:
+        side = "above" if metric == "overlap" else "below"
+        successes = measured > success if side == "above" else measured < success
+        counts = (table["status"] != NOT_RUN).sum("trial")
+        shares = successes.sum("trial") / counts.where(counts > 0)
+        return shares, f"share of trials with {metric} {side} {success:g}", Normalize(0, 1)
+    shown = theory if measured is None else _median(measured, table)
+    title = style.label(metric) + ("" if measured is None else ", median of trials")
+    finite = shown.values[np.isfinite(shown.values)]
+    return shown, title, LogNorm() if style.spans_decades(finite) else Normalize()
+
+
+def _setting(axis: Any, place: int) -> str:
+    value = axis.values[place]
+    return f"{axis.name} = {value:.4}" if axis.dtype.kind == "f" else f"{axis.name} = {value}"
+
+
+def _along(values: Any, x: str) -> np.ndarray:
+    """One row for each value of the axis `x`."""
+    return values.transpose(x, ...).values.reshape(values.sizes[x], -1)
+
+
+def _means_and_errors(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row's finite values. The errors are two standard errors."""
+    trials = np.ma.masked_invalid(rows)
+    means = trials.mean(axis=1).filled(np.nan)
+    errors = (2 * trials.std(axis=1) / np.ma.sqrt(trials.count(axis=1) - 1)).filled(0)
+    if style.spans_decades(means[np.isfinite(means)]):  # Factors, on a log axis.
+        errors = np.abs(means * np.expm1(np.outer([-1, 1], errors / means)))
+    return means, errors
 
 
 def _newly_diverged(table: Any, measured: Any, x: str) -> Any:
