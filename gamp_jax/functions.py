@@ -75,7 +75,7 @@ def captured(tree: Any) -> tuple[Hashable, ...]:
 
 
 def reachable(root: Any) -> Iterator[tuple[Any, bool]]:
-    """Every number, text, array and user's function on which `root` depends, and its names.
+    """Every number, text, array, class of Module and user's function on which `root` depends.
 
     With each comes whether it is hidden from JAX: behind a function, or in a plain object.
     """
@@ -93,9 +93,9 @@ def reachable(root: Any) -> Iterator[tuple[Any, bool]]:
             is_hidden |= not isinstance(value, Partial)
             yield from visit((value.func, value.args, value.keywords), is_hidden)
         elif isinstance(value, eqx.Module):
-            yield type(value).__name__, is_hidden
-            fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-            yield from visit(fields, is_hidden)
+            yield type(value), is_hidden
+            fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+            yield from visit({name: x for name, x in fields.items() if x is not None}, is_hidden)
             yield from visit(_methods(type(value)), True)
         elif value is not None and id(value) not in seen:
             seen[id(value)] = value

@@ -2,11 +2,10 @@
 
 Version 1. The entry `outline` holds {"format", "version", "tree"}. A node of the tree is a JSON
 scalar, or an object with one of the keys "array", "key", "narrow", "tuple", "list", "dict",
-"module" and "own". Reading makes only the classes in `_classes`, and runs none of their code.
+"module" and "own". Reading makes only the `public_classes`, and runs none of their code.
 """
 
 import dataclasses
-import functools
 import json
 import os
 import zipfile
@@ -16,11 +15,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gamp_jax import channels, checks, denoisers, ensembles, losses, models, penalties, priors
-from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.structure import Diagonal, Full
+from gamp_jax import checks
 from gamp_jax.files import written_atomically
-from gamp_jax.models.graph import Graph
+from gamp_jax.models.catalogue import public_classes, public_name
 
 _FORMAT, _VERSION = "gamp_jax model", 1
 
@@ -30,7 +27,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
 
     Of your own functions and Modules only the arrays are stored, and `load` needs `like=`.
     """
-    if type(model) not in _classes().values() and type(model).__module__.startswith("gamp_jax"):
+    if public_name(type(model)) is None and type(model).__module__.startswith("gamp_jax"):
         raise TypeError(f"Save a model, not a {type(model).__name__}: pass its .model.")
     arrays: list[np.ndarray] = []
     outline = {"format": _FORMAT, "version": _VERSION, "tree": _encode(model, arrays)}
@@ -60,17 +57,6 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise ValueError(f"{path} is damaged, or holds an unknown part: {error}.") from None
 
 
-@functools.cache
-def _classes() -> dict[str, type]:
-    """By their public names, which stay the same when code moves."""
-    found: dict[str, type] = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
-    for module in (channels, denoisers, ensembles, losses, models, penalties, priors):
-        for name in module.__all__:
-            if isinstance(kind := getattr(module, name), type) and issubclass(kind, eqx.Module):
-                found[f"{module.__name__.rpartition('.')[2]}.{name}"] = kind
-    return found
-
-
 def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
     if checks.is_key(node):
         return {
@@ -88,10 +74,9 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
         return {type(node).__name__: [_encode(item, arrays) for item in node]}
     if type(node) is dict:
         return {"dict": [[_encode(part, arrays) for part in item] for item in node.items()]}
-    for name, kind in _classes().items():
-        if type(node) is kind:
-            fields = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
-            return {"module": name, "fields": {k: _encode(v, arrays) for k, v in fields.items()}}
+    if name := public_name(type(node)):
+        fields = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
+        return {"module": name, "fields": {k: _encode(v, arrays) for k, v in fields.items()}}
     values = [_encode(leaf, arrays) for leaf in jax.tree.leaves(node) if eqx.is_array_like(leaf)]
     return {"own": _name(node), "values": values}
 
@@ -115,7 +100,7 @@ def _decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
             likes = like if isinstance(like, dict) else {}
             return {decode(k): decode(v, likes.get(decode(k))) for k, v in items}
         case {"module": name, "fields": fields}:
-            module = object.__new__(_classes()[name])
+            module = object.__new__(public_classes()[name])
             for field in dataclasses.fields(module):
                 value = decode(fields[field.name], getattr(like, field.name, None))
                 object.__setattr__(module, field.name, value)

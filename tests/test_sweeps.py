@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,6 +171,18 @@ class Scaled:
 def test_a_number_hidden_in_a_function_tells_models_apart(make):
     first, same, other = (digest(sparse_recovery(denoiser=make(gain))) for gain in (1.0, 1.0, 3.0))
     assert first == same != other
+
+
+def test_a_fingerprint_reads_public_names_and_no_order_of_fields(monkeypatch):
+    def module(*names, **values):
+        kind = type("Own", (eqx.Module,), {"__annotations__": dict.fromkeys(names, object)})
+        return digest(kind(**dict.fromkeys(names) | values))
+
+    assert module("a", "b", a=1, b=2) == module("b", "new", "a", a=1, b=2)
+    assert module("a", "b", a=1) != module("a", "b", b=1)
+    before = digest(sparse_recovery())
+    monkeypatch.setattr(priors.GaussBernoulli, "__name__", "Renamed")
+    assert digest(sparse_recovery()) == before
 
 
 def test_a_setting_that_build_reads_is_never_stale_and_trials_can_follow_theory(

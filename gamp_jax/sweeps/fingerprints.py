@@ -1,4 +1,8 @@
-"""A digest of models and functions that is the same in every process."""
+"""A digest of models and functions that is the same in every process.
+
+Like a saved model, it knows classes by their public names and fields by theirs. So a checkpoint
+still resumes after a class has moved, or its fields have a new order or a new one that is None.
+"""
 
 import ast
 import hashlib
@@ -13,6 +17,7 @@ import numpy as np
 
 from gamp_jax import checks
 from gamp_jax.functions import reachable
+from gamp_jax.models.catalogue import public_name
 
 
 def digest(root: Any) -> bytes:
@@ -20,12 +25,13 @@ def digest(root: Any) -> bytes:
     for value, _ in reachable(root):
         if isinstance(value, FunctionType):
             value = _text(value.__code__)
+        elif isinstance(value, type):
+            value = public_name(value) or value.__name__
         elif checks.is_key(value):
             value = jax.random.key_data(value)
         values = np.asarray(value)
-        if (
-            values.dtype.kind in "fc"
-        ):  # In float32, so that another machine's last bit is no change.
+        if values.dtype.kind in "fc":
+            # In float32, so that another machine's last bit is no change.
             values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32)
         found.update(str(values.shape).encode())
         found.update(

@@ -1,0 +1,25 @@
+"""The classes that models are made of, by their public names, which stay when code moves."""
+
+import functools
+
+import equinox as eqx
+
+from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.structure import Diagonal, Full
+from gamp_jax.models.graph import Graph
+
+
+@functools.cache
+def public_classes() -> dict[str, type]:
+    """Whatever a module exports is here, such as `"priors.Gaussian"`."""
+    found: dict[str, type] = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
+    for module in (channels, denoisers, ensembles, losses, models, penalties, priors):
+        for name in module.__all__:
+            if isinstance(kind := getattr(module, name), type) and issubclass(kind, eqx.Module):
+                found[f"{module.__name__.rpartition('.')[2]}.{name}"] = kind
+    return found
+
+
+def public_name(kind: type) -> str | None:
+    return next((name for name, known in public_classes().items() if known is kind), None)
