@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike
-from scipy.special import ndtr
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled
@@ -33,6 +32,7 @@ from gamp_jax.numerics import add_to_diagonal, cast, contract, divide
 from gamp_jax.progress import progress_bar
 from gamp_jax.results import ConvergenceWarning, Solution
 from gamp_jax.solvers.ladder import solve
+from gamp_jax.theory.donoho_tanner import greatest_density
 
 _STEPS = 4
 _LONGEST = 0.5
@@ -139,9 +139,7 @@ def first_guess(problem: Problem, components: int) -> GLM:
     """As many non-zeros as L1 minimisation could recover, at 20 dB (Vila and Schniter)."""
     link, observed = problem.links[SIGNAL, OUTPUT], np.asarray(problem.y)
     rows, size = link.matrix.shape
-    cuts = np.linspace(0.01, 6, 600)
-    tails = (1 + cuts**2) * ndtr(-cuts) - cuts * np.exp(-(cuts**2) / 2) / (2 * np.pi) ** 0.5
-    rho = np.clip(np.max((rows / size - 2 * tails) / (1 + cuts**2 - 2 * tails)), 1 / size, 0.5)
+    rho = np.clip(greatest_density(rows / size), 1 / size, 0.5)
     power, gain = np.mean(np.abs(observed) ** 2) or 1.0, float(link.variance) * size or 1.0
     variance, channel = power / (gain * rho), channels.Gaussian(power / 100)
     if getattr(problem.model, "is_complex", False):

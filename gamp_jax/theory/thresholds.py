@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
@@ -23,6 +22,7 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.numerics import cast, divide
 from gamp_jax.theory.bayes import BayesMap, has_scalar_blocks
+from gamp_jax.theory.donoho_tanner import least_alpha
 from gamp_jax.theory.fixed_points import bayes_map
 from gamp_jax.theory.nodes import log_ratio_bounds
 from gamp_jax.theory.settle import settle
@@ -99,7 +99,8 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         return bayes_map(build(parameter(position)), ends.dtype)
 
     def margin(position: Array, _: None) -> tuple[Array, None]:
-        return _l1_margin(cast(build(parameter(position)), ends.dtype)), None
+        model: Any = cast(build(parameter(position)), ends.dtype)
+        return model.alpha - least_alpha(model.prior.density()), None
 
     if kind == "donoho_tanner":
         return parameter(_root(margin, ends.dtype).position)
@@ -259,11 +260,3 @@ def _crossing(family: Family, divider: Array) -> Array:
         ), None
 
     return _root(is_good, divider.dtype, is_sign=True).position
-
-
-def _l1_margin(model: Any) -> Array:
-    """alpha, less what L1 minimisation needs: the statistical dimension of its descent cone."""
-    density = model.prior.density()
-    cut = jnp.linspace(0, 8, 8001, dtype=density.dtype)
-    tail = (1 + cut**2) * norm.cdf(-cut) - cut * norm.pdf(cut)
-    return model.alpha - jnp.min(density * (1 + cut**2) + 2 * (1 - density) * tail)
