@@ -24,7 +24,7 @@ from gamp_jax.compiling import is_transforming
 from gamp_jax.gradients import AT_ZERO, GradientError, fail_if, hoisted, plain_refusals, withheld
 from gamp_jax.models.metrics import COUNTS
 from gamp_jax.numerics import contract, divide
-from gamp_jax.ranges import Kind, Range, ranges
+from gamp_jax.ranges import Kind, Range, ranges, with_leaves
 
 Result = TypeVar("Result")
 
@@ -108,16 +108,10 @@ class _Derivative:
                 withheld(message, jnp.array(True), jnp.full_like(count, nothing))
                 for count in counts(derivative)
             ]
-        leaves, structure = jax.tree.flatten(derivative)
-        new = dict(zip(places, counted, strict=True))
-        return structure.unflatten(new.get(index, leaf) for index, leaf in enumerate(leaves))
+        return with_leaves(derivative, places, counted)
 
     def _partly(self, values: Sequence[Any], chosen: list[int]) -> Callable[[Any], Any]:
-        def evaluate(changed: Sequence[Any]) -> Any:
-            new = dict(zip(chosen, changed, strict=True))
-            return self.evaluate([new.get(i, value) for i, value in enumerate(values)])
-
-        return evaluate
+        return lambda changed: self.evaluate(with_leaves(values, chosen, changed))
 
     def _autodiff(self, values: Any, chosen: list[int], along: list[Array]) -> tuple[Any, Any]:
         return jax.jvp(self._partly(values, chosen), ([values[i] for i in chosen],), (along,))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gamp_jax import checks
-from gamp_jax.ranges import Range, ranges, with_ordered_ends
+from gamp_jax.ranges import Range, ranges, with_leaves, with_ordered_ends
 
 Where = Callable[[Any], Any]
 
@@ -48,9 +48,7 @@ class Parameters(eqx.Module):
             found.moved(jnp.asarray(value, place.dtype), place)
             for (value, found), place in zip(self._chosen(), free, strict=True)
         ]
-        leaves, structure = jax.tree.flatten(self.model)
-        new = dict(zip(self.chosen, moved, strict=True))
-        return with_ordered_ends(structure.unflatten(new.get(i, x) for i, x in enumerate(leaves)))
+        return with_ordered_ends(with_leaves(self.model, self.chosen, moved))
 
     def on_host(self, free: list[Array]) -> Any:
         """`at`, with each leaf of the type that the user gave."""
