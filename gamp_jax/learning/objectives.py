@@ -12,7 +12,7 @@ from jaxtyping import Array
 from gamp_jax import checks
 from gamp_jax.models.base import Problem
 from gamp_jax.run import simulate, state_evolution
-from gamp_jax.solvers.ladder import method_for, solve
+from gamp_jax.solvers.ladder import solve
 from gamp_jax.theory.fixed_points import fixed_point
 
 Objective = str | Callable[[Any], Array] | None
@@ -50,9 +50,8 @@ class Runs(eqx.Module):
             chosen = jax.random.choice(key, problem.count, (self.trials,), replace=False)
             instance = jax.tree.map(lambda x: x[chosen], problem.instance)
             problem = replace(problem, instance=instance, count=self.trials)
-        options: dict[str, Any] = self.options | {"method": method_for(problem)}
         return problem.for_each(
-            lambda one: self._value(solve(one, key=key, tolerance=0, **options))
+            lambda one: self._value(solve(one, key=key, tolerance=0, **self.options))
         )
 
     def _value(self, result: Any) -> Array:
