@@ -110,6 +110,15 @@ def test_bad_input_is_refused_with_its_cause(message):
         REFUSALS[message]()
 
 
+@pytest.mark.parametrize(("mean", "design"), [(0, "independent"), (1, "dependent")])
+def test_a_graph_and_a_generative_spike_report_what_their_matrices_look_like(mean, design):
+    matrix = mean + np.random.default_rng(0).standard_normal((100, 200), np.float32)
+    graph = gj.Graph({0: 1.0, 1: 0.5}, {(0, 1): lambda at: at.x[1], (1, 0): lambda at: at.x[0]})
+    assert graph.observe({(0, 1): matrix}).design == design
+    spiked = models.Spiked(models.Multilayer(priors.Gaussian(), [(0.5, channels.Sign())]), 2.0)
+    assert spiked.observe(np.eye(100, dtype=np.float32), layers=[matrix]).design == design
+
+
 def test_importing_is_lazy_and_changes_no_setting():
     script = """
 import sys, gamp_jax.cli, gamp_jax as gj

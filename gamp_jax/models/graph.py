@@ -21,7 +21,7 @@ from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
 from gamp_jax.functions import as_pytree
 from gamp_jax.models.base import AbstractModel, Problem, Readout
-from gamp_jax.models.observing import observed_link
+from gamp_jax.models.observing import observed_link, worst
 from gamp_jax.numerics import working_dtype
 from gamp_jax.ranges import Ratio
 
@@ -116,15 +116,14 @@ class Graph(AbstractModel):
         for edge in self.rules:
             if sum(other in matrices for other in {edge, reverse(edge)}) != 1:
                 raise ValueError(f"Give exactly one matrix for edge {edge} and its reverse.")
-        measured, counts = {}, {}
+        measured, designs, counts = {}, {}, {}
         for (source, target), values in matrices.items():
             name = f"The matrix of edge {source, target}"
             if (source, target) not in self.ensembles:
                 values, source, target = checks.real_array(name, values).T, target, source
-            link = measured[source, target] = observed_link(
-                name, values, self.ensembles[source, target]
-            )[0]
-            matrix = link.matrix
+            edge = source, target
+            measured[edge], designs[edge] = observed_link(name, values, self.ensembles[edge])
+            matrix = measured[edge].matrix
             rows = counts.setdefault(target, matrix.shape[0])
             shape = (rows, counts.setdefault(source, matrix.shape[1]))
             checks.shape(name, jax.ShapeDtypeStruct(matrix.shape, float), shape)
@@ -141,7 +140,8 @@ class Graph(AbstractModel):
         key = jax.random.key(0) if key is None else checks.key(key)
         network = self.network()
         data = draw_data(network, Draws(key, network, counts, working_dtype(links)))
-        return Problem(self, links, Instance({v: Rows(n) for v, n in counts.items()}, data, {}))
+        instance = Instance({v: Rows(n) for v, n in counts.items()}, data, {})
+        return Problem(self, links, instance, worst(designs.values()))
 
     def sizes(self) -> dict[Vertex, Any]:
         return self.shares

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.compiling import keeping_precision
+from gamp_jax.engine.design import Design
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.matrix import Dense, check_symmetric, measure
@@ -106,8 +107,9 @@ class Spiked(AbstractModel):
         stored, mean_square = measure("The matrix", matrix)
         links: dict[Edge, Link] = {}
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
+        design: Design = "unchecked"
         if isinstance(self.prior, Multilayer):
-            links, rows, _ = self.prior.observe_layers(layers, SPIKE)
+            links, rows, design = self.prior.observe_layers(layers, SPIKE)
         elif len(layers) > 0:
             raise ValueError("layers= are the matrices of a generative prior, and this is none.")
         size = rows[SPIKE].count
@@ -123,7 +125,7 @@ class Spiked(AbstractModel):
             stored, jnp.full_like(scale, 1 / size), scale
         )
         truths = known_truth(SPIKE, truth, (size, self.rank) if self.rank else (size,))
-        return Problem(self, links, Instance(rows, {}, truths))
+        return Problem(self, links, Instance(rows, {}, truths), design)
 
     def spike_energy(self) -> Array:
         """d times the mean square of the spike's entries; left out for a generative prior."""
