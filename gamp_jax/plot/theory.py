@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator
 from gamp_jax import checks
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.plot import style
+from gamp_jax.theory.curves import block_errors, landscape
 from gamp_jax.theory.fixed_points import fixed_point
-from gamp_jax.theory.profiles import block_errors, landscape
 
 
 def fixed_points(

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 from gamp_jax.engine.ensembles import Independent, Profile
 from gamp_jax.engine.network import Network, Plant
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
-from gamp_jax.numerics import contract
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.numerics import cast, contract
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -44,7 +45,7 @@ class Sweep(NamedTuple):
     """The terms of the free energy that belong to the observations and their matrix."""
 
 
-def has_scalar_blocks(network: Network) -> bool:
+def _has_scalar_blocks(network: Network) -> bool:
     """Whether each vertex splits into blocks of alike scalars, the same for all its edges."""
     blocks: dict[Vertex, int] = {}
     for edge, matrix in network.matrices.items():
@@ -54,6 +55,15 @@ def has_scalar_blocks(network: Network) -> bool:
             if blocks.setdefault(vertex, count) != count:
                 return False
     return not (network.columns or network.is_complex)
+
+
+def has_bayes_map(model: AbstractModel) -> bool:
+    return model.is_bayes_optimal and _has_scalar_blocks(model.outline())
+
+
+def bayes_map(model: AbstractModel, dtype: Any) -> "BayesMap":
+    model = cast(model, dtype)
+    return BayesMap(model.network(), model.sizes(), dtype)
 
 
 def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Array]:

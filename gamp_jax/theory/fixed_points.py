@@ -1,7 +1,7 @@
 """`fixed_point`, `free_energy` and `mutual_information`."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast, root, working_dtype
 from gamp_jax.results import FixedPoint
-from gamp_jax.theory.bayes import BayesMap, has_scalar_blocks
+from gamp_jax.theory.bayes import bayes_map, has_bayes_map
 from gamp_jax.theory.mismatched import MismatchedMap, is_one_scalar_edge
 from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
 from gamp_jax.theory.settle import Settled, settle_implicitly
@@ -45,7 +45,7 @@ def fixed_point(
     network, dtype = model.outline(), working_dtype(model)
     if samples is not None:
         checks.count("samples", samples, least=256)
-    if model.is_bayes_optimal and has_scalar_blocks(network):
+    if has_bayes_map(model):
         integrate = partial(_bayes_fixed_point, model, np.array(informed), captured(model))
     elif is_one_scalar_edge(network):
         integrate = partial(_mismatched_fixed_point, model, informed, captured(model))
@@ -67,19 +67,13 @@ def mutual_information(model: AbstractModel) -> Array:
     return _potentials(model, None)[1]
 
 
-def bayes_map(model: AbstractModel, dtype: Any) -> BayesMap:
-    model = cast(model, dtype)
-    return BayesMap(model.network(), model.sizes(), dtype)
-
-
 def _checked(model: AbstractModel) -> AbstractModel:
     checks.instance("model", model, AbstractModel, "a model or a Graph")
     return sampling.with_traced_ratios(model)
 
 
 def _is_informed(start: Start) -> bool:
-    if start not in ("uninformed", "informed"):
-        raise ValueError(f"start must be 'uninformed' or 'informed', not {start!r}.")
+    checks.choice("start", start, get_args(Start))
     return start == "informed"
 
 
@@ -92,7 +86,7 @@ def _potentials(model: AbstractModel, start: Start | None) -> tuple[Array, Array
         )
     if network.is_complex:
         raise ValueError("A free energy needs a real model.")
-    if has_scalar_blocks(network):
+    if has_bayes_map(model):
         integrate = partial(_bayes_potentials, model, np.array(starts), captured(model))
         energies, informations = in_double_precision(integrate, working_dtype(model))
     elif all(type(matrix.ensemble) is Independent for matrix in network.matrices.values()):

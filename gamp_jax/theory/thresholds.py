@@ -6,7 +6,7 @@ that error is a fixed point. Transitions are the folds and the ends of this curv
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ from gamp_jax.functions import as_pytree, captured
 from gamp_jax.gradients import hoisted, jumping
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
-from gamp_jax.numerics import cast, divide
-from gamp_jax.theory.bayes import BayesMap, has_scalar_blocks
+from gamp_jax.numerics import cast
+from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
-from gamp_jax.theory.fixed_points import bayes_map
 from gamp_jax.theory.nodes import log_ratio_bounds
+from gamp_jax.theory.roots import Root, find_root
 from gamp_jax.theory.settle import settle
 
 Kind = Literal["algorithmic", "information", "spinodal", "weak", "donoho_tanner"]
@@ -48,8 +48,7 @@ def threshold(
             `"weak"`: AMP starts to do better than chance.
             `"donoho_tanner"`: L1 minimisation recovers a noiseless GLM's sparse signal.
     """
-    if kind not in get_args(Kind):
-        raise ValueError(f"kind must be one of {get_args(Kind)}, not {kind!r}.")
+    checks.choice("kind", kind, get_args(Kind))
     checks.instance("build", build, Callable, "a function from a number to a model")
     ends = checks.vector("bracket", bracket, 2)
     checks.require("bracket", ends, lambda x: x[0] != x[::-1][0], "two different numbers")
@@ -79,7 +78,7 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
     if kind == "donoho_tanner":
         if not isinstance(model, GLM) or model.width is not None:
             raise ValueError("The Donoho-Tanner threshold is that of a GLM with one column.")
-    elif not (model.is_bayes_optimal and has_scalar_blocks(model.outline())):
+    elif not has_bayes_map(model):
         raise ValueError(
             f"The {kind} threshold needs a Bayes-optimal model of real scalars, whose "
             "matrices have no covariances."
@@ -103,7 +102,7 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         return model.alpha - least_alpha(model.prior.density()), None
 
     if kind == "donoho_tanner":
-        return parameter(_root(margin, ends.dtype).position)
+        return parameter(find_root(margin, ends.dtype).position)
     low, high = log_ratio_bounds(ends.dtype)
     if kind == "weak":
         return parameter(_position(family, jnp.asarray(high - 2, ends.dtype)).position)
@@ -135,16 +134,13 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
         folded = _crossing(lambda s: family(oriented(s)), (ratios[peak] + ratios[trough]) / 2)
     else:
         index, sign = (peak, 1) if kind == "algorithmic" else (trough, -1)
-        span = ratios[jnp.clip(index + jnp.array([-1, 1]), 0, len(ratios) - 1)]
 
         def refine(span: Array, _: None) -> tuple[Array, Array]:
             grid = jnp.linspace(span[0], span[1], 7)
             values = sign * ease_of(_curve(family, grid))
-            return grid[
-                jnp.clip(jnp.argmax(values) + jnp.array([-1, 1]), 0, 6)
-            ], sign * values.max()
+            return _either_side(grid, jnp.argmax(values)), sign * values.max()
 
-        folded = lax.scan(refine, span, length=3)[1][-1]
+        folded = lax.scan(refine, _either_side(ratios, index), length=3)[1][-1]
     # With no fold, only a curve that levels off ends in exact recovery; another just goes on.
     before, last = (parameter(oriented(x)) for x in ease[-2:])
     levels_off = jnp.abs(before - last) < 0.02 * jnp.abs(last)
@@ -152,71 +148,8 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
     return jnp.where((found > 0) & (found < 1), parameter(oriented(found)), jnp.nan)
 
 
-class Root(NamedTuple):
-    position: Array
-    """NaN if the function has one sign at both ends."""
-    first: Array
-    """The function at position 0."""
-    fall: Array
-    """That, less the function at position 1."""
-
-
-def _root(
-    function: Callable[[Array, Any], tuple[Array, Any]],
-    dtype: Any,
-    guess: Any = None,
-    is_sign: bool = False,
-) -> Root:
-    """Search 0 to 1 by the Illinois method, or by halving if `function` gives only a sign.
-
-    `function(position, guess)` also returns the guess for its next call. The ends are probed in
-    the same loop, so that it is compiled once.
-    """
-    precision = jnp.finfo(dtype).eps
-
-    def probe(search: _Search) -> _Search:
-        (low, high), values, count = search.ends, search.values, search.count
-        share = jnp.where(is_sign | (count % 4 == 1), 0.5, divide(values[0], values[0] - values[1]))
-        position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
-        value, guess = function(position, search.guess)
-        side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
-        replaced = jnp.array([False, True]) == side
-        kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
-        values = jnp.where(replaced, value, kept)
-        outer = jnp.where(count < 2, values, search.outer)
-        return _Search(
-            jnp.where(replaced, position, search.ends), values, outer, side, count + 1, guess
-        )
-
-    def is_bracketed(search: _Search) -> Array:
-        return (search.outer[0] > 0) != (search.outer[1] > 0)
-
-    def is_open(search: _Search) -> Array:
-        is_wide = search.ends[1] - search.ends[0] > (
-            max(1e-7, precision) if is_sign else 4 * precision
-        )
-        is_far = jnp.abs(search.values[search.side.astype(jnp.int32)]) > min(
-            4 * precision**0.5, 3e-5
-        )
-        return (search.count < 2) | is_bracketed(search) & is_wide & is_far & (search.count < 80)
-
-    zeros = jnp.zeros(2, dtype)
-    search = lax.while_loop(
-        is_open, probe, _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), guess)
-    )
-    position = jnp.where(is_bracketed(search), search.ends[search.side.astype(jnp.int32)], jnp.nan)
-    return Root(position, search.outer[0], search.outer[0] - search.outer[1])
-
-
-class _Search(NamedTuple):
-    ends: Array
-    values: Array
-    outer: Array
-    """The values at 0 and 1."""
-    side: Array
-    """Whether the last probe replaced the upper end."""
-    count: Any
-    guess: Any
+def _either_side(values: Array, index: Array) -> Array:
+    return values[jnp.clip(index + jnp.array([-1, 1]), 0, len(values) - 1)]
 
 
 def _curve(family: Family, ratios: Array) -> Root:
@@ -241,7 +174,7 @@ def _position(family: Family, ratio: Array) -> Root:
             ).point
         return update(others)[held] - ratio, others
 
-    return _root(drift, ratio.dtype, jnp.full_like(family(0 * ratio).start(False)[1:], ratio))
+    return find_root(drift, ratio.dtype, jnp.full_like(family(0 * ratio).start(False)[1:], ratio))
 
 
 def _crossing(family: Family, divider: Array) -> Array:
@@ -255,8 +188,7 @@ def _crossing(family: Family, divider: Array) -> Array:
             return point[bayes.middle] < divider, bayes.potentials(point)[0]
 
         beyond, energies = lax.map(branch, jnp.array([False, True]))
-        return jnp.where(
-            beyond[1] & (beyond[0] | ~(energies[1] >= energies[0])), 1, -jnp.ones_like(ease)
-        ), None
+        is_lowest = beyond[1] & (beyond[0] | ~(energies[1] >= energies[0]))
+        return jnp.where(is_lowest, 1, -jnp.ones_like(ease)), None
 
-    return _root(is_good, divider.dtype, is_sign=True).position
+    return find_root(is_good, divider.dtype, is_sign=True).position

@@ -11,8 +11,7 @@ from gamp_jax import checks, sampling
 from gamp_jax.compiling import compiled, in_double_precision
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.theory.bayes import has_scalar_blocks
-from gamp_jax.theory.fixed_points import bayes_map
+from gamp_jax.theory.bayes import bayes_map, has_bayes_map
 
 
 def landscape(model: AbstractModel) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +36,7 @@ def block_errors(model: AbstractModel, steps: int) -> np.ndarray:
 def _checked(model: AbstractModel, job: str) -> AbstractModel:
     checks.instance("model", model, AbstractModel, "a model")
     model = sampling.with_traced_ratios(model)
-    if not (model.is_bayes_optimal and has_scalar_blocks(model.outline())):
+    if not has_bayes_map(model):
         raise ValueError(f"{job} needs a Bayes-optimal model of real scalars, with no covariances.")
     return model
 
