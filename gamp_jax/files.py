@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""What the library's files share: they are written whole or not at all, and have a version."""
 
 import glob
 import os
@@ -31,3 +31,10 @@ def remove_leftovers(path: Path) -> None:
     target = path.resolve()
     for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
         leftover.unlink()
+
+
+def check_version(path: str | os.PathLike[str], found: object, readable: int) -> None:
+    if found != readable:
+        raise ValueError(
+            f"{path} has format version {found}, and this gamp_jax reads {readable}. Upgrade it."
+        )

@@ -30,9 +30,8 @@ def legendre(edges: Float[Array, "*rows edges"], order: int, split: int = 1) -> 
         lax.broadcast_to_rank(jnp.asarray(x, edges.dtype), edges.ndim + 1) for x in (nodes, weights)
     )
     widths, shape = jnp.diff(edges)[..., None], (*edges.shape[:-1], -1)
-    return (edges[..., :-1, None] + widths * nodes).reshape(shape), (widths * weights).reshape(
-        shape
-    )
+    nodes, weights = edges[..., :-1, None] + widths * nodes, widths * weights
+    return nodes.reshape(shape), weights.reshape(shape)
 
 
 def panels(

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from gamp_jax import checks
-from gamp_jax.files import written_atomically
+from gamp_jax.files import check_version, written_atomically
 from gamp_jax.models.catalogue import public_classes, public_name
 
 _FORMAT, _VERSION = "gamp_jax model", 1
@@ -47,10 +47,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         version, tree = outline["version"], outline["tree"]
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise ValueError(f"{path} is not a file from gj.save, or it is damaged.") from None
-    if version != _VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this gamp_jax reads {_VERSION}. Upgrade it."
-        )
+    check_version(path, version, _VERSION)
     try:
         return _decode(tree, arrays, like)
     except (KeyError, TypeError) as error:

@@ -40,8 +40,8 @@ class AbstractCircular(AbstractComplexPrior):
         return 3
 
     def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
-        # Each part has half the variance and twice the tilt, so the log-evidence is twice that of
-        # a real component under the field |B|.
+        # The real and imaginary parts, times √2, are each a real component under the field √2 B.
+        # They share the choice of component, so their log-evidences add.
         parts = self.components()
         halves = [tilt(parts, 2**0.5 * part, precision) for part in (field.real, field.imag)]
         logs = [real.log + imaginary.log for real, imaginary in zip(*halves, strict=True)]
@@ -111,10 +111,8 @@ class QAM(AbstractComplexPrior):
         return lax.complex(real[0], imaginary[0]), real[1] + imaginary[1]
 
     def log_density(self, observed: Array, noise: Array) -> Array:
-        axis = self._axis()
-        return axis.log_density(observed.real, noise / 2) + axis.log_density(
-            observed.imag, noise / 2
-        )
+        log_density = self._axis().log_density
+        return log_density(observed.real, noise / 2) + log_density(observed.imag, noise / 2)
 
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
         real, imaginary = (self._axis().draw(pair, False)[0] for pair in (normals[:2], normals[2:]))

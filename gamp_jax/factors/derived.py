@@ -20,7 +20,7 @@ from gamp_jax.engine.rules import Regularity, proven_regularity
 from gamp_jax.factors.base import AbstractChannel, AbstractLoss, AbstractPenalty, AbstractPrior
 from gamp_jax.factors.discrete import uniform_from
 from gamp_jax.factors.implicit import derivative, proximal_penalty, proximal_score
-from gamp_jax.factors.integration import integrate_likelihood, split_at, weigh, zoom
+from gamp_jax.factors.integration import extent, integrate_likelihood, split_at, weigh, zoom
 from gamp_jax.factors.losses import PoissonLoss
 from gamp_jax.gradients import hoisted, sampled
 from gamp_jax.numerics import last_axis, working_dtype
@@ -104,9 +104,8 @@ class FromLogDensity(AbstractPrior):
         ends = jnp.arcsinh((jnp.stack([low, high]) - peak) / core)
         edges = peak + core * jnp.sinh(jnp.linspace(ends[0], ends[1], 4097))
         _, masses = weigh(self.function((edges[1:] + edges[:-1]) / 2), jnp.diff(edges))
-        return jnp.interp(
-            uniform_from(normals[0]), jnp.cumsum(jnp.pad(masses, (1, 0))), edges
-        ), None
+        below = jnp.cumsum(jnp.pad(masses, (1, 0)))
+        return jnp.interp(uniform_from(normals[0]), below, edges), None
 
     def _survey(self) -> tuple[Array, tuple[Array, Array], Array]:
         """The density's peak, the interval that holds its mass, and the width of its core."""
@@ -127,12 +126,8 @@ class FromLogDensity(AbstractPrior):
         nodes, logs = around(peak)
 
         def within(drop: float) -> tuple[Array, Array]:
-            kept = jnp.convolve(
-                (logs >= logs.max() - drop).astype(grid.dtype), jnp.ones(3, grid.dtype), "same"
-            )
-            return jnp.where(kept > 0, nodes, jnp.inf).min(), jnp.where(
-                kept > 0, nodes, -jnp.inf
-            ).max()
+            is_high = (logs >= logs.max() - drop).astype(grid.dtype)
+            return extent(nodes, jnp.convolve(is_high, jnp.ones(3, grid.dtype), "same") > 0)
 
         low, high = within(1)
         return peak, within(40), (high - low) / 2

@@ -25,12 +25,15 @@ def zoom(log_density: LogDensity, low: Array, high: Array) -> tuple[Array, Array
         nodes, cell = low[..., None] + (high - low)[..., None] * steps, (high - low) / 32
         logs = lax.stop_gradient(log_density(nodes))
         logs = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
-        kept = logs >= logs.max(axis=-1, keepdims=True) - _DROP
-        first = jnp.where(kept, nodes, jnp.inf).min(axis=-1)
-        last = jnp.where(kept, nodes, -jnp.inf).max(axis=-1)
+        first, last = extent(nodes, logs >= logs.max(axis=-1, keepdims=True) - _DROP)
         return jnp.maximum(first - cell, low), jnp.minimum(last + cell, high)
 
     return lax.fori_loop(0, 4, narrow, lax.stop_gradient((low, high)))
+
+
+def extent(nodes: Array, kept: Array) -> tuple[Array, Array]:
+    """The least and the greatest of each row's `kept` nodes."""
+    return nodes.min(-1, initial=jnp.inf, where=kept), nodes.max(-1, initial=-jnp.inf, where=kept)
 
 
 def split_at(low: Array, high: Array, points: list[Array]) -> Float[Array, "*rows edges"]:

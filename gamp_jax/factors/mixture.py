@@ -14,6 +14,8 @@ from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.numerics import root
 from gamp_jax.quadrature import Landmark, normal_log_density
 
+MOST_COMPONENTS = 64
+
 
 class Component(NamedTuple):
     """N(`mean`, `variance`) with probability `weight`. Variance 0 is an atom."""

@@ -51,7 +51,8 @@ class AbstractPiecewise(AbstractLayer):
         return True
 
     def __init__(self, variance: ArrayLike = 0.0) -> None:
-        self.variance = _noise_or_none(variance)
+        noise = checks.non_negative("variance", variance)
+        self.variance = noise if checks.is_traced(noise) or noise > 0 else None
 
     @abc.abstractmethod
     def pieces(self) -> list[Piece]: ...
@@ -81,10 +82,9 @@ class AbstractPiecewise(AbstractLayer):
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
         if self.has_jumps:
             z = sampled("the piece on which z falls", (z, self.kinks()))[0]
-        value = self.apply(z)
-        return value if self.variance is None else value + noise_deviation(self.variance) * normals[
-            0
-        ], None
+        if self.variance is None:
+            return self.apply(z), None
+        return self.apply(z) + noise_deviation(self.variance) * normals[0], None
 
     def encode(self, y: Any) -> Array:
         y = checks.finite("y", y)
@@ -200,7 +200,9 @@ class AbstractPiecewise(AbstractLayer):
                 cut = piece.cut(mean, variance)
                 log = jnp.where(is_flat, cut.log_mass, log)
                 score = jnp.where(is_flat, cut.mean / jnp.sqrt(variance), score)
-            possible.append(inside | atom), logs.append(log), scores.append(score)  # pyright: ignore[reportUnusedExpression]
+            possible.append(inside | atom)
+            logs.append(log)
+            scores.append(score)
         return possible, logs, scores
 
 
@@ -245,7 +247,7 @@ class PiecewiseLinear(AbstractPiecewise):
         checks.count("The number of knots", len(self.knots))
         self.slopes = checks.vector("slopes", slopes, len(self.knots) + 1)
         self.intercepts = checks.vector("intercepts", intercepts, len(self.knots) + 1)
-        self.variance = _noise_or_none(variance)
+        super().__init__(variance)
 
     @property
     def has_jumps(self) -> bool:
@@ -256,11 +258,6 @@ class PiecewiseLinear(AbstractPiecewise):
         return [
             Piece(*p) for p in zip(ends[:-1], ends[1:], self.slopes, self.intercepts, strict=True)
         ]
-
-
-def _noise_or_none(variance: ArrayLike) -> Array | None:
-    noise = checks.non_negative("variance", variance)
-    return noise if checks.is_traced(noise) or noise > 0 else None
 
 
 def _is_flat(piece: Piece) -> bool:

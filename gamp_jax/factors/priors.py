@@ -9,11 +9,14 @@ from gamp_jax import checks
 from gamp_jax.factors import tails
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import log_total, normalise, uniform_from
-from gamp_jax.factors.mixture import AbstractMixturePrior, Component, mixture_moments
+from gamp_jax.factors.mixture import (
+    MOST_COMPONENTS,
+    AbstractMixturePrior,
+    Component,
+    mixture_moments,
+)
 from gamp_jax.quadrature import Landmark, normal_log_density
 from gamp_jax.ranges import Fraction, Location, Positive, Probabilities
-
-_MOST_COMPONENTS = 64
 
 
 class Gaussian(AbstractMixturePrior):
@@ -75,7 +78,7 @@ class GaussianMixture(AbstractMixturePrior):
 
     def __init__(self, weights: ArrayLike, means: ArrayLike, variances: ArrayLike) -> None:
         self.weights = checks.probabilities("weights", weights)
-        self.means = checks.vector("means", means, len(self.weights), _MOST_COMPONENTS)
+        self.means = checks.vector("means", means, len(self.weights), MOST_COMPONENTS)
         self.variances = checks.vector("variances", variances, len(self.weights))
         checks.require("variances", self.variances, lambda x: x >= 0, "zero or positive")
 
@@ -109,7 +112,7 @@ class Discrete(AbstractMixturePrior):
     probabilities: Probabilities
 
     def __init__(self, values: ArrayLike, probabilities: ArrayLike | None = None) -> None:
-        self.values = checks.vector("values", values, most=_MOST_COMPONENTS)
+        self.values = checks.vector("values", values, most=MOST_COMPONENTS)
         self.probabilities = checks.probabilities("probabilities", probabilities, len(self.values))
 
     def components(self) -> list[Component]:

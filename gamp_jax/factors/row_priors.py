@@ -11,11 +11,9 @@ from jaxtyping import Array, ArrayLike, Float
 from gamp_jax import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise
-from gamp_jax.factors.mixture import AbstractMixturePrior, Component
+from gamp_jax.factors.mixture import MOST_COMPONENTS, AbstractMixturePrior, Component
 from gamp_jax.numerics import add_to_diagonal, contract, root, solve_rows, working_dtype
 from gamp_jax.ranges import Fraction, Positive, Probabilities
-
-_MOST_COMPONENTS = 64
 
 
 class AbstractRowMixture(AbstractPrior):
@@ -114,7 +112,7 @@ class OneHot(AbstractRowMixture):
             self.probabilities = checks.probabilities("probabilities", None, count)
         else:
             self.probabilities = checks.probabilities("probabilities", probabilities)
-        checks.vector("probabilities", self.probabilities, most=_MOST_COMPONENTS)
+        checks.vector("probabilities", self.probabilities, most=MOST_COMPONENTS)
 
     @property
     def columns(self) -> int:
@@ -140,10 +138,10 @@ class Independent(AbstractRowMixture):
                 f"{type(prior).__name__} is not."
             )
         self.prior, self.width = prior, checks.count("columns", columns)
-        if (count := len(prior.components()) ** self.width) > _MOST_COMPONENTS:
+        if (count := len(prior.components()) ** self.width) > MOST_COMPONENTS:
             raise ValueError(
                 f"{self.width} columns of {type(prior).__name__} make {count} components, and the "
-                f"limit is {_MOST_COMPONENTS}."
+                f"limit is {MOST_COMPONENTS}."
             )
 
     @property

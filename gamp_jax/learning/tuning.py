@@ -79,13 +79,8 @@ def tune(
     checks.instance("optimiser", optimiser, optax.GradientTransformation, "an optax optimiser")
     checks.instance("objective", objective, str | Callable | None, "a metric's name or a function")
     options: dict[str, Any] = {"steps": checks.count("steps", steps), "damping": damping}
-    source = (
-        "a problem"
-        if isinstance(model, Problem)
-        else "a function"
-        if callable(through)
-        else through
-    )
+    source = "a function" if callable(through) else through
+    source = "a problem" if isinstance(model, Problem) else source
     given = {"objective": objective, "size": size, "samples": samples, "damping": damping}
     for name in _UNUSED.get(str(source), ()):
         if given[name] is not None:

@@ -6,6 +6,7 @@ from matplotlib.patches import Circle
 
 from gamp_jax import checks
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.glm import OUTPUT
 from gamp_jax.plot import style
 
 
@@ -39,7 +40,7 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
         ax.text(middle.real, middle.imag, "\n".join(notes), ha="center", fontsize=8)
     observed = {plant.vertex for plant in network.teacher if plant.observed} | set(network.data)
     for vertex, point in place.items():
-        colour = "0.8" if vertex in observed or vertex == "output" else "white"
+        colour = "0.8" if vertex in observed or vertex == OUTPUT else "white"
         ax.add_patch(
             Circle(
                 (point.real, point.imag), 0.27, facecolor=colour, edgecolor=style.THEORY, zorder=2

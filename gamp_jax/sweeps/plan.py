@@ -103,27 +103,15 @@ class Plan:
                 )
                 layout = Layout.of(model, counts, size, settings.steps, chosen)
                 is_spread = jax.device_count() > 1 and not layout.is_sharded
-                share = -(
-                    -trials * (len(indices) if self.traced is not None else 1) // jax.device_count()
-                )
-                together = (
-                    1
-                    if layout.is_sharded
-                    else resources.most_at_once(share, layout.entries, self.dtype)
-                )
-                length = max(
-                    together,
-                    _in_turn(4 * layout.entries * settings.steps) // together * together,
-                )
+                runs = trials * (len(indices) if self.traced is not None else 1)
+                share = -(-runs // jax.device_count())
+                together = 1
+                if not layout.is_sharded:
+                    together = resources.most_at_once(share, layout.entries, self.dtype)
+                rounds = max(1, _in_turn(4 * layout.entries * settings.steps) // together)
                 for family, shared in self._families(indices):
-                    yield self._group(
-                        Trial(family, settings, layout),
-                        shared,
-                        padded,
-                        together,
-                        length,
-                        is_spread,
-                    )
+                    job = Trial(family, settings, layout)
+                    yield self._group(job, shared, padded, together, rounds * together, is_spread)
 
     def items(self, group: Group, points: np.ndarray, trials: np.ndarray) -> Item:
         """A whole batch. Unwanted copies of a run fill it up."""

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-import gamp_jax
+from gamp_jax import __version__
 from gamp_jax.engine.status import STATUS_NAMES
-from gamp_jax.files import written_atomically
+from gamp_jax.files import check_version, written_atomically
 from gamp_jax.sweeps.columns import CONVERGED, NOT_RUN, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Grid
 
@@ -128,15 +128,10 @@ def read(path: Path) -> xr.Dataset:
         raise ValueError(
             f"{path} is not a file from gj.sweep, or it is damaged. It was left as it is."
         )
-    if (version := stored.attrs["format_version"]) != _VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this gamp_jax reads {_VERSION}. Upgrade it."
-        )
+    check_version(path, stored.attrs["format_version"], _VERSION)
     return stored
 
 
 def _versions() -> dict[str, str]:
     libraries = "jax", "jaxlib", "equinox", "numpy"
-    return {"gamp_jax": gamp_jax.__version__} | {
-        n: importlib.metadata.version(n) for n in libraries
-    }
+    return {"gamp_jax": __version__} | {n: importlib.metadata.version(n) for n in libraries}

@@ -50,9 +50,8 @@ class MismatchedMap(eqx.Module):
     @property
     def bounds(self) -> tuple[Array, Array]:
         low, high = log_ratio_bounds(self.power.dtype)
-        return jnp.array([low, low, 2 * low], self.power.dtype), jnp.array(
-            [high, -low, -2 * low], self.power.dtype
-        )
+        lows, highs = [low, low, 2 * low], [high, -low, -2 * low]
+        return jnp.array(lows, self.power.dtype), jnp.array(highs, self.power.dtype)
 
     def start(self, informed: bool) -> Array:
         (first,) = self.network.first_messages.values()
@@ -113,17 +112,10 @@ class MismatchedMap(eqx.Module):
         new = [(unexplained, fit**2 * power), (power, self.power), (slope, jnp.ones_like(slope))]
 
         # Metrics are quadratic in the truth, so two points a node represent its posterior.
-        index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(
-            weights
-        )  # See `compiled` on tiles.
-        bottom = _at(
-            output.vertex,
-            (signal * observed)[index],
-            back_gain * score_slope,
-            variance,
-            weights[index],
-            None,
-        )
+        # An index and not a tile: see `compiled`.
+        index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(weights)
+        field, onsager = (signal * observed)[index], back_gain * score_slope
+        bottom = _at(output.vertex, field, onsager, variance, weights[index], None)
         truths = jnp.concatenate([truth - root(doubt), truth + root(doubt)])
         view = {
             source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),
