@@ -77,3 +77,9 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def optimised(unoptimised):
+    """For the tests with large arrays, in a file that is otherwise `unoptimised`."""
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -12,6 +12,8 @@ import gamp_jax as gj
 from gamp_jax import channels, ensembles, losses, models, penalties, priors
 from tests.helpers import sparse_recovery
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 GAUSSIAN, RADEMACHER = priors.Gaussian(), priors.Rademacher()
 SIGN, RELU, LINEAR, ABS = channels.Sign(), channels.ReLU(), channels.Linear(), channels.Abs()
 
@@ -166,14 +168,22 @@ IN_FLOAT32 = jax.jit(gj.fixed_point)
 """Outside a transform, quadrature would run in float64."""
 
 
+@pytest.fixture
+def cases(request, family):
+    """A mismatched student needs a thousand times the nodes, or samples."""
+    if not FAMILIES[family][0][0].is_bayes_optimal:
+        request.getfixturevalue("optimised")
+    return FAMILIES[family]
+
+
 def value(result, name):
     assert result.converged
     return result.layers[name]["mse"] if isinstance(name, int) else result.metrics[name]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fixed_points_in_float64(float64, family):
-    for model, expected in FAMILIES[family]:
+def test_fixed_points_in_float64(float64, cases):
+    for model, expected in cases:
         result = gj.fixed_point(model)
         for name, reference in expected.items():
             tolerance = 1e-3 if name in ("train_error", "test_error") else 1e-4
@@ -192,8 +202,8 @@ def test_fixed_points_in_float64(float64, family):
         "two clusters",
     ],
 )
-def test_fixed_points_in_float32(family):
-    for model, expected in FAMILIES[family]:
+def test_fixed_points_in_float32(cases):
+    for model, expected in cases:
         result = IN_FLOAT32(model)
         for name, reference in expected.items():
             np.testing.assert_allclose(value(result, name), reference, rtol=0.01, err_msg=name)
@@ -211,7 +221,7 @@ def test_published_errors(float64, model, mse, tolerance):
     np.testing.assert_allclose(gj.fixed_point(model).metrics["mse"], mse, atol=tolerance, rtol=0)
 
 
-def test_the_published_sparse_classifier(float64):
+def test_the_published_sparse_classifier(optimised, float64):
     size = 1024  # Means with Gaussian entries, which are independent of the variances.
     mean = np.tile(special.ndtri((np.arange(size // 2) + 0.5) / (size // 2)), 2)
     mean, variances = mean / np.linalg.norm(mean), np.repeat([0.1, 0.5], size // 2)
@@ -222,7 +232,7 @@ def test_the_published_sparse_classifier(float64):
     )
 
 
-def test_logistic_overlaps(float64):
+def test_logistic_overlaps(optimised, float64):
     cases = [
         (logistic(SIGN, 1.0, 0.1), 1.056413, 2.317383),
         (logistic(SIGN, 3.0, 1.0), 0.6655164, 0.5913993),
@@ -235,7 +245,7 @@ def test_logistic_overlaps(float64):
 
 
 @given(st.floats(0.05, 20), st.floats(-6, 1), st.floats(-4, 1))
-def test_ridge_regression_has_its_closed_form(alpha, log_noise, log_lam):
+def test_ridge_regression_has_its_closed_form(optimised, alpha, log_noise, log_lam):
     noise, lam = 10**log_noise, 10**log_lam
     centre = lam + alpha - 1
     variance = (np.sqrt(centre**2 + 4 * lam) - centre) / (2 * lam)
@@ -332,7 +342,7 @@ def test_thresholds_under_vmap(float64, build, bracket, kind, parameters):
         (priors.GaussBernoulli(0.6), ABS, "algorithmic", 0.9876, 5e-3),
     ],
 )
-def test_thresholds_in_alpha(prior, channel, kind, expected, tolerance):
+def test_thresholds_in_alpha(optimised, prior, channel, kind, expected, tolerance):
     found = gj.threshold(lambda alpha: models.GLM(prior, channel, alpha), (0.25, 2), kind=kind)
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
@@ -353,7 +363,7 @@ def test_a_bracket_with_no_threshold_is_an_error():
         gj.threshold(lambda alpha: squared(penalties.L1(0.1), 0.1, alpha), (0.1, 1))
 
 
-def test_the_information_of_a_gaussian_model_is_a_log_determinant(float64):
+def test_the_information_of_a_gaussian_model_is_a_log_determinant(optimised, float64):
     matrix = np.random.default_rng(0).standard_normal((1000, 500)) / 500**0.5
     expected = np.linalg.slogdet(np.eye(500) + matrix.T @ matrix / 0.3)[1] / 1000
     model = models.GLM(GAUSSIAN, channels.Gaussian(0.3), 2.0)
@@ -390,7 +400,7 @@ def test_information_grows_with_the_error_of_the_matrix(float64, build, slope):
     np.testing.assert_allclose((upper - lower) / 0.002, slope(errors), rtol=1e-5)
 
 
-def test_the_information_of_a_gaussian_spike_adds_over_its_rank():
+def test_the_information_of_a_gaussian_spike_adds_over_its_rank(optimised):
     one, two = (gj.mutual_information(models.Spiked(GAUSSIAN, 3.0, rank=rank)) for rank in (1, 2))
     np.testing.assert_allclose([one, two / 2], np.log(3) / 2 + 1 / 12, rtol=2e-3)
 

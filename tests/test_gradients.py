@@ -101,7 +101,7 @@ def test_a_simulation_has_a_gradient_in_the_share_of_non_zeros():
     assert largest_deviation(gradients, 0.0941) < 1 < 0.03 / stats.sem(gradients)
 
 
-def test_sparsity_has_a_gradient():
+def test_sparsity_has_a_gradient(unoptimised):
     gradient = jax.grad(lambda a: last(gj.state_evolution(soft(a), steps=10), "sparsity"))
     np.testing.assert_allclose(
         gradient(1.3), (sparsity(1.301) - sparsity(1.299)) / 0.002, rtol=0.05

@@ -210,7 +210,7 @@ def test_a_convex_student_reaches_the_minimiser(unoptimised, float64, name):
         (penalties.L1(0.5), LogisticRegression(C=2, l1_ratio=1, solver="saga", random_state=0)),
     ],
 )
-def test_a_mixture_reaches_the_minimiser(float64, key, penalty, peer):
+def test_a_mixture_reaches_the_minimiser(unoptimised, float64, key, penalty, peer):
     teacher = five_clusters(60)
     covariances = teacher.covariances.covariances
     model = models.GaussianMixture(

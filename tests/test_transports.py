@@ -54,12 +54,12 @@ def small_graph(**options):
     return gj.Graph({"a": 1.0, "b": 0.5}, rules, start=1.0, **options)
 
 
-def test_a_lazy_matrix_needs_the_onsager_term_too(monkeypatch):
+def test_a_lazy_matrix_needs_the_onsager_term_too(unoptimised, monkeypatch):
     drop_the_onsager_term(monkeypatch)
     assert deviation_from_theory(small_graph())("lazy", 600) > 3
 
 
-def test_damped_sweeps_agree():
+def test_damped_sweeps_agree(unoptimised):
     assert deviation_from_theory(small_graph(schedule="sweep"), damping=0.4)("lazy", 10_000) < 1
 
 
