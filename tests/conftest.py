@@ -1,11 +1,9 @@
 import gc
 import os
-import shutil
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jax.experimental.compilation_cache import compilation_cache
 
 # Nearly all of the suite's time is compilation, which these flags halve.
 _QUICK = (
@@ -51,17 +49,6 @@ def float64():
 @pytest.fixture
 def key():
     return jax.random.key(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _compile_each_program_once(tmp_path_factory):
-    """Each worker has its own folder, since JAX does not write an entry atomically."""
-    folder = tmp_path_factory.mktemp("programs")
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()  # Collection has already compiled, with none.
-    yield
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(autouse=True, scope="module")
