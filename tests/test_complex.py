@@ -22,7 +22,7 @@ def _real_numbers_scale_complex_ones():
         yield
 
 
-def test_sparse_recovery_follows_its_state_evolution_in_both_transports():
+def test_sparse_recovery_follows_its_state_evolution_in_both_transports(unoptimised):
     theory = gj.state_evolution(SPARSE, steps=6, samples=2**16)
     # One step by quadrature: |r|² is exponential under either component.
     noise, squares = (0.2 + 1e-2) / 0.5, np.linspace(0, 60, 200_001)
@@ -53,7 +53,7 @@ def test_the_modulus_score_equals_bessel_functions_in_float32():
     np.testing.assert_allclose(score, (1.25 * ratio - 1) * mean / variance, rtol=1e-4, atol=1e-6)
 
 
-def test_phase_retrieval_recovers_up_to_a_phase():
+def test_phase_retrieval_recovers_up_to_a_phase(unoptimised):
     model = models.GLM(priors.ComplexGaussian(), channels.Modulus(), alpha=4.0)
     problem = model.sample(KEY, 256)
     estimate = np.asarray(gj.solve(model.observe(problem.matrix, problem.y)).estimate)

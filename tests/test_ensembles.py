@@ -31,7 +31,7 @@ STRUCTURES = {
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_any_edge_may_be_structured(name):
+def test_any_edge_may_be_structured(unoptimised, name):
     graph = gj.Graph({"a": 1.0, "b": 0.5}, RULES, 1.0, ensembles=STRUCTURES[name])
     deviation = deviation_from_theory(graph)
     assert deviation("stored", 600) < 1
@@ -98,7 +98,7 @@ def test_a_coupled_wave_matches_quadrature(key):
     assert_follows(gj.simulate(model, key, size=24_000, trials=8, steps=20), theory)
 
 
-def test_correlated_lasso_follows_state_evolution_to_the_minimiser(key):
+def test_correlated_lasso_follows_state_evolution_to_the_minimiser(unoptimised, key):
     ensemble = ensembles.Correlated(correlations(300, 0.4), correlations(300, 0.5))
     model = sparse_recovery(
         0.2, 1.0, denoiser=penalties.L1(0.1), loss=losses.Square(), ensemble=ensemble

@@ -209,6 +209,7 @@ def test_fixed_points_in_float32(cases):
             np.testing.assert_allclose(value(result, name), reference, rtol=0.01, err_msg=name)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("model", "mse", "tolerance"),
     [
@@ -257,6 +258,7 @@ def test_ridge_regression_has_its_closed_form(optimised, alpha, log_noise, log_l
     )
 
 
+@pytest.mark.quick
 def test_the_two_starts_differ_in_a_hard_phase(float64):
     errors = [
         gj.fixed_point(sparse_spike(0.05, 380.0), start=s).metrics["mse"]
@@ -405,6 +407,7 @@ def test_the_information_of_a_gaussian_spike_adds_over_its_rank(optimised):
     np.testing.assert_allclose([one, two / 2], np.log(3) / 2 + 1 / 12, rtol=2e-3)
 
 
+@pytest.mark.quick
 def test_the_gradient_of_a_fixed_point():
     slope = jax.grad(lambda snr: gj.fixed_point(models.Spiked(GAUSSIAN, snr)).metrics["mse"])(2.0)
     np.testing.assert_allclose(slope, -1 / 4, rtol=1e-3)
@@ -428,6 +431,7 @@ def test_a_faint_overlap_is_kept():
     np.testing.assert_allclose(overlap**2, 1e-4 / 1.1, rtol=1e-2)
 
 
+@pytest.mark.quick
 def test_a_threshold_does_not_depend_on_the_bracket():
     def perceptron(alpha):
         return models.GLM(RADEMACHER, SIGN, alpha)

@@ -101,6 +101,7 @@ def test_a_simulation_has_a_gradient_in_the_share_of_non_zeros():
     assert largest_deviation(gradients, 0.0941) < 1 < 0.03 / stats.sem(gradients)
 
 
+@pytest.mark.quick
 def test_sparsity_has_a_gradient(unoptimised):
     gradient = jax.grad(lambda a: last(gj.state_evolution(soft(a), steps=10), "sparsity"))
     np.testing.assert_allclose(
@@ -154,7 +155,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_agrees_with_finite_differences(name):
+def test_each_family_agrees_with_finite_differences(unoptimised, name):
     build, value = FAMILIES[name]
 
     def error(x):
@@ -197,6 +198,7 @@ def regression():
     return matrix, matrix[:, :5].sum(axis=1) + 0.3 * rng.standard_normal(100, dtype=np.float32)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("method", ["amp", "vamp"])
 def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(unoptimised, regression, method):
     def total(lam, matrix, y):

@@ -18,6 +18,7 @@ RULES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("damping", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("schedule", "groups"), [("synchronous", [[AA, AB, BA]]), ("sweep", [[AA, AB], [BA]])]

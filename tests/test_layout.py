@@ -105,6 +105,7 @@ def exported(monkeypatch):
     public_classes.cache_clear()
 
 
+@pytest.mark.quick
 def test_an_exported_prior_is_read_saved_learned_and_tuned(exported, unoptimised, tmp_path):
     gj.save(tmp_path / "model", Expression("GLM(TwoPoints(1.4), Gaussian(0.1), 2.0)")())
     guess = gj.load(tmp_path / "model")

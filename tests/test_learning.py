@@ -109,7 +109,7 @@ def test_the_published_task_takes_8_tuned_steps_in_place_of_25():
     assert median_error(tuned.model, 8)[-1] < -35
 
 
-def test_a_denoiser_for_each_step_is_tuned_on_pairs():
+def test_a_denoiser_for_each_step_is_tuned_on_pairs(unoptimised):
     model = sparse_recovery(noise=1e-4, denoiser=denoisers.PerStep(denoisers.Spline(12), 3))
     problem = batch(model, 64, gaussian(100, 200))
     tuned = gj.tune(problem, steps=3, iterations=60)
@@ -184,7 +184,7 @@ def test_ranges_are_read_from_any_form_of_annotation():
     ]
 
 
-def test_learning_that_stops_early_or_picks_the_teacher_says_so():
+def test_learning_that_stops_early_or_picks_the_teacher_says_so(unoptimised):
     problem = sparse_recovery().sample(KEY, 2000)
     with pytest.warns(gj.ConvergenceWarning, match="still gaining"):
         assert not gj.recover(problem.matrix, problem.y, iterations=4).converged
@@ -239,6 +239,7 @@ SAVED = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("model", SAVED)
 def test_a_saved_model_loads_whole(tmp_path, model):
     gj.save(tmp_path / "model", model)
@@ -252,6 +253,7 @@ def write_outline(path, tree, version=1, **arrays):
     np.savez(path, outline=json.dumps(outline), **arrays)
 
 
+@pytest.mark.quick
 def test_version_1_stays_readable_and_other_files_are_refused(tmp_path):
     path = tmp_path / "model.npz"
     tree = {"module": "penalties.L1", "fields": {"lam": {"array": "arr_0"}}}

@@ -60,6 +60,7 @@ def test_a_matrix_too_large_to_factorise_is_solved_by_products(monkeypatch):
         assert distance(gj.solve(model.observe(matrix, y)).estimate, truth) < 0.04
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("operator", "expected"),
     [
@@ -92,7 +93,7 @@ def test_a_deconvolution_gives_the_minimiser():
     assert distance(result.estimate, minimiser(matrix, y, 0.05)) < 1e-6
 
 
-def test_a_scrambled_transform_recovers_with_a_prior_or_a_function():
+def test_a_scrambled_transform_recovers_with_a_prior_or_a_function(unoptimised):
     operator, prior = operators.DCT(4096, 1600, KEY), priors.GaussBernoulli(0.1)
     truth = np.asarray(prior.sample(jax.random.key(1), 4096))
     y = operator @ truth + 0.01 * jax.random.normal(jax.random.key(2), (1600,))
@@ -105,7 +106,7 @@ def test_a_scrambled_transform_recovers_with_a_prior_or_a_function():
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "correlated 0.9"])
-def test_many_right_hand_sides_are_separate_problems(kind):
+def test_many_right_hand_sides_are_separate_problems(unoptimised, kind):
     matrix = design(kind)
     ys = np.stack([10.0**seed * measured(kind, seed)[3] for seed in range(2)] + [np.zeros(200)], 1)
     result = gj.solve(lasso_model(100.0).observe(matrix, ys))
@@ -115,8 +116,9 @@ def test_many_right_hand_sides_are_separate_problems(kind):
         assert distance(estimate, minimiser(matrix, y, 100.0)) < 1e-6
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["gaussian", "correlated 0.9"])
-def test_a_warm_start_saves_steps(kind):
+def test_a_warm_start_saves_steps(unoptimised, kind):
     matrix, _, _, y, _ = measured(kind)
     problem = lasso_model(30.0).observe(matrix, y)
     cold = gj.solve(problem)

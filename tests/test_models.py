@@ -91,7 +91,7 @@ def test_a_run_that_breaks_its_symmetry_by_chance_ends_at_the_fixed_point(key, m
     assert largest_deviation(runs.metrics["mse"][:, -1], gj.fixed_point(model).metrics["mse"]) < 1
 
 
-def test_real_phase_retrieval_succeeds_by_default(key):
+def test_real_phase_retrieval_succeeds_by_default(unoptimised, key):
     runs = gj.simulate(
         models.GLM(GAUSSIAN, channels.Abs(), 1.5), key, size=400, trials=20, steps=300
     )

@@ -100,6 +100,7 @@ def test_the_detector_tells_jumps_from_kinks(key, name):
     assert flags[0].sum() == (100 if name in JUMPING else 0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
@@ -118,6 +119,7 @@ def test_a_jump_counts_by_default(key, function, expected):
     assert largest_deviation(jax.jit(jax.vmap(draw))(jax.random.split(key, 12)), expected) < 1
 
 
+@pytest.mark.quick
 def test_a_kink_keeps_its_exact_derivative(unoptimised, key):
     x = jax.random.normal(key, (300,))
     np.testing.assert_allclose(slope(soft, x, key), np.mean(np.abs(x) > 1), rtol=1e-6)
@@ -132,7 +134,7 @@ def test_hard_thresholding_follows_state_evolution(key):
     np.testing.assert_allclose(runs.metrics["mse"][:, -1].mean(), predicted, rtol=0.15)
 
 
-def test_one_fresh_probe_is_as_good_as_the_exact_trace(key):
+def test_one_fresh_probe_is_as_good_as_the_exact_trace(unoptimised, key):
     def shrink(r, variance):
         return soft(r, 1.3 * jnp.sqrt(variance))
 

@@ -38,7 +38,7 @@ def test_damped_simulation_follows_state_evolution(key, name):
     assert_follows(runs, gj.state_evolution(MODELS[name], steps=8, damping=0.4))
 
 
-def test_a_models_two_time_moments_follow_state_evolution(key):
+def test_a_models_two_time_moments_follow_state_evolution(unoptimised, key):
     runs = gj.simulate(MODELS["lasso"], key, size=20_000, trials=16, steps=4, covariance=True)
     theory = gj.state_evolution(MODELS["lasso"], steps=4, covariance=True)
     for edge, expected in theory.covariance.items():
@@ -80,6 +80,7 @@ def test_a_thousand_tiny_problems_each_get_a_status(key):
     assert len(np.unique(runs.steps)) > 10
 
 
+@pytest.mark.quick
 def test_a_trial_does_not_depend_on_the_batch(unoptimised, key, monkeypatch):
     few = gj.simulate(MODELS["bayes"], key, size=2000, trials=2, steps=31)
     monkeypatch.setattr("gamp_jax.resources.batch_size", lambda runs, *_: runs)  # As on a GPU.
@@ -88,6 +89,7 @@ def test_a_trial_does_not_depend_on_the_batch(unoptimised, key, monkeypatch):
     np.testing.assert_allclose(few.metrics["mse"][:, :8], many.metrics["mse"][:2, :8], rtol=1e-3)
 
 
+@pytest.mark.quick
 def test_a_spike_starts_by_itself_from_data_of_any_scale(key):
     model = models.Spiked(priors.Rademacher(), 2.25)
     predicted = gj.state_evolution(model, steps=30).metrics["overlap"][-1]
@@ -109,7 +111,7 @@ def test_a_sampled_spike_has_the_stated_convention(key):
     np.testing.assert_allclose(np.var(noise[np.triu_indices(400, 1)]), 1, atol=0.02)
 
 
-def test_below_the_threshold_a_spike_returns_the_prior(key):
+def test_below_the_threshold_a_spike_returns_the_prior(unoptimised, key):
     result = gj.solve(models.Spiked(priors.Rademacher(), 0.8).sample(key, 500))
     assert result.converged
     assert not result.estimate.any()

@@ -29,6 +29,7 @@ def lasso(matrix, y, lam, **options):
 PRECISIONS = [(np.float32, 1e-4), (np.float64, 1e-8)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 @pytest.mark.parametrize("fraction", [0.3, 0.05, 0.01])
 def test_lasso_equals_scikit_learn(dtype, tolerance, fraction):
@@ -50,7 +51,7 @@ def test_lasso_equals_scikit_learn(dtype, tolerance, fraction):
         (penalties.L1(5.0), LogisticRegression(C=0.2, l1_ratio=1, solver="saga", random_state=0)),
     ],
 )
-def test_logistic_regression_equals_scikit_learn(dtype, tolerance, penalty, peer):
+def test_logistic_regression_equals_scikit_learn(unoptimised, dtype, tolerance, penalty, peer):
     matrix, y = regression(0, 600, 150)
     peer.set_params(fit_intercept=False, tol=1e-12, max_iter=100_000).fit(matrix, np.sign(y))
     model = models.GLM(denoiser=penalty, loss=losses.Logistic())
@@ -103,7 +104,7 @@ def test_the_answer_follows_a_permutation(seed):
 
 
 @pytest.mark.parametrize(("matrix_scale", "y_scale", "lam"), [(1, 0, 1), (0, 1, 1), (1, 1, 1e5)])
-def test_a_zero_solution_is_exact(matrix_scale, y_scale, lam):
+def test_a_zero_solution_is_exact(unoptimised, matrix_scale, y_scale, lam):
     matrix, y = regression(0)
     result = lasso(matrix_scale * matrix, y_scale * y, lam)
     assert result.converged
@@ -137,7 +138,7 @@ def test_statuses_and_held_metrics(key):
     np.testing.assert_allclose(short.metrics["mse"], done.metrics["mse"][:3], rtol=1e-5)
 
 
-def test_divergence_raises_with_its_cause_unless_told_not_to():
+def test_divergence_raises_with_its_cause_unless_told_not_to(unoptimised):
     matrix, y = regression(0)
     with pytest.raises(gj.DivergenceError, match=r"step \d+: the estimate grew"):
         lasso(matrix + 1, y, 1.0, method="amp")
@@ -156,7 +157,8 @@ def test_running_out_of_the_default_steps_warns():
         lasso(*regression(0), 30.0, damping=0.999, method="amp")
 
 
-def test_one_failure_in_a_batch_spoils_no_other():
+@pytest.mark.quick
+def test_one_failure_in_a_batch_spoils_no_other(unoptimised):
     matrix, y = regression(0)
     batch = jax.vmap(lambda matrix: lasso(matrix, y, 30.0))(jnp.array([matrix, matrix + 1]))
     alone = lasso(matrix.astype(np.float32), y, 30.0)
@@ -172,8 +174,9 @@ def test_default_damping_ends_an_oscillation(key):
     assert gj.simulate(model, key, **options).converged.all()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("damping", [None, 0.3])
-def test_init_and_step_retrace_solve(key, damping):
+def test_init_and_step_retrace_solve(unoptimised, key, damping):
     problem = sparse_recovery().sample(key, 400)
     state, errors = gj.init(problem), []
     for _ in range(5):

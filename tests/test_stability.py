@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("unoptimised")
 TWO_SLABS = priors.GaussianMixture([0.9, 0.05, 0.05], 0.0, [0, 1, 4])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("noise", [1e-4, 1e-8, 1e-12])
 def test_two_slabs_in_float32(key, noise):
     truth = TWO_SLABS.sample(key, 20_000)
@@ -41,6 +42,7 @@ def test_two_slabs_in_float32(key, noise):
     np.testing.assert_allclose(variance.mean(), exact[1].mean(), rtol=1e-3, atol=rounding)
 
 
+@pytest.mark.quick
 def test_probit_tails_in_float32():
     u = np.concatenate([-np.logspace(6, -3, 4000), np.linspace(-14, 5, 4000)]).astype(np.float32)
     ratio, slope = jax.jvp(mills_ratio, (jnp.array(u),), (jnp.ones(len(u)),))

@@ -57,6 +57,7 @@ def tanh_loop():
     return gj.Graph({"v": 1.0}, {("v", "v"): lambda at: jnp.tanh(1.5 * at.x["v"] + 0.3)}, 1.0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("parameters", TRAJECTORIES)
 @pytest.mark.parametrize("covariance", [False, True])
 def test_sparse_recovery_trajectory(parameters, covariance):
@@ -64,6 +65,7 @@ def test_sparse_recovery_trajectory(parameters, covariance):
     np.testing.assert_allclose(theory.metrics["mse"], TRAJECTORIES[parameters], rtol=0.01)
 
 
+@pytest.mark.quick
 def test_two_time_covariance():
     theory = gj.state_evolution(tanh_loop(), steps=4)
     np.testing.assert_allclose(theory.covariance["v", "v"], TWO_TIMES, rtol=0.01)

@@ -21,11 +21,14 @@ from typer.testing import CliRunner
 import gamp_jax as gj
 from gamp_jax import channels, models, priors, resources
 from gamp_jax.cli import app
+from gamp_jax.models.catalogue import public_classes
 from gamp_jax.sweeps import batches
 from gamp_jax.sweeps import sweep as sweeping
 from gamp_jax.sweeps.fingerprints import digest
 from tests.helpers import largest_deviation, sparse_recovery
 from tests.sweeping import GRID, build, large_problems, small_sweep
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 KEY = jax.random.key(0)
 
@@ -46,8 +49,9 @@ def assert_follows(table, name):
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("transport", ["lazy", "stored"])
-def test_padded_trials_follow_their_theory_and_compile_once(transport):
+def test_padded_trials_follow_their_theory_and_compile_once(optimised, transport):
     traces = []
 
     def record(view):
@@ -99,6 +103,7 @@ def test_a_trial_depends_on_its_seed_point_and_index_alone(whole, monkeypatch):
     assert_same(part, whole.sel(rho=[0.2], alpha=[0.55, 0.3], trial=[0, 1, 2]))
 
 
+@pytest.mark.quick
 def test_a_checkpoint_resumes_grows_and_survives_failures(whole, tmp_path, monkeypatch):
     path, runs = tmp_path / "results.nc", []
 
@@ -174,20 +179,16 @@ def test_a_number_hidden_in_a_function_tells_models_apart(make):
 
 
 def test_a_fingerprint_reads_public_names_and_no_order_of_fields(monkeypatch):
-    def module(*names, **values):
-        kind = type("Own", (eqx.Module,), {"__annotations__": dict.fromkeys(names, object)})
-        return digest(kind(**dict.fromkeys(names) | values))
+    def module(name, fields, **values):
+        kind = type(name, (eqx.Module,), {"__annotations__": dict.fromkeys(fields, object)})
+        monkeypatch.setitem(public_classes(), "priors.Own", kind)
+        return digest(kind(**dict.fromkeys(fields) | values))
 
-    assert module("a", "b", a=1, b=2) == module("b", "new", "a", a=1, b=2)
-    assert module("a", "b", a=1) != module("a", "b", b=1)
-    before = digest(sparse_recovery())
-    monkeypatch.setattr(priors.GaussBernoulli, "__name__", "Renamed")
-    assert digest(sparse_recovery()) == before
+    assert module("Old", "ab", a=1, b=2) == module("New", "bca", a=1, b=2)
+    assert module("Old", "ab", a=1) != module("Old", "ab", b=1)
 
 
-def test_a_setting_that_build_reads_is_never_stale_and_trials_can_follow_theory(
-    tmp_path, unoptimised
-):
+def test_a_setting_that_build_reads_is_never_stale_and_trials_can_follow_theory(tmp_path):
     settings, grid = SimpleNamespace(noise=0.0), {"alpha": [1.0]}
 
     def ridge(alpha):
@@ -203,6 +204,7 @@ def test_a_setting_that_build_reads_is_never_stale_and_trials_can_follow_theory(
 def launch(cache, *arguments):
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": str(cache),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

@@ -49,6 +49,7 @@ def test_a_model_is_traced_once_under_the_users_jit():
     assert first < second
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", RUNS)
 def test_vmap_over_a_parameter_equals_a_loop(name):
     def run(rho):

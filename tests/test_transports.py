@@ -59,10 +59,12 @@ def test_a_lazy_matrix_needs_the_onsager_term_too(unoptimised, monkeypatch):
     assert deviation_from_theory(small_graph())("lazy", 600) > 3
 
 
+@pytest.mark.quick
 def test_damped_sweeps_agree(unoptimised):
     assert deviation_from_theory(small_graph(schedule="sweep"), damping=0.4)("lazy", 10_000) < 1
 
 
+@pytest.mark.quick
 def test_columns_of_different_counts_agree():
     mix = np.array([[1.0, -0.7, 0.2], [0.4, 0.9, -1.2]], np.float32)
     rules = {
@@ -135,6 +137,7 @@ def test_a_loop_keeps_its_law_long_after_convergence():
     assert_same_law(graph, 64, 80, lambda r: [r.covariance[0, 0][:, s, 79] for s in (0, 1, 79)])
 
 
+@pytest.mark.quick
 def test_a_basis_stays_orthonormal_on_vectors_that_repeat():
     rows, rng = Rows(50), np.random.default_rng(0)
     settled = rng.standard_normal(50) * (np.arange(50) < 6)
