@@ -91,14 +91,14 @@ def test_a_run_that_breaks_its_symmetry_by_chance_ends_at_the_fixed_point(key, m
     assert largest_deviation(runs.metrics["mse"][:, -1], gj.fixed_point(model).metrics["mse"]) < 1
 
 
-def test_real_phase_retrieval_succeeds_by_default(key):
+def test_real_phase_retrieval_succeeds_by_default(unoptimised, key):
     runs = gj.simulate(
         models.GLM(GAUSSIAN, channels.Abs(), 1.5), key, size=400, trials=20, steps=300
     )
     assert runs.metrics["mse"][:, -1].max() < 1e-8
 
 
-def test_observed_layers_give_the_sampled_problems_answer(key):
+def test_observed_layers_give_the_sampled_problems_answer(unoptimised, key):
     inner = models.Multilayer(GAUSSIAN, [(2.0, channels.Linear())])
     deep, spiked = models.Multilayer(GAUSSIAN, [LAYERS[0], LAYERS[-1]]), models.Spiked(inner, 2.0)
     problem = deep.sample(key, 300)
@@ -197,7 +197,7 @@ CONVEX = {
 
 
 @pytest.mark.parametrize("name", CONVEX)
-def test_a_convex_student_reaches_the_minimiser(float64, name):
+def test_a_convex_student_reaches_the_minimiser(unoptimised, float64, name):
     penalty, loss, y, reference = CONVEX[name]
     result = gj.solve(models.GLM(denoiser=penalty, loss=loss).observe(A, y))
     np.testing.assert_allclose(result.estimate, reference(), atol=1e-5)
@@ -210,7 +210,7 @@ def test_a_convex_student_reaches_the_minimiser(float64, name):
         (penalties.L1(0.5), LogisticRegression(C=2, l1_ratio=1, solver="saga", random_state=0)),
     ],
 )
-def test_a_mixture_reaches_the_minimiser(float64, key, penalty, peer):
+def test_a_mixture_reaches_the_minimiser(unoptimised, float64, key, penalty, peer):
     teacher = five_clusters(60)
     covariances = teacher.covariances.covariances
     model = models.GaussianMixture(

@@ -29,7 +29,7 @@ def hard(x, threshold=1.0):
 
 
 @pytest.mark.parametrize("rowwise", [True, False])
-def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(float64, key, rowwise):
+def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(unoptimised, float64, key, rowwise):
     def row(x):
         return jax.nn.softmax(x * jnp.arange(1.0, 5.0))[:3]
 
@@ -38,7 +38,7 @@ def test_a_rowwise_rule_gets_the_mean_of_its_row_jacobians(float64, key, rowwise
     np.testing.assert_allclose(slope(jax.vmap(row), x, key, rowwise=rowwise), expected, atol=1e-11)
 
 
-def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(key):
+def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(unoptimised, key):
     def average(x):
         return sum(jnp.roll(x, shift) for shift in range(-2, 3)) / 5
 
@@ -47,13 +47,13 @@ def test_a_rule_that_mixes_rows_gets_an_unbiased_trace(key):
     assert largest_deviation(slopes, 0.2) < 1
 
 
-def test_probes_are_fresh_at_each_step(key):
+def test_probes_are_fresh_at_each_step(unoptimised, key):
     graph = gj.Graph({0: 1.0}, {(0, 0): lambda at: jnp.roll(at.x[0], 1)})
     runs = gj.simulate(graph, key, size=5000, steps=6, record=lambda view: view[0].onsager[0])
     assert len(np.unique(runs.record)) >= 5
 
 
-def test_at_mean_is_held_in_the_onsager_term_but_not_in_gradients(key):
+def test_at_mean_is_held_in_the_onsager_term_but_not_in_gradients(unoptimised, key):
     rule = gj.Rule(lambda at: at.x[0] * at.mean(at.x[0] ** 2) + at.mean(at.x[0]), rowwise=True)
 
     def coefficient(start):
@@ -100,6 +100,7 @@ def test_the_detector_tells_jumps_from_kinks(key, name):
     assert flags[0].sum() == (100 if name in JUMPING else 0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
@@ -118,7 +119,8 @@ def test_a_jump_counts_by_default(key, function, expected):
     assert largest_deviation(jax.jit(jax.vmap(draw))(jax.random.split(key, 12)), expected) < 1
 
 
-def test_a_kink_keeps_its_exact_derivative(key):
+@pytest.mark.quick
+def test_a_kink_keeps_its_exact_derivative(unoptimised, key):
     x = jax.random.normal(key, (300,))
     np.testing.assert_allclose(slope(soft, x, key), np.mean(np.abs(x) > 1), rtol=1e-6)
 
@@ -132,7 +134,7 @@ def test_hard_thresholding_follows_state_evolution(key):
     np.testing.assert_allclose(runs.metrics["mse"][:, -1].mean(), predicted, rtol=0.15)
 
 
-def test_one_fresh_probe_is_as_good_as_the_exact_trace(key):
+def test_one_fresh_probe_is_as_good_as_the_exact_trace(unoptimised, key):
     def shrink(r, variance):
         return soft(r, 1.3 * jnp.sqrt(variance))
 

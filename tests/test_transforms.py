@@ -10,6 +10,8 @@ import pytest
 import gamp_jax as gj
 from tests.helpers import sparse_recovery
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 RUNS = {
     "solve": lambda model, **options: gj.solve(model.sample(KEY, 200), steps=4, **options),
@@ -47,6 +49,7 @@ def test_a_model_is_traced_once_under_the_users_jit():
     assert first < second
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", RUNS)
 def test_vmap_over_a_parameter_equals_a_loop(name):
     def run(rho):

@@ -32,12 +32,12 @@ def random_graph(seed, **options):
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])
 def test_random_graphs_agree_on_every_covariance(unoptimised, monkeypatch, seed, options):
-    graph = random_graph(seed, **options)
-    assert deviation_from_theory(graph, "stored", 600) < 1
-    assert deviation_from_theory(graph, "lazy", 10_000) < 1
+    deviation = deviation_from_theory(random_graph(seed, **options))
+    assert deviation("stored", 600) < 1
+    assert deviation("lazy", 10_000) < 1
     if seed == 0:
         drop_the_onsager_term(monkeypatch)
-        assert deviation_from_theory(random_graph(seed, **options), "stored", 600) > 3
+        assert deviation("stored", 600, random_graph(seed, **options)) > 3
 
 
 def drop_the_onsager_term(monkeypatch):
@@ -54,17 +54,18 @@ def small_graph(**options):
     return gj.Graph({"a": 1.0, "b": 0.5}, rules, start=1.0, **options)
 
 
-def test_a_lazy_matrix_needs_the_onsager_term_too(monkeypatch):
+def test_a_lazy_matrix_needs_the_onsager_term_too(unoptimised, monkeypatch):
     drop_the_onsager_term(monkeypatch)
-    assert deviation_from_theory(small_graph(), "lazy", 600) > 3
+    assert deviation_from_theory(small_graph())("lazy", 600) > 3
 
 
-def test_damped_sweeps_agree():
-    assert deviation_from_theory(small_graph(schedule="sweep"), "lazy", 10_000, damping=0.4) < 1
+@pytest.mark.quick
+def test_damped_sweeps_agree(unoptimised):
+    assert deviation_from_theory(small_graph(schedule="sweep"), damping=0.4)("lazy", 10_000) < 1
 
 
-@pytest.mark.parametrize(("transport", "size"), [("stored", 600), ("lazy", 10_000)])
-def test_columns_of_different_counts_agree(transport, size):
+@pytest.mark.quick
+def test_columns_of_different_counts_agree():
     mix = np.array([[1.0, -0.7, 0.2], [0.4, 0.9, -1.2]], np.float32)
     rules = {
         ("a", "a"): lambda at: 2 * jnp.tanh(at.x["a"][:, ::-1] + at.x["b"] @ mix.T + 0.3),
@@ -72,8 +73,9 @@ def test_columns_of_different_counts_agree(transport, size):
         ("b", "a"): gj.Rule(lambda at: 2 * jnp.sin(at.x["a"] @ mix + 0.5), rowwise=True),
     }
     columns = {("a", "a"): 2, ("a", "b"): 2, ("b", "a"): 3}
-    graph = gj.Graph({"a": 1.0, "b": 0.7}, rules, columns=columns)
-    assert deviation_from_theory(graph, transport, size) < 1
+    deviation = deviation_from_theory(gj.Graph({"a": 1.0, "b": 0.7}, rules, columns=columns))
+    assert deviation("stored", 600) < 1
+    assert deviation("lazy", 10_000) < 1
 
 
 def test_rules_that_mix_rows_jump_and_read_the_step_data_and_key_agree():
@@ -87,7 +89,7 @@ def test_rules_that_mix_rows_jump_and_read_the_step_data_and_key_agree():
 
     data = {"a": lambda key, rows: jax.random.uniform(key, (rows,))}
     graph = gj.Graph({"a": 1.0, "b": 2.0}, {("a", "b"): mixing, ("b", "a"): jumping}, data=data)
-    assert deviation_from_theory(graph, "lazy", 20_000) < 1
+    assert deviation_from_theory(graph)("lazy", 20_000) < 1
 
 
 def assert_same_law(model, size, steps, statistics, trials=1000, **options):
@@ -135,6 +137,7 @@ def test_a_loop_keeps_its_law_long_after_convergence():
     assert_same_law(graph, 64, 80, lambda r: [r.covariance[0, 0][:, s, 79] for s in (0, 1, 79)])
 
 
+@pytest.mark.quick
 def test_a_basis_stays_orthonormal_on_vectors_that_repeat():
     rows, rng = Rows(50), np.random.default_rng(0)
     settled = rng.standard_normal(50) * (np.arange(50) < 6)
