@@ -11,7 +11,7 @@ from sklearn import linear_model
 
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
-from gamp_jax.solvers import sturdy
+from gamp_jax.solvers import lasso, sturdy
 from tests.designs import INDEPENDENT, KINDS, design, labelled, linear_estimate, measured
 from tests.helpers import distance, lasso_model, sparse_recovery
 
@@ -61,7 +61,10 @@ def test_convex_objectives_are_as_low_as_scikit_learns(monkeypatch, shape):
             for share, mix in itertools.product((20, 100, 1000), mixes):
                 l1, l2 = largest / share * np.array(mix)
                 model = models.GLM(denoiser=penalties.ElasticNet(l1, l2), loss=loss)
-                result = gj.solve(problem.with_model(model))
+                with monkeypatch.context() as patch:
+                    if share == 1000:  # With no descent, as for an operator.
+                        patch.setattr(lasso, "strengths", lambda _: None)
+                    result = gj.solve(problem.with_model(model))
                 ours, theirs = (
                     objective(matrix, y, weights, l1, l2, is_logistic)
                     for weights in (result.estimate, peer(matrix, y, l1, l2, is_logistic))

@@ -51,10 +51,10 @@ def test_every_form_of_a_matrix_gives_the_minimiser(unoptimised, form, kind):
 
 def test_a_matrix_too_large_to_factorise_is_solved_by_products(monkeypatch):
     monkeypatch.setattr(sturdy, "_MOST_FLOPS", 0)
-    monkeypatch.setattr(sturdy, "_factorise", None)
+    monkeypatch.setattr(sturdy, "_kept_factors", None)
     for kind in ("zeros and ones", "correlated 0.9"):
         matrix, truth, rho, y, noise = measured(kind)
-        result = gj.solve(lasso_model(3.0).observe(matrix, y))
+        result = gj.solve(lasso_model(3.0).observe(matrix, y), method="vamp")
         assert distance(result.estimate, minimiser(matrix, y, 3.0)) < 1e-6
         model = models.GLM(priors.GaussBernoulli(rho), channels.Gaussian(noise))
         assert distance(gj.solve(model.observe(matrix, y)).estimate, truth) < 0.04

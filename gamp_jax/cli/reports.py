@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gamp_jax.engine.status import STATUS_NAMES, Status
+from gamp_jax.engine.status import STATUS_NAMES, Status, status_code
 from gamp_jax.files import written_atomically
 
 _MOST_ROWS = 40
@@ -34,9 +34,7 @@ def working(description: str) -> Iterator[None]:
 
 
 def status_names(status: Status) -> Any:
-    return np.select(
-        [status == getattr(Status, n) for n in STATUS_NAMES], STATUS_NAMES, ""
-    ).tolist()
+    return np.array(STATUS_NAMES)[np.asarray(status_code(status))].tolist()
 
 
 def show(facts: Mapping[str, Any], columns: Mapping[str, Any], as_json: bool) -> None:

@@ -54,9 +54,6 @@ class Sparse(AbstractMatrix):
     def column_squares(self) -> Array:
         return jax.ops.segment_sum(squared(self.entries), self.column_of, self.size[1])
 
-    def sum_of_squares(self) -> Array:
-        return jnp.sum(squared(self.entries))
-
     def to_array(self) -> Array:
         zeros = jnp.zeros(self.size, self.entries.dtype)
         return zeros.at[self.row_of, self.column_of].set(self.entries)
@@ -78,10 +75,10 @@ class AbstractOperator(AbstractMatrix):
         """The conjugate transpose."""
 
     def times(self, x: Array) -> Array:
-        return _by_column(self.forward, x)
+        return on_columns(self.forward, x)
 
     def transpose_times(self, x: Array) -> Array:
-        return jnp.conj(_by_column(self.adjoint, jnp.conj(x)))
+        return jnp.conj(on_columns(self.adjoint, jnp.conj(x)))
 
     def __matmul__(self, x: ArrayLike) -> Array:
         """The product with a flat vector, or with a matrix of such columns, in its precision."""
@@ -324,7 +321,7 @@ def _sides(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(checks.count("shape", side) for side in np.atleast_1d(shape).ravel().tolist())
 
 
-def _by_column(function: Callable[[Array], Array], x: Array) -> Array:
+def on_columns(function: Callable[[Array], Array], x: Array) -> Array:
     return function(x) if x.ndim == 1 else jax.vmap(function, 1, 1)(x)
 
 

@@ -1,6 +1,11 @@
 """How a run ended."""
 
+from typing import Any
+
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 
 class Status(eqx.Enumeration):
@@ -15,3 +20,10 @@ class Status(eqx.Enumeration):
 
 STATUS_NAMES = ("converged", "out_of_steps", "diverged", "misfit", "unbounded")
 """Files store a status as its place here, so new ones go at the end."""
+
+
+def status_code(status: Status) -> Any:
+    """The place in `STATUS_NAMES` of a status, or of each in a batch."""
+    xp = jnp if isinstance(jax.tree.leaves(status)[0], jax.Array) else np
+    flags = xp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
+    return xp.argmax(flags, axis=0).astype(jnp.int8)

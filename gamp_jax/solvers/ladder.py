@@ -112,7 +112,7 @@ def solve(
     return solution
 
 
-def method_for(problem: Problem) -> Method:
+def _best_method(problem: Problem) -> Method:
     """The one method that suits a problem best, for a caller who runs under a transform."""
     return "amp" if problem.design in SUITED or not isinstance(problem.model, GLM) else "vamp"
 
@@ -144,7 +144,7 @@ def _methods(
     if method != "auto":
         return (method,)
     if is_transforming():
-        return (method_for(problem),)
+        return (_best_method(problem),)
     others = ("vamp", "admm") if model.is_convex else ("vamp",)
     others = ("descent", *others) if may_descend and is_open_ended else others
     rows, size = next(iter(problem.links.values())).matrix.shape
@@ -309,6 +309,8 @@ def _finished(solution: Solution, problem: Problem, design: Any) -> Solution:
 
 def _complain(problem: Problem, solution: Solution, design: Any, steps: int | None) -> None:
     """Raise or warn, as the statuses demand. Among many problems, a failure only warns."""
+    if np.all(solution.converged):
+        return
     doubt = f" Note that {DOUBTS[design]}." if design in DOUBTS else ""
     messages = [
         (Status.diverged, partial(_explain_divergence, problem, solution, doubt)),

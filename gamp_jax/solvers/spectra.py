@@ -16,7 +16,7 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax.engine.matrix import AbstractMatrix, Dense
-from gamp_jax.engine.operators import AbstractFast
+from gamp_jax.engine.operators import AbstractFast, on_columns
 from gamp_jax.numerics import by_row, cast, contract, divide, root, squared
 
 Pair = tuple[Array, Array]
@@ -152,7 +152,7 @@ class Diagonalised(AbstractApplied):
         def solve(residual: Array) -> Array:
             return self.matrix.filtered(1 / (self.eigenvalues + ratio), residual)
 
-        dual = (solve if u.ndim == 1 else jax.vmap(solve, 1, 1))(z - self.times(u))
+        dual = on_columns(solve, z - self.times(u))
         return Correction(self.adjoint_times(dual), ratio * dual)
 
 

@@ -17,12 +17,13 @@ from jaxtyping import Array
 
 from gamp_jax import devices
 from gamp_jax.compiling import compiled
+from gamp_jax.engine.status import status_code
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import any_in_batch, cast
 from gamp_jax.run import Layout, run_trial, state_evolution
-from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY, status_code
+from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Family
 from gamp_jax.theory.fixed_points import fixed_point
 from gamp_jax.trajectory import Observable, Options
