@@ -38,6 +38,15 @@ def keep_programs_in(folder: Path) -> None:
     _SHELVES[:] = [Shelf(folder)]
 
 
+def _renewed(tree: Result) -> Result:
+    """With new views of NumPy's arrays.
+
+    JAX 0.10 and 0.11 remember the precision in which a program once closed over an array, and use
+    that for the same object even after the 64-bit mode has changed.
+    """
+    return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
+
+
 def _shelved(function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
     is_on = _SHELVES and jax.device_count() == 1
     return _SHELVES[0].program(function, options, arguments) if is_on else None
@@ -76,6 +85,7 @@ def compiled(
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        args, kwargs = _renewed((args, kwargs))
         if is_transforming():
             return inner(*args, **kwargs)
         is_guarded = jax.default_backend() == "cpu"
@@ -87,6 +97,7 @@ def compiled(
 
 def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
     """`function` on each tuple of like arguments, compiled once and run on a CPU core each."""
+    calls = _renewed(calls)
     # Compiled here, since a new thread would not share the caller's JAX settings.
     program, is_wide = _shelved(function, _SERIAL, calls[0]), jax.enable_x64.value
     program = program or _serial(function).lower(*calls[0]).compile()

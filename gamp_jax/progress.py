@@ -1,9 +1,13 @@
 """The bar that long work shows."""
 
+import warnings
 from typing import Any
 
 import jax
-from tqdm.auto import tqdm
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "IProgress not found")  # A notebook then gets a text bar.
+    from tqdm.auto import tqdm
 
 
 def progress_bar(progress: bool | None, **options: Any) -> tqdm:

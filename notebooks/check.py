@@ -37,8 +37,6 @@ def execute(path, store):
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         "OPENBLAS_NUM_THREADS": "1",
         "OMP_NUM_THREADS": "1",
-        # tqdm says so on import, in a kernel without ipywidgets.
-        "PYTHONWARNINGS": "ignore:IProgress not found",
     }
     try:
         client.execute(env=environment)

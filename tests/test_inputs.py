@@ -124,8 +124,22 @@ def test_importing_is_lazy_and_changes_no_setting():
 import sys, gamp_jax.cli, gamp_jax as gj
 assert "jax" not in sys.modules
 import jax, equinox, chex
+import jax
+import jax.numpy as jnp
+from gamp_jax import losses, models, penalties
 before = dict(jax.config.values)
 [getattr(gj, name) for name in dir(gj)]
 assert before == {name: jax.config.values[name] for name in before}
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.quick
+def test_float64_survives_a_float32_program_that_closed_over_the_same_arrays():
+    rng = np.random.default_rng(0)
+    matrix, y = rng.standard_normal((60, 30)), rng.standard_normal(60)
+    model = models.GLM(denoiser=penalties.L2(0.1), loss=losses.Square())
+    narrow = jax.jit(lambda x: jnp.asarray(matrix) @ x * jnp.asarray(model.denoiser.lam) + y)
+    narrow(jnp.ones(30))
+    expected = np.linalg.solve(matrix.T @ matrix + 0.1 * np.eye(30), y @ matrix)
+    np.testing.assert_allclose(gj.solve(model.observe(matrix, y)).estimate, expected, atol=1e-9)

@@ -21,8 +21,8 @@ class Independent(eqx.Module):
     """Independent, centred entries of one variance. The other ensembles reshape such a matrix.
 
     Args:
-        entries: `"gaussian"`, `"rademacher"`, `"uniform"` or `"student"`. All have the same
-            state evolution. Any but the first makes `simulate` store the matrix.
+        entries: `"gaussian"`, `"rademacher"`, `"uniform"` or `"student"`. With a finite fourth
+            moment, all have one state evolution. Any but the first makes `simulate` store the matrix.
         degrees: of freedom of Student's law, above 2. Moments of this order and up are infinite.
     """
 
