@@ -86,7 +86,7 @@ def in_8_bits(monkeypatch):
 
 @quick
 @on_cpu
-@pytest.mark.parametrize("signals", [(), (32,)])
+@pytest.mark.parametrize("signals", [(), (3,), (32,)])
 def test_8_bit_products_end_where_exact_ones_do(in_8_bits, key, signals):
     rng, model = np.random.default_rng(0), sparse_recovery(noise=1e-4)
     values = rng.standard_normal((501, 1000), np.float32) / np.float32(1000**0.5)

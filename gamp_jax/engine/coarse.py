@@ -33,7 +33,7 @@ class Rounded(eqx.Module):
     """The exact squared norm of each column."""
     rows: int = eqx.field(static=True)
     is_batched: bool = eqx.field(static=True)
-    """Whether it is under a `vmap`, where XLA's product of integers is the quickest."""
+    """Whether it is under a wide `vmap`, where XLA's product of integers is the quickest."""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -22,7 +22,7 @@ class Independent(eqx.Module):
 
     Args:
         entries: `"gaussian"`, `"rademacher"`, `"uniform"` or `"student"`. With a finite fourth
-            moment, all have one state evolution. Any but the first makes `simulate` store the matrix.
+            moment, all have one state evolution. Any but the first makes `simulate` store it.
         degrees: of freedom of Student's law, above 2. Moments of this order and up are infinite.
     """
 

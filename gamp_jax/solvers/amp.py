@@ -22,8 +22,10 @@ from gamp_jax.results import Solution
 from gamp_jax.solvers.certificates import judged
 from gamp_jax.trajectory import Options, follow, stored_draws, stored_iteration
 
-_LEAST_STEPS, _LEAST_BATCH = 16, 32
-"""With fewer steps or right-hand sides, products in 8 bits do not pay."""
+_LEAST_STEPS = 16
+"""With fewer, rounding the matrix does not pay."""
+_LEAST_BATCH = 8
+"""Fewer right-hand sides are quicker one at a time."""
 
 
 def run_amp(problem: Problem, start: Start | None, key: Array | None, options: Options) -> Solution:
@@ -33,10 +35,9 @@ def run_amp(problem: Problem, start: Start | None, key: Array | None, options: O
 def _coarse_matrices(problem: Problem, options: Options) -> dict[Edge, Coarse]:
     """Only for a model that settles, when nothing but its metrics looks at the way there."""
     is_watched = options.keeps_path or options.record is not None
-    is_short = options.steps < _LEAST_STEPS or 1 < (problem.count or 1) < _LEAST_BATCH
-    if is_watched or is_short or not has_kernels():
+    if is_watched or options.steps < _LEAST_STEPS or not has_kernels():
         return {}
-    is_batched = (problem.count or 1) > 1
+    is_batched = (problem.count or 1) >= _LEAST_BATCH
     large = {e: link.matrix for e, link in problem.links.items() if Coarse.suits(link.matrix)}
     if not large or any(matrix.dtype != problem.dtype for matrix in large.values()):
         return {}
