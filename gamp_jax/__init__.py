@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from gamp_jax import penalties as penalties
     from gamp_jax import plot as plot
     from gamp_jax import priors as priors
-    from gamp_jax.engine.matrix import shard as shard
     from gamp_jax.engine.rules import Rule as Rule
     from gamp_jax.engine.status import Status as Status
     from gamp_jax.engine.vertex import At as At
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from gamp_jax.learning.images import tune_on_images as tune_on_images
     from gamp_jax.learning.tuning import Tuned as Tuned
     from gamp_jax.learning.tuning import tune as tune
+    from gamp_jax.matrices.matrix import shard as shard
     from gamp_jax.models.base import Problem as Problem
     from gamp_jax.models.graph import Graph as Graph
     from gamp_jax.results import ConvergenceWarning as ConvergenceWarning
@@ -100,7 +100,7 @@ _EXPORTS = {
         "debias",
     ),
     "sweeps.sweep": ("sweep",),
-    "engine.matrix": ("shard",),
+    "matrices.matrix": ("shard",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

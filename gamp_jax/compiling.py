@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_context
 from jax.extend import core
@@ -113,34 +112,3 @@ def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...
 @functools.cache
 def _serial(function: Callable[..., Any]) -> Any:
     return eqx.filter_jit(function, compiler_options=_SERIAL)  # pyright: ignore[reportCallIssue]
-
-
-def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result:
-    """`function(dtype)` in float64, rounded to `dtype`. Under a transform it is all in `dtype`."""
-    if is_transforming():
-        return function(dtype)
-    with jax.enable_x64():
-        result = jax.device_get(function(np.dtype(np.float64)))
-    return jax.tree.map(
-        lambda x: jnp.asarray(x, dtype if eqx.is_inexact_array(x) else None), result
-    )
-
-
-def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`function`, run so that float64 data stay float64 whatever JAX's mode."""
-
-    @functools.wraps(function)
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with jax.enable_x64(jax.enable_x64.value or not is_transforming()):
-            return function(*args, **kwargs)
-
-    return call
-
-
-def portable(tree: Result) -> Result:
-    """Outside JAX's 64-bit mode, float64 arrays become NumPy's, which JAX would not round."""
-
-    def is_wide(x: Any) -> bool:
-        return eqx.is_inexact_array(x) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
-
-    return jax.tree.map(lambda x: np.array(x) if is_wide(x) else x, tree)

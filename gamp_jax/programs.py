@@ -22,9 +22,19 @@ import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
 
+from gamp_jax import devices
 from gamp_jax.files import written_atomically
 
 _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError, NotImplementedError, ValueError
+
+
+def _prepare_lapack() -> None:
+    jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
+
+
+PREPARATIONS: dict[str, list[Callable[[], Any]]] = {"lapack": [_prepare_lapack]}
+"""For each routine outside XLA, what makes it ready where nothing is traced. A program that calls
+any other is not kept."""
 
 
 class Shelf:
@@ -79,11 +89,11 @@ def _made(path: Path, function: Any, options: Any, arguments: Any) -> tuple[Any,
 
     lowered = jax.jit(flat, compiler_options=options).lower(*_arrays(arguments))
     executable = lowered.compile()
-    # Routines outside XLA are made ready only by tracing. `_read` does that for LAPACK's.
-    routines = re.findall(r"custom_call @([\w.]*)", lowered.as_text())
-    if all(name.startswith("lapack_") for name in routines):
+    names = set(re.findall(r"custom_call @(lapack|[\w.]*)", lowered.as_text()))
+    if names <= PREPARATIONS.keys():
         with contextlib.suppress(OSError, *_UNPICKLABLE):
-            parts = serialize_executable.serialize(executable), outputs[0], bool(routines)
+            preparations = [prepare for name in names for prepare in PREPARATIONS[name]]
+            parts = serialize_executable.serialize(executable), outputs[0], preparations
             stored = pickle.dumps(parts)
             with written_atomically(path) as file:
                 file.write(hashlib.sha256(stored).digest() + stored)
@@ -98,9 +108,9 @@ def _read(path: Path) -> tuple[Any, Any] | None:
         return None
     if hashlib.sha256(contents[32:]).digest() != contents[:32]:
         return None
-    serialised, outputs, needs_lapack = pickle.loads(contents[32:])
-    if needs_lapack:
-        jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
+    serialised, outputs, preparations = pickle.loads(contents[32:])
+    for prepare in preparations:
+        prepare()
     return serialize_executable.deserialize_and_load(*serialised), outputs
 
 
@@ -111,7 +121,15 @@ def _circumstances() -> Any:
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
     versions = sys.version, jax.__version__, jaxlib.version.__version__, eqx.__version__
-    return source, settings, versions, platform.node(), _processor(), jax.devices()[0].device_kind
+    return (
+        source,
+        settings,
+        versions,
+        platform.node(),
+        devices.cores(),
+        _processor(),
+        jax.devices()[0].device_kind,
+    )
 
 
 def _processor() -> str:

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from gamp_jax import checks
-from gamp_jax.engine.design import DOUBTS, SUITED, Design
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import Edge
+from gamp_jax.matrices.design import DOUBTS, SUITED, Design
 from gamp_jax.models.base import Cavity
 
 

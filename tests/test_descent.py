@@ -135,3 +135,46 @@ def test_a_loose_tolerance_does_not_hand_a_convex_problem_to_a_slower_method():
     values, _, _, y, _ = measured("gaussian")
     result = gj.solve(lasso_model(3.0).observe(values, y), tolerance=1e-3)
     assert (result.method, bool(result.converged)) == ("amp", True)
+
+
+@pytest.fixture
+def regression():
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((300, 40))
+    return values, values[:, :5].sum(axis=1) + rng.standard_normal(300)
+
+
+@pytest.mark.parametrize("name", ["Lasso", "Ridge", "LogisticRegression"])
+def test_a_sparse_matrix_with_a_column_of_dates_and_repeated_entries(regression, name):
+    values, y = regression
+    y = y > 0 if name == "LogisticRegression" else y
+    options = {} if name == "LogisticRegression" else {"alpha": 0.02}
+    expected = getattr(linear_model, name)(tol=1e-12, **options).fit(values, y).coef_
+    halves = sparse.csr_array(np.tile(values + 1.7e9 * (np.arange(40) == 2), 2) / 2)
+    given = sparse.csr_array((halves.data, halves.indices % 40, halves.indptr), values.shape)
+    assert distance(getattr(ours, name)(**options).fit(given, y).coef_, expected) < 1e-5
+    assert given.nnz == 2 * values.size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rows_of_no_weight_change_nothing(regression, dtype):
+    values, y = regression
+    expected = ours.LogisticRegression().fit(values[50:], y[50:] > 0).coef_
+    values[:50] = 1e12
+    fit = ours.LogisticRegression().fit(values.astype(dtype), y > 0, np.arange(300) >= 50)
+    assert distance(fit.coef_, expected) < 1e-5
+
+
+def test_the_intercept_of_float32_samples_with_large_means(regression):
+    values, y = regression
+    narrow = (values + 1e4).astype(np.float32)
+    fit = ours.Ridge().fit(narrow, y)
+    assert abs(np.mean(y - narrow.astype(float) @ fit.coef_ - fit.intercept_)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_newtons_method_finishes_when_the_penalty_is_a_small_share(dtype):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((5000, 50)).astype(dtype)
+    fit = ours.LogisticRegression(l1_ratio=1).fit(values, values[:, 0] > rng.logistic(size=5000))
+    assert (fit.method_, fit.n_iter_[0] < 15) == ("newton", True)

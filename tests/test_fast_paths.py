@@ -14,8 +14,10 @@ from hypothesis import given, strategies
 
 import gamp_jax as gj
 from gamp_jax import channels, models, priors, resources, run
-from gamp_jax.engine import coarse, matrix, normals
+from gamp_jax.cli import entry
+from gamp_jax.engine import normals
 from gamp_jax.engine.transports import anchored
+from gamp_jax.matrices import coarse, matrix
 from gamp_jax.native import products
 from gamp_jax.native.rounding import rounded_columns
 from gamp_jax.solvers import amp
@@ -182,11 +184,11 @@ def test_every_product_asks_for_full_precision(key):
 
 @quick
 @on_cpu
-def test_the_command_reuses_its_programs_but_not_their_inputs(tmp_path):
-    def predicted(rho):
-        words = "-m", "gamp_jax", "predict", f"GLM(GaussBernoulli({rho}), Gaussian(0.01), 0.5)"
+def test_the_command_reuses_its_programs_but_not_their_inputs(tmp_path, key):
+    def simulated(rho):
+        words = "-m", "gamp_jax", "simulate", f"GLM(GaussBernoulli({rho}), Gaussian(0.01), 0.5)"
         done = subprocess.run(
-            [sys.executable, *words, "--steps", "3", "--json"],
+            [sys.executable, *words, "--size", "50000", "--steps", "3", "--trials", "2", "--json"],
             env=os.environ | {"GAMP_JAX_CACHE": str(tmp_path)},
             capture_output=True,
             check=True,
@@ -194,12 +196,24 @@ def test_the_command_reuses_its_programs_but_not_their_inputs(tmp_path):
         )
         return json.loads(done.stdout)["mse"]
 
-    first = predicted(0.1)
+    first = simulated(0.1)
     programs = {path: path.stat().st_ino for path in tmp_path.glob("*/*.program")}
-    second = predicted(0.2)
+    second = simulated(0.2)
     assert programs == {path: path.stat().st_ino for path in tmp_path.glob("*/*.program")} != {}
-    expected = gj.state_evolution(sparse_recovery(0.2), steps=3).metrics["mse"]
+    runs = gj.simulate(sparse_recovery(0.2), key, size=50_000, steps=3, trials=2)
+    expected = runs.metrics["mse"].mean(axis=0)
     np.testing.assert_allclose(second, expected, rtol=1e-4)
     for path in programs:
         path.write_bytes(path.read_bytes()[:-100])
-    assert predicted(0.1) == first
+    assert simulated(0.1) == first
+
+
+def test_the_cache_removes_only_its_own_oldest_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("GAMP_JAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(entry, "_MOST_CACHED_BYTES", 15)
+    folder = entry._cache_folder()
+    for time, name in enumerate(["thesis.py", "old.program", "new.program"]):
+        (folder / name).write_bytes(bytes(10))
+        os.utime(folder / name, (time, time))
+    entry._cache_folder()
+    assert sorted(path.name for path in folder.iterdir()) == ["new.program", "thesis.py"]

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
-from gamp_jax.engine import matrix as matrices
+from gamp_jax.matrices import matrix as matrices
 from tests.helpers import sparse_recovery
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -127,6 +127,7 @@ import jax, equinox, chex
 import jax
 import jax.numpy as jnp
 from gamp_jax import losses, models, penalties
+from gamp_jax import priors
 before = dict(jax.config.values)
 [getattr(gj, name) for name in dir(gj)]
 assert before == {name: jax.config.values[name] for name in before}
@@ -143,3 +144,15 @@ def test_float64_survives_a_float32_program_that_closed_over_the_same_arrays():
     narrow(jnp.ones(30))
     expected = np.linalg.solve(matrix.T @ matrix + 0.1 * np.eye(30), y @ matrix)
     np.testing.assert_allclose(gj.solve(model.observe(matrix, y)).estimate, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("weight", "variance", "cause"), [(0.8, 1.0, "sum of Own's weights"), (0.5, -1.0, "variances")]
+)
+def test_a_mixture_of_ones_own_is_checked(weight, variance, cause):
+    class Own(priors.AbstractMixturePrior):
+        def components(self):
+            return [priors.Component(0.5, 0.0, 0.0), priors.Component(weight, 0.0, variance)]
+
+    with pytest.raises(ValueError, match=cause):
+        Own()

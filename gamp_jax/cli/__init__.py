@@ -68,7 +68,7 @@ def solve(
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
-    """Estimate x from a matrix A and measurements y."""
+    """Estimate x from a matrix A and measurements y. For an intercept, add a column of ones."""
     if model is None and method != "auto":
         raise typer.BadParameter("needs --model.", param_hint="--method")
     with _reporting():

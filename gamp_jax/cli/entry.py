@@ -10,6 +10,8 @@ from platformdirs import user_cache_dir
 from gamp_jax.cli import app
 
 _MOST_CACHED_BYTES = 2**29
+_OURS = ".program", "-cache"
+"""How the names of our programs, and of JAX's, end."""
 
 
 def main() -> None:
@@ -29,7 +31,7 @@ def _cache_folder() -> Path | None:
     """With the files that were used longest ago removed. None if it is off, or not private."""
     if not (name := os.environ.get("GAMP_JAX_CACHE", user_cache_dir("gamp-jax"))):
         return None
-    folder, total = Path(name) / "programs", 0
+    folder, total = Path(name) / "gamp-jax-programs", 0
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         facts = folder.stat()
@@ -39,7 +41,9 @@ def _cache_folder() -> Path | None:
     if is_shared or not os.access(folder, os.W_OK):
         return None
     with contextlib.suppress(OSError):  # Another run may be at the same task.
-        files = [(file.stat(), file.path) for file in os.scandir(folder)]
+        files = [
+            (file.stat(), file.path) for file in os.scandir(folder) if file.name.endswith(_OURS)
+        ]
         for facts, path in sorted(files, key=lambda file: -file[0].st_mtime):
             if (total := total + facts.st_size) > _MOST_CACHED_BYTES:
                 os.remove(path)

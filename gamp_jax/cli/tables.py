@@ -202,8 +202,10 @@ def _numbers(path: Path, row: Row, mark: str) -> list[float]:
         try:
             numbers.append(float(plain.replace(mark, ".").replace("_", "?")))
         except ValueError:
-            found = (
-                f"{cell!r} is not a number with the decimal mark {mark!r}" if cell else "is empty"
-            )
+            found = f"{cell!r} is not a number" if cell else "is empty"
+            if re.search(r"\d", cell):
+                found += f" with the decimal mark {mark!r}"
+            elif cell and not _MISSING.fullmatch(cell):
+                found += ". Remove a column of text, or code it as numbers"
             raise ValueError(f"{path}, line {row[0]}: value {column} {found}.") from None
     return numbers

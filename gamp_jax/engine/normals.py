@@ -22,6 +22,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     count, is_threefry = math.prod(shape), jax.random.key_impl(key) == "threefry2x32"
     is_suited = is_threefry and dtype == np.float32 and jax.default_backend() == "cpu"
+    is_suited &= jax.threefry_partitionable.value
     if not is_suited or not _LEAST_FUSED <= count < 2**32:
         return jax.random.normal(key, shape, dtype)
     bits = _threefry(jax.random.key_data(key), lax.iota(np.uint32, count).reshape(shape))

@@ -100,7 +100,7 @@ class AbstractPrior(AbstractInput):
         """B − a x̂. Where this prior is a channel's noise, this is the score."""
         return field - precision * self.denoise(field, precision)
 
-    def density(self) -> Array:
+    def non_zero_share(self) -> Array:
         """The probability that x is not 0."""
         return jnp.ones(())
 

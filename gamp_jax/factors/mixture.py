@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from gamp_jax import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.numerics import root
@@ -71,6 +72,16 @@ class AbstractMixturePrior(AbstractPrior):
     @abc.abstractmethod
     def components(self) -> list[Component]: ...
 
+    def __check_init__(self) -> None:
+        if type(self).__module__.startswith("gamp_jax."):  # Its constructor has checked.
+            return
+        weights, means, variances = zip(*self.components(), strict=True)
+        name = f"{type(self).__name__}'s"
+        checks.probabilities(f"{name} weights", weights)
+        checks.finite(f"{name} means", means)
+        for variance in variances:
+            checks.non_negative(f"Each of {name} variances", variance)
+
     @property
     def normals(self) -> int:
         return 2
@@ -78,7 +89,7 @@ class AbstractMixturePrior(AbstractPrior):
     def moments(self) -> tuple[Array, Array]:
         return mixture_moments(self.components())
 
-    def density(self) -> Array:
+    def non_zero_share(self) -> Array:
         is_zero = [(jnp.abs(c.mean) + c.variance == 0, c.weight) for c in self.components()]
         return 1 - jnp.asarray(sum(jnp.where(zero, weight, 0) for zero, weight in is_zero))
 

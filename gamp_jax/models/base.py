@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks, resources
-from gamp_jax.compiling import compiled, is_transforming, portable
-from gamp_jax.engine.design import Design
+from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
@@ -20,7 +19,9 @@ from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.functions import captured
+from gamp_jax.matrices.design import Design
 from gamp_jax.numerics import cast, widest_dtype, working_dtype
+from gamp_jax.precision import portable
 
 
 class Cavity(eqx.Module):

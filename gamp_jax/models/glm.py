@@ -10,10 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.matrix import mean_square_of
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Full
@@ -37,12 +35,14 @@ from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
 from gamp_jax.functions import as_pytree
+from gamp_jax.matrices.matrix import mean_square_of
 from gamp_jax.models.base import AbstractModel, Cavity, Problem, Readout
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import cosine, score_surprise, training_metrics
 from gamp_jax.models.observing import known_truth, measured_link, observations, observed_link
 from gamp_jax.models.vertices import Output, Source
 from gamp_jax.numerics import contract, divide
+from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Ratio
 
 SIGNAL, OUTPUT = "signal", "output"

@@ -10,19 +10,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance, draw_data
-from gamp_jax.engine.matrix import check_symmetric
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule, as_rule
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
 from gamp_jax.functions import as_pytree
+from gamp_jax.matrices.matrix import check_symmetric
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.observing import observed_link, worst
 from gamp_jax.numerics import working_dtype
+from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Ratio
 
 Phases = tuple[tuple[Edge, ...], ...]

@@ -12,10 +12,8 @@ from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision
 from gamp_jax.engine.ensembles import Clusters, Independent, covariance_side
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.matrix import Dense, measure
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import AbstractSide, Diagonal, Full
@@ -25,12 +23,14 @@ from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.factors.cross_entropy import CrossEntropy, one_hot
 from gamp_jax.factors.penalties import L2
 from gamp_jax.factors.row_priors import OneHot
+from gamp_jax.matrices.matrix import Dense, measure
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import training_metrics
 from gamp_jax.models.scores import balancing_intercept, error_rates
 from gamp_jax.models.vertices import Output, Source
 from gamp_jax.numerics import contract, root
+from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Positive, Ratio
 
 WEIGHTS, SAMPLES = "weights", "samples"

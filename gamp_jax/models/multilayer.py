@@ -8,8 +8,6 @@ from typing import Any, ClassVar
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision
-from gamp_jax.engine.design import Design
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
@@ -17,12 +15,14 @@ from gamp_jax.engine.structure import Full
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
+from gamp_jax.matrices.design import Design
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.metrics import score_surprise
 from gamp_jax.models.observing import known_truth, observations, observed_link, worst
 from gamp_jax.models.vertices import Hidden, Output, Source
+from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Ratio
 
 

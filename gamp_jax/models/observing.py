@@ -9,14 +9,14 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from gamp_jax import checks
-from gamp_jax.engine.centred import CentredArray
-from gamp_jax.engine.design import DOUBTS, Design, design_of
 from gamp_jax.engine.ensembles import Independent
-from gamp_jax.engine.matrix import AbstractMatrix, measure
-from gamp_jax.engine.operators import AbstractFast, Functions, Sparse
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.factors.base import AbstractOutput
+from gamp_jax.matrices.centred import CentredArray
+from gamp_jax.matrices.design import DOUBTS, Design, design_of
+from gamp_jax.matrices.matrix import AbstractMatrix, measure
+from gamp_jax.matrices.operators import AbstractFast, Functions, Sparse
 from gamp_jax.numerics import cast, contract, working_dtype
 
 

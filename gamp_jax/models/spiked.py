@@ -10,16 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision
-from gamp_jax.engine.design import Design
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.matrix import Dense, check_symmetric, measure
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.row_priors import with_columns
+from gamp_jax.matrices.design import Design
+from gamp_jax.matrices.matrix import Dense, check_symmetric, measure
 from gamp_jax.models.base import AbstractModel, Problem, Readout
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL
@@ -27,6 +26,7 @@ from gamp_jax.models.multilayer import Multilayer, check_hidden
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.vertices import Source
 from gamp_jax.numerics import cast, divide, root
+from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Positive, Ratio
 
 SPIKE, LEFT = "spike", "left"

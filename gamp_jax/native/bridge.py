@@ -20,6 +20,7 @@ from numba import types
 from numba.core import cgutils
 
 from gamp_jax.native.compiling import as_c_function, carray, intrinsic, jitted
+from gamp_jax.programs import PREPARATIONS
 
 _TARGET = "gamp_jax_kernel"
 # Places of fields, in words: of the call frame, of a buffer, of the API, and of our shared state.
@@ -174,6 +175,7 @@ def _registered(kernel: Callable[..., None], *dtypes: Any) -> int:
             handler = _enter(0, as_c_function(_handle, _WORD(_WORD)))
             jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), "cpu")
         _enter(number, as_c_function(kernel, types.void(_WORD, _WORD, _WORD, *pointers)))
+        PREPARATIONS.setdefault(_TARGET, []).append(functools.partial(_registered, kernel, *dtypes))
     return number
 
 

@@ -93,6 +93,7 @@ class LogisticRegression(ClassifierMixin, AbstractEstimator):
             self.class_weight, classes=self.classes_, y=y, sample_weight=weights
         )
         data = Samples(X, weights * shares[labels], self.fit_intercept, is_linear=False)
+        labels = labels[data.kept]
         targets = 2.0 * labels - 1 if count == 2 else np.eye(count)[labels]
         checks.require("C", checks.real_array("C", values), lambda c: c > 0, "positive")
         strengths = [mixed(1 / value, self.l1_ratio) for value in values]

@@ -92,8 +92,8 @@ class Lasso(AbstractLeastSquares):
     """Minimises ‖y − X w − b‖²/(2n) + `alpha` ‖w‖₁.
 
     It stops after `max_iter` steps, or once the relative duality gap `dual_gap_` is below `tol`:
-    by default 1e-9 or less. `method_` says what ran. For AMP and its relatives, the two are
-    `solve`'s `steps` and `tolerance`.
+    by default 1e-9, or 1e-6 where rounding allows no less. `method_` says what ran. For AMP and
+    its relatives, the two are `solve`'s `steps` and `tolerance`.
     """
 
     def strengths(self, alpha: float, total_weight: float) -> tuple[float, float]:

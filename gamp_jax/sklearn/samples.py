@@ -8,8 +8,8 @@ from scipy import sparse
 from sklearn.utils.validation import assert_all_finite, check_array
 
 from gamp_jax import checks
-from gamp_jax.engine.centred import CentredArray
-from gamp_jax.engine.design import design_of
+from gamp_jax.matrices.centred import CentredArray
+from gamp_jax.matrices.design import design_of
 from gamp_jax.solvers.newton import Newton
 from gamp_jax.solvers.working_set import WorkingSet
 
@@ -26,25 +26,40 @@ class Samples:
     """For least squares (`is_linear`), each row is scaled by the root of its weight."""
 
     def __init__(self, values: Any, weights: Any, intercept: bool, is_linear: bool) -> None:
-        self.rows, self.features = values.shape
-        self.weights, self.is_linear = checked_weights(weights, self.rows), is_linear
+        weights, self.is_linear = checked_weights(weights, values.shape[0]), is_linear
+        values = _canonical(values) if sparse.issparse(values) else values
+        self.kept = slice(None) if weights.all() else np.flatnonzero(weights)
+        """The rows that have any weight. Others must not even move the means."""
+        if not weights.all():
+            assert_all_finite(values, input_name="X")
+            values = values[self.kept]
+        self.weights, (self.rows, self.features) = weights[self.kept], values.shape
         self._is_small = self.rows <= _SMALL[0] and self.features < _SMALL[1]
         values = values.toarray() if sparse.issparse(values) and self._is_small else values
-        is_sparse, counts = (
-            sparse.issparse(values),
-            self.weights if is_linear else np.ones(self.rows),
-        )
+        counts = self.weights if is_linear else np.ones(self.rows)
         with np.errstate(all="ignore"):
-            means = (counts / counts.sum()).astype(values.dtype) @ values
-        if not np.isfinite(means).all() or not counts.all():
+            means = _means(values, counts)
+        if not np.isfinite(means).all():
             assert_all_finite(values, input_name="X")
-        self.offset = means * intercept
         self._has_intercept, self._ones = intercept, np.sqrt(counts).astype(values.dtype)
-        self._shift = self.offset
+        self._shift = means * intercept
         """The part of `offset` that is still in the values."""
-        if intercept and not is_sparse and not _has_mild_means(values, means):
+        self.offset = self._shift.astype(float)
+        if intercept and sparse.issparse(values):
+            values = self._with_full_columns_centred(values, counts)
+        elif intercept and not _has_mild_means(values, means):
             (values, self.offset), self._shift = _centred(values, counts), 0 * means
         self._values = sparse.diags_array(self._ones) @ values if np.any(counts != 1) else values
+
+    def _with_full_columns_centred(self, values: Any, counts: np.ndarray) -> Any:
+        """A column whose mean dwarfs its spread, as a date's does, has no zeros to lose."""
+        is_full = self._shift**2 > 0.99 * _means(values.power(2), counts)
+        if not is_full.any():
+            return values
+        block, self.offset[is_full] = _centred(values[:, is_full].toarray(), counts)
+        self._shift[is_full], order = 0, np.argsort(np.argsort(is_full, kind="stable"))
+        joined: Any = sparse.hstack([values[:, ~is_full], sparse.csr_array(block)], "csr")
+        return joined[:, order]
 
     @cached_property
     def level(self) -> float:
@@ -89,6 +104,7 @@ class Samples:
 
     def targets(self, y: np.ndarray) -> tuple[np.ndarray, Any]:
         """`y` for least squares, and the mean that was taken out."""
+        y = y[self.kept]
         mean = np.average(y, 0, self.weights) if self._has_intercept else np.zeros(y.shape[1:])
         return ((y - mean).T * np.sqrt(self.weights)).T, mean
 
@@ -108,13 +124,13 @@ class Samples:
         weights, intercept = np.asarray(estimate)[: self.features], 0.0
         if self.level and not self.is_linear:
             intercept = self.level * np.asarray(estimate)[self.features]
-            intercept += self.offset @ weights if sparse.issparse(self._values) else 0
+            intercept += self._shift @ weights if sparse.issparse(self._values) else 0
         return weights, intercept
 
     def coefficients(self, weights: np.ndarray, intercept: Any) -> tuple[np.ndarray, Any]:
         """As scikit-learn holds them, from the weights and the intercept of centred samples."""
         coefficients = np.array(weights.T, self._values.dtype, order="C")
-        return coefficients, intercept - coefficients @ self.offset
+        return coefficients, intercept - coefficients.astype(float) @ self.offset
 
 
 def checked_weights(weights: Any, rows: int) -> np.ndarray:
@@ -129,6 +145,18 @@ def checked_weights(weights: Any, rows: int) -> np.ndarray:
     return weights
 
 
+def _canonical(values: Any) -> Any:
+    """With no repeated entries, which SciPy would otherwise merge in the caller's own matrix."""
+    values = sparse.csr_array(values) if values.format == "coo" else values
+    if not values.has_canonical_format:
+        (values := values.copy()).sum_duplicates()
+    return values
+
+
+def _means(values: Any, counts: np.ndarray) -> np.ndarray:
+    return (counts / counts.sum()).astype(values.dtype) @ values
+
+
 def _has_mild_means(values: np.ndarray, means: np.ndarray) -> bool:
     """Whether taking them out of each product, and not out of a copy, loses at most a digit."""
     if values.size < _WORTH_SHARING:
@@ -141,9 +169,9 @@ def _centred(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
     """From a row of the data, so that a constant column vanishes, and leaves no rounding to fit."""
     first = values[counts.argmax()]
     values = values - first
-    rest = (counts / counts.sum()).astype(values.dtype) @ values
+    rest = _means(values, counts)
     values -= rest
-    return values, first + rest
+    return values, first.astype(float) + rest
 
 
 def _padded(values: Any, shape: tuple[int, ...]) -> np.ndarray:

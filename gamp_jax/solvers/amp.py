@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax.compiling import compiled, has_kernels
-from gamp_jax.engine.coarse import Coarse
 from gamp_jax.engine.loop import spoil
-from gamp_jax.engine.matrix import kept_with_its_matrix
 from gamp_jax.engine.start import Warm
 from gamp_jax.engine.transports.anchored import Anchored
 from gamp_jax.engine.vertex import Edge
+from gamp_jax.matrices.coarse import Coarse
+from gamp_jax.matrices.matrix import kept_with_its_matrix
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import cast

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.gradients import without_gradient
+from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.models.base import AbstractModel, Cavity, Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.numerics import by_row, derivative_of_sum, divide, root, squared

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gamp_jax.engine.design import DOUBTS
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
+from gamp_jax.matrices.design import DOUBTS
 from gamp_jax.models.base import Problem
 from gamp_jax.results import ConvergenceWarning, DivergenceError, Solution
 

@@ -99,7 +99,9 @@ class Descent:
 
         indices, gram, taken = self._columns.indices, self._columns.gram, 0
         weights, pulls = self._weights[indices], self._pulls[indices]
+        rounding = 8 * np.finfo(float).eps * gram.diagonal()[: len(indices)]
         for _ in range(_MOST_ROUNDS):
+            slack = max(slack, np.max(rounding * np.abs(weights), initial=0))
             allowed = min(21 + np.count_nonzero(weights) // 50 * 5, most - taken)
             taken += (sweeps := sweep(gram, weights, pulls, l1, l2, slack, allowed))
             if sweeps < allowed or taken == most:

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from gamp_jax import checks
-from gamp_jax.engine.design import DOUBTS
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L1
+from gamp_jax.matrices.design import DOUBTS
 from gamp_jax.models.base import Problem
 from gamp_jax.results import Solution
 from gamp_jax.solvers.ladder import solve

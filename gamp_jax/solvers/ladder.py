@@ -11,16 +11,17 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import is_transforming, portable
+from gamp_jax.compiling import is_transforming
 from gamp_jax.differences import with_right_gradients
-from gamp_jax.engine.design import SUITED
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPrior
 from gamp_jax.factors.weighted import WeightedPenalty
+from gamp_jax.matrices.design import SUITED
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import GLM, SIGNAL
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast, complex_of
+from gamp_jax.precision import portable
 from gamp_jax.results import Solution
 from gamp_jax.solvers import lasso, sturdy
 from gamp_jax.solvers.amp import run_amp

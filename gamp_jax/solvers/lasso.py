@@ -10,12 +10,18 @@ import scipy
 from jaxtyping import Array
 
 from gamp_jax.compiling import compiled
-from gamp_jax.engine.matrix import AbstractMatrix, Borrowed, Dense, Transposed, kept_with_its_matrix
-from gamp_jax.engine.operators import Sparse
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L1, ElasticNet
+from gamp_jax.matrices.matrix import (
+    AbstractMatrix,
+    Borrowed,
+    Dense,
+    Transposed,
+    kept_with_its_matrix,
+)
+from gamp_jax.matrices.operators import Sparse
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.numerics import cast

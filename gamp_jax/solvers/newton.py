@@ -79,7 +79,10 @@ class Newton:
                 value, gradient = at.value + self._penalty(l1, l2), self._pulls(at.slopes)
                 gradient += l2 * self._is_penalised * self.weights
                 before, gap = gap, self._gap(at, value, gradient, l1, l2)
-                is_stalled = gap < 1e-3 * ACCEPTED and gap > before / 2
+                is_stalled = before / 2 < gap < 1e-3 * ACCEPTED
+                if before / 2 < gap < 0.1 and not is_stalled and self._widen():
+                    gap = np.inf
+                    continue
                 if not gap > goal or is_stalled or steps == (most or _MOST_STEPS):
                     break
                 if l1:
@@ -87,10 +90,18 @@ class Newton:
                 else:
                     accuracy = min(0.1, max(gap**0.25, 0.1 * (goal / gap) ** 0.5))
                     step = self._conjugate(at, gradient, l2, accuracy, solve)
-                if not self._advance(loss, scores, step, value, l1, l2):
+                if not self._advance(loss, scores, step, value, l1, l2) and not self._widen():
                     break
                 steps += 1
         return Descended(self.weights.copy(), gap, steps, gap <= max(goal, ACCEPTED))
+
+    def _widen(self) -> bool:
+        """Go on in float64, if that is a change."""
+        if self._matrix.dtype == float:
+            return False
+        self._matrix = self._matrix.astype(float)
+        self._transposed = self._matrix.T
+        return True
 
     def _scores(self, weights: np.ndarray) -> np.ndarray:
         offsets = weights[-1] - self._means @ weights[:-1]
@@ -214,7 +225,10 @@ class Newton:
         free, targets = roots * self._ones, roots * scores[:, 0] - at.slopes[:, 0] / roots
         norm = np.linalg.norm(free)
         columns = WorkingSet(self._matrix, free / norm if norm else None, roots)
-        new = Descent(columns, targets, old[:-1]).minimise(l1, l2, 1e-3 * min(gap, 1)).weights
+        # Descent's gap is relative to an objective of which the penalty may be a small share.
+        share = min(l1 * np.abs(old[:-1]).sum() / (targets @ targets), 1) or 1e-3
+        aim = 1e-2 * share * min(gap, 1)
+        new = Descent(columns, targets, old[:-1]).minimise(l1, l2, aim).weights
         new = np.append(new, 0)[:, None]
         new[-1] = free @ (targets - roots * self._scores(new)[:, 0]) / norm**2 if norm else 0
         return new - self.weights

@@ -15,8 +15,8 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
-from gamp_jax.engine.matrix import AbstractMatrix, Dense
-from gamp_jax.engine.operators import AbstractFast, on_columns
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense
+from gamp_jax.matrices.operators import AbstractFast, on_columns
 from gamp_jax.numerics import by_row, cast, contract, divide, root, squared
 
 Pair = tuple[Array, Array]

@@ -12,10 +12,10 @@ from jaxtyping import Array
 from gamp_jax.compiling import compiled
 from gamp_jax.engine.implicit import ending_in, implicit
 from gamp_jax.engine.loop import checkpointed_scan, spoil
-from gamp_jax.engine.operators import Functions
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.gradients import without_gradient
+from gamp_jax.matrices.operators import Functions
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import any_in_batch, cast, select

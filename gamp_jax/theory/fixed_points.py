@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gamp_jax import checks, sampling
-from gamp_jax.compiling import compiled, in_double_precision
+from gamp_jax.compiling import compiled
 from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
@@ -17,19 +17,20 @@ from gamp_jax.engine.status import Status
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast, root, working_dtype
+from gamp_jax.precision import in_double_precision
 from gamp_jax.results import FixedPoint
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map
 from gamp_jax.theory.mismatched import MismatchedMap, is_one_scalar_edge
 from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
 from gamp_jax.theory.settle import Settled, settle_implicitly
 
-Start = Literal["uninformed", "informed"]
+Origin = Literal["uninformed", "informed"]
 _NODES = 2**22
 """The samples that quadrature is worth, for the step of a difference."""
 
 
 def fixed_point(
-    model: AbstractModel, *, start: Start = "uninformed", samples: int | None = None
+    model: AbstractModel, *, start: Origin = "uninformed", samples: int | None = None
 ) -> FixedPoint:
     """Where state evolution ends.
 
@@ -54,7 +55,7 @@ def fixed_point(
     return with_right_gradients(lambda: in_double_precision(integrate, dtype), model, _NODES)
 
 
-def free_energy(model: AbstractModel, *, start: Start | None = None) -> Array:
+def free_energy(model: AbstractModel, *, start: Origin | None = None) -> Array:
     """−E log P(data | matrices), divided by `size`; for a spike, relative to pure noise.
 
     It is the lower of the values at the two fixed points, unless `start` picks one.
@@ -72,12 +73,12 @@ def _checked(model: AbstractModel) -> AbstractModel:
     return sampling.with_traced_ratios(model)
 
 
-def _is_informed(start: Start) -> bool:
-    checks.choice("start", start, get_args(Start))
+def _is_informed(start: Origin) -> bool:
+    checks.choice("start", start, get_args(Origin))
     return start == "informed"
 
 
-def _potentials(model: AbstractModel, start: Start | None) -> tuple[Array, Array]:
+def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Array]:
     model, starts = _checked(model), [False, True] if start is None else [_is_informed(start)]
     network = model.outline()
     if not model.is_bayes_optimal:

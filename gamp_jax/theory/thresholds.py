@@ -15,12 +15,13 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import compiled, in_double_precision, is_transforming
+from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.functions import as_pytree, captured
 from gamp_jax.gradients import hoisted, jumping
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.numerics import cast
+from gamp_jax.precision import in_double_precision
 from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
 from gamp_jax.theory.nodes import log_ratio_bounds
@@ -99,7 +100,7 @@ def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
 
     def margin(position: Array, _: None) -> tuple[Array, None]:
         model: Any = cast(build(parameter(position)), ends.dtype)
-        return model.alpha - least_alpha(model.prior.density()), None
+        return model.alpha - least_alpha(model.prior.non_zero_share()), None
 
     if kind == "donoho_tanner":
         return parameter(find_root(margin, ends.dtype).position)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from gamp_jax.engine.coarse import LEVELS, Coarse
 from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import Edge, reverse
+from gamp_jax.matrices.coarse import LEVELS, Coarse
 from gamp_jax.numerics import any_in_batch, contract, divide
 
 _SHARE = 0.15

@@ -8,11 +8,11 @@ from jaxtyping import Array
 
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import Instance, draw_instance
-from gamp_jax.engine.matrix import AbstractMatrix, Dense
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.transports.base import AbstractTransport
 from gamp_jax.engine.vertex import Edge, Rows, Vertex, reverse
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense
 from gamp_jax.numerics import contract
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gamp_jax.engine.matrix import AbstractMatrix, as_matrix
+from gamp_jax.matrices.matrix import AbstractMatrix, as_matrix
 from gamp_jax.numerics import by_row, contract
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax import checks, devices
-from gamp_jax.compiling import keeping_precision
 from gamp_jax.numerics import contract, divide, squared, working_dtype
+from gamp_jax.precision import keeping_precision
 
 Result = TypeVar("Result")
 

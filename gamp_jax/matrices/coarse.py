@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int8
 
 from gamp_jax import devices
-from gamp_jax.engine.matrix import AbstractMatrix, Dense, Transposed
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense, Transposed
 from gamp_jax.numerics import cast
 
 LEVELS = 127

@@ -11,8 +11,8 @@ import numpy as np
 
 from gamp_jax import checks
 from gamp_jax.compiling import is_transforming
-from gamp_jax.engine.matrix import AbstractMatrix
-from gamp_jax.engine.operators import AbstractFast
+from gamp_jax.matrices.matrix import AbstractMatrix
+from gamp_jax.matrices.operators import AbstractFast
 
 Design = Literal[
     "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent"

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.compiling import keeping_precision, portable
-from gamp_jax.engine.matrix import AbstractMatrix
 from gamp_jax.functions import as_pytree
+from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.numerics import cast, squared, working_dtype
+from gamp_jax.precision import keeping_precision, portable
 
 _PROBES = 16
 

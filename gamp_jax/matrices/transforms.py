@@ -14,7 +14,7 @@ from jax.scipy.fft import dctn, idctn
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
-from gamp_jax.engine.operators import AbstractFast
+from gamp_jax.matrices.operators import AbstractFast
 from gamp_jax.numerics import complex_of, contract, squared
 
 
