@@ -70,7 +70,7 @@ def test_fused_normals_are_jaxs_own(monkeypatch, key):
 @pytest.fixture
 def in_8_bits(monkeypatch):
     """Small matrices count as large. It gives a function that solves on both paths."""
-    monkeypatch.setattr(coarse, "_LEAST_BYTES", 2**17)
+    monkeypatch.setattr(matrix, "_LEAST_LARGE", 2**17)
     monkeypatch.setattr(matrix, "_WORTH_BORROWING", 2**17)
 
     def both(problem, **options):
@@ -140,6 +140,20 @@ def test_other_models_gain_from_8_bits_too(in_8_bits, unoptimised, key, model):
     fast, plain = in_8_bits(model.sample(key, 400))
     assert fast.converged
     assert distance(fast.estimate, plain.estimate) < 2e-5
+
+
+@on_cpu
+@pytest.mark.parametrize("order", "CF")
+def test_complex_products_on_the_kernels_give_the_ridge_solution(in_8_bits, unoptimised, order):
+    rng = np.random.default_rng(0)
+    values, y = (rng.standard_normal((*shape, 2)) @ [1, 1j] for shape in ((201, 99), (201,)))
+    model = models.GLM(denoiser=gj.penalties.L2(9.0), loss=gj.losses.Square())
+    with jax.numpy_dtype_promotion("standard"):
+        problem = model.observe(np.asarray(values, order=order), y)
+        assert "Streamed" in repr(amp.streamed(problem.links))
+        result = gj.solve(problem, method="amp")
+    expected = np.linalg.solve(values.conj().T @ values + 9 * np.eye(99), values.conj().T @ y)
+    assert distance(result.estimate, expected) < 1e-8
 
 
 def test_a_matrix_with_an_outlier_is_not_rounded(in_8_bits):

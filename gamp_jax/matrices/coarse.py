@@ -1,7 +1,5 @@
 """A copy of a stored matrix in 8 bits, whose products take a quarter or an eighth of the time."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,14 +8,12 @@ from jax import lax
 from jaxtyping import Array, Int8
 
 from gamp_jax import devices
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense, Transposed
+from gamp_jax.matrices.matrix import AbstractMatrix, Transposed, is_dense, is_large
 from gamp_jax.numerics import cast
 
 LEVELS = 127
 _LONGEST_BATCHED = 2**31 // LEVELS**2
 """The longest sum of products of two levels that 32 bits are sure to hold."""
-_LEAST_BYTES = 2**24
-"""A smaller matrix stays in cache."""
 _SAMPLED = 2**14
 """Entries, of which the largest sets the range."""
 _WORST_ERROR = 0.05
@@ -74,7 +70,7 @@ class Coarse(eqx.Module):
     @staticmethod
     def suits(matrix: AbstractMatrix) -> bool:
         """Whether it is one large real array, stored by rows or by columns."""
-        return sum(map(_is_large, jax.tree.leaves(matrix, _is_dense))) == 1
+        return sum(is_large(part, "f") for part in jax.tree.leaves(matrix, is_dense)) == 1
 
     @classmethod
     def of(cls, matrix: AbstractMatrix, is_batched: bool) -> "Coarse | None":
@@ -83,8 +79,8 @@ class Coarse(eqx.Module):
             return None
         from gamp_jax.native.rounding import rounded_columns
 
-        parts, structure = jax.tree.flatten(matrix, _is_dense)
-        index = [_is_large(part) for part in parts].index(True)
+        parts, structure = jax.tree.flatten(matrix, is_dense)
+        index = [is_large(part, "f") for part in parts].index(True)
         values = np.asarray(parts[index].values)
         places = np.random.default_rng(0).integers(values.size, size=_SAMPLED)
         sample = values.ravel()[places].astype(float)
@@ -99,11 +95,3 @@ class Coarse(eqx.Module):
             jax.device_put(levels), unit, jnp.asarray(squares), len(values), is_batched
         )
         return cls(structure.unflatten(parts), error)
-
-
-def _is_dense(part: Any) -> bool:
-    return isinstance(part, Dense)
-
-
-def _is_large(part: Any) -> bool:
-    return _is_dense(part) and part.dtype.kind == "f" and part.values.nbytes >= _LEAST_BYTES

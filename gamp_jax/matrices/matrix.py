@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 _WORTH_BORROWING = 2**24
 """Smaller matrices, in bytes, are copied."""
+_LEAST_LARGE = 2**24
 _BLOCK = 2**17
 
 
@@ -224,6 +225,15 @@ def shard(matrix: Any) -> Sharded:
 
     padded = jax.make_array_from_callback((share * count, columns), devices.along(0), part)
     return Sharded(Dense(padded), rows)
+
+
+def is_dense(part: Any) -> bool:
+    return isinstance(part, Dense)
+
+
+def is_large(part: Any, kind: str) -> bool:
+    """Whether `part` is an array beyond the cache, real for the `kind` "f" or complex for "c"."""
+    return is_dense(part) and part.dtype.kind == kind and part.values.nbytes >= _LEAST_LARGE
 
 
 def kept_with_its_matrix(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -15,6 +15,7 @@ from gamp_jax.engine.transports.anchored import Anchored
 from gamp_jax.engine.vertex import Edge
 from gamp_jax.matrices.coarse import Coarse
 from gamp_jax.matrices.matrix import kept_with_its_matrix
+from gamp_jax.matrices.streamed import streamed
 from gamp_jax.models.base import Problem, Start
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.numerics import cast
@@ -29,7 +30,10 @@ _LEAST_BATCH = 8
 
 
 def run_amp(problem: Problem, start: Start | None, key: Array | None, options: Options) -> Solution:
-    return _run_each(problem, start, key, options, _coarse_matrices(problem, options))
+    coarse = _coarse_matrices(problem, options)
+    if getattr(problem.model, "is_complex", False) and problem.count is None and has_kernels():
+        problem = replace(problem, links=streamed(problem.links))
+    return _run_each(problem, start, key, options, coarse)
 
 
 def _coarse_matrices(problem: Problem, options: Options) -> dict[Edge, Coarse]:

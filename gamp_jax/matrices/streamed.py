@@ -1,0 +1,29 @@
+"""Large complex arrays on the CPU kernels. XLA's own products take two to four times as long."""
+
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from gamp_jax import devices
+from gamp_jax.matrices.matrix import Dense, is_dense, is_large
+
+
+class Streamed(Dense):
+    """For one vector at a time."""
+
+    def times(self, x: Array) -> Array:
+        from gamp_jax.native.products import times
+
+        return times(self.values, x.astype(self.dtype), self.shape[0], devices.cores())
+
+    def transpose_times(self, x: Array) -> Array:
+        from gamp_jax.native.products import transpose_times
+
+        return transpose_times(self.values, x.astype(self.dtype), self.shape[0], devices.cores())
+
+
+def streamed(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: Streamed(x.values) if is_large(x, "c") else x, tree, is_leaf=is_dense
+    )
