@@ -140,5 +140,8 @@ class Structure(eqx.Module):
 
 def block_of_row(rows: int, blocks: int) -> Array:
     """Cuts `rows` into runs whose lengths differ by at most 1."""
+    places = jnp.arange(rows, dtype=jnp.int32)
+    if rows * blocks < 2**31:
+        return places * blocks // rows
     starts = jnp.array([-(-block * rows // blocks) for block in range(1, blocks)], jnp.int32)
-    return jnp.cumsum(jnp.zeros(rows, jnp.int32).at[starts].add(1), dtype=jnp.int32)
+    return jnp.searchsorted(starts, places, "right")
