@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 from gamp_jax.cli import app
 from gamp_jax.cli.tables import read_table
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
-def test_the_demo_follows_its_prediction_and_recovers_the_photograph(tmp_path):
+
+def test_the_demo_follows_its_prediction_and_recovers_the_photograph(optimised, tmp_path):
     figure = tmp_path / "figure.png"
     result = CliRunner().invoke(
         app, ["demo", "--output", str(figure), "--size", "100000", "--side", "48"]

@@ -14,6 +14,8 @@ from gamp_jax.solvers import descent, working_set
 from tests.designs import labelled, measured
 from tests.helpers import distance, lasso_model
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @pytest.fixture
 def as_if_large(monkeypatch):
@@ -88,7 +90,7 @@ def test_the_gap_bounds_the_excess_of_an_unfinished_descent():
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "correlated 0.5"])
-def test_centring_with_no_copy_gives_scikit_learns_fit(as_if_large, unoptimised, kind):
+def test_centring_with_no_copy_gives_scikit_learns_fit(as_if_large, kind):
     values, _, _, y, _ = measured(kind)
     values, weights = values + 0.5, np.random.default_rng(0).integers(0, 3, len(y))
     pairs = [
@@ -120,7 +122,7 @@ def test_newtons_method_meets_the_logistic_conditions_of_optimality(form, l1_rat
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_with_no_penalty_the_estimators_use_solve(unoptimised, form):
+def test_with_no_penalty_the_estimators_use_solve(form):
     values, y, labels = labelled("diabetes, raw")
     peer = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
     pairs = (ours.Ridge(0.0), linear_model.LinearRegression(), y)

@@ -26,6 +26,7 @@ from tests.helpers import distance, lasso_model, sparse_recovery
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The kernels are for CPUs.")
 quick = pytest.mark.quick
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @quick
@@ -136,7 +137,7 @@ def test_8_bit_products_reach_double_precision_at_any_scale_and_from_a_warm_star
     ],
     ids=["spiked", "two layers", "noiseless"],
 )
-def test_other_models_gain_from_8_bits_too(in_8_bits, unoptimised, key, model):
+def test_other_models_gain_from_8_bits_too(in_8_bits, key, model):
     fast, plain = in_8_bits(model.sample(key, 400))
     assert fast.converged
     assert distance(fast.estimate, plain.estimate) < 2e-5
@@ -144,7 +145,7 @@ def test_other_models_gain_from_8_bits_too(in_8_bits, unoptimised, key, model):
 
 @on_cpu
 @pytest.mark.parametrize("order", "CF")
-def test_complex_products_on_the_kernels_give_the_ridge_solution(in_8_bits, unoptimised, order):
+def test_complex_products_on_the_kernels_give_the_ridge_solution(in_8_bits, order):
     rng = np.random.default_rng(0)
     values, y = (rng.standard_normal((*shape, 2)) @ [1, 1j] for shape in ((201, 99), (201,)))
     model = models.GLM(denoiser=gj.penalties.L2(9.0), loss=gj.losses.Square())

@@ -218,7 +218,7 @@ def test_a_thousand_small_noiseless_problems_each_get_their_status():
     np.testing.assert_array_equal(np.isnan(errors), runs.diverged)
 
 
-def test_training_on_an_ill_conditioned_matrix_stays_finite():
+def test_training_on_an_ill_conditioned_matrix_stays_finite(unoptimised):
     matrix = design("condition 100").astype(np.float32)
     truth = np.asarray(priors.GaussBernoulli(0.1).sample(KEY, 400 * 16)).reshape(400, 16)
     model = models.GLM(denoiser=denoisers.PerStep(denoisers.Spline(12), 4), loss=losses.Square())
