@@ -20,7 +20,7 @@ SETTLED = 3.16e-5
 
 
 def solve(quick=False):
-    size, signals = (3072, 32) if quick else (32768 if is_on_gpu() else 16384, 256)
+    size, signals = (5120, 8) if quick else (32768 if is_on_gpu() else 16384, 256)
     return rows(quick, (_solve, size, (), quick), (_solve, size, (signals,), quick))
 
 

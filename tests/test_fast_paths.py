@@ -106,7 +106,7 @@ def test_8_bit_products_end_where_exact_ones_do(in_8_bits, key, signals):
 
 @on_cpu
 def test_without_anchors_they_would_not(in_8_bits, monkeypatch):
-    monkeypatch.setattr(anchored, "_SHARE", 1e30)
+    monkeypatch.setattr(anchored, "_CERTIFIED_SHARE", 1e30)
     values, _, _, y, _ = measured("gaussian")
     fast, plain = in_8_bits(lasso_model(3.0).observe(values, y), steps=77)
     assert not fast.converged

@@ -19,7 +19,8 @@ Result = TypeVar("Result")
 
 _WORTH_BORROWING = 2**24
 """Smaller matrices, in bytes, are copied."""
-_LEAST_LARGE = 2**24
+_LEAST_LARGE = 50_000_000
+"""In bytes. A smaller array stays in cache, and would not repay loading the kernels."""
 _BLOCK = 2**17
 
 

@@ -77,7 +77,8 @@ def _run(
     model, iteration = stored_iteration(problem, options.damping)
     draws, warm, memory = stored_draws(problem, iteration, key), None, None
     if coarse:
-        transport = Anchored(iteration.transport, coarse)  # pyright: ignore[reportArgumentType]
+        plain: Any = iteration.transport
+        transport = Anchored(plain, coarse, getattr(model, "is_convex", False))
         iteration = replace(iteration, transport=transport)
         memory = transport.first_memory(problem.dtype, is_cold=start is None)
     if start is not None:

@@ -25,7 +25,6 @@ from gamp_jax.precision import portable
 from gamp_jax.results import Solution
 from gamp_jax.solvers import lasso, sturdy
 from gamp_jax.solvers.amp import run_amp
-from gamp_jax.solvers.certificates import accepted_gap
 from gamp_jax.solvers.complaints import complain
 from gamp_jax.trajectory import Observable, Options, checked
 
@@ -195,8 +194,10 @@ def _climb(
         if method == "admm" and index > 0:  # It has taken over from VAMP, on the same factors.
             break
         if method == "amp":
-            usual = options() if steps else _certifiable(problem, options())
-            solution = _readable(run_amp(problem, start, key, usual))
+            solution = _readable(run_amp(problem, start, key, options()))
+            if steps is None and _stopped_too_soon(solution, options()):
+                usual = eqx.tree_at(lambda options: options.tolerance, options(), None)
+                solution = _readable(_continued(problem, solution, key, usual))
             if steps is None and _can_be_refined(problem, solution):
                 solution = _refined(problem, solution, key, options())
         elif method == "descent":
@@ -221,14 +222,16 @@ def _readable(solution: Solution) -> Solution:
     return replace(solution, status=status, gap=gap, steps=steps)
 
 
-def _certifiable(problem: Problem, options: Options) -> Options:
-    """A convex run that stopped short of its certificate would only go on by a slower method."""
-    if options.tolerance is None or not getattr(problem.model, "is_convex", False):
-        return options
-    tolerance = np.minimum(
-        options.tolerance, accepted_gap(problem.dtype) / (500 if problem.is_double else 50)
-    )
-    return eqx.tree_at(lambda options: options.tolerance, options, np.asarray(tolerance))
+def _stopped_too_soon(solution: Solution, options: Options) -> bool:
+    """Whether a user's tolerance ended a convex run short of its certificate."""
+    if options.tolerance is None or solution.gap is None or np.all(solution.converged):
+        return False
+    return bool(np.all((solution.steps < options.steps) & (solution.status != Status.diverged)))
+
+
+def _continued(problem: Problem, last: Solution, key: Array | None, options: Options) -> Solution:
+    solution = run_amp(problem, Start(last.estimate, last.cavity), key, options)
+    return replace(solution, steps=solution.steps + last.steps)
 
 
 def _can_be_refined(problem: Problem, solution: Solution) -> bool:
@@ -239,12 +242,9 @@ def _can_be_refined(problem: Problem, solution: Solution) -> bool:
 
 
 def _refined(problem: Problem, rough: Solution, key: Array | None, options: Options) -> Solution:
-    dtype, start = problem.dtype, Start(rough.estimate, rough.cavity)
+    dtype = problem.dtype
     with jax.enable_x64():
-        wide = cast(problem, np.dtype(float))
-        fine = run_amp(wide, start, key, options)
-        fine = replace(fine, steps=fine.steps + rough.steps)
-        return _rounded(fine, dtype)
+        return _rounded(_continued(cast(problem, np.dtype(float)), rough, key, options), dtype)
 
 
 def _rounded(solution: Solution, dtype: Any) -> Solution:

@@ -16,7 +16,8 @@ from gamp_jax.engine.vertex import Edge, reverse
 from gamp_jax.matrices.coarse import LEVELS, Coarse
 from gamp_jax.numerics import any_in_batch, contract, divide
 
-_SHARE = 0.15
+_SHARE, _CERTIFIED_SHARE = 0.15, 0.5
+"""The second is for a run whose end has a certificate, however it got there."""
 
 
 class Track(eqx.Module):
@@ -34,10 +35,11 @@ class Anchored(Explicit):
     """For vectors, in a run that settles. `coarse` has the keys of some of the `links`."""
 
     coarse: dict[Edge, Coarse]
+    share: float
 
-    def __init__(self, plain: Explicit, coarse: dict[Edge, Coarse]) -> None:
+    def __init__(self, plain: Explicit, coarse: dict[Edge, Coarse], is_certified: bool) -> None:
         self.links, self.gains, self.structures = plain.links, plain.gains, plain.structures
-        self.coarse = coarse
+        self.coarse, self.share = coarse, _CERTIFIED_SHARE if is_certified else _SHARE
 
     def first_memory(self, dtype: Any, is_cold: bool) -> Memory:
         """Zero is an anchor. A run that starts near its end needs a closer one at once."""
@@ -67,7 +69,7 @@ class Anchored(Explicit):
 
         relative = link.scale * coarse.error / jnp.sqrt(link.variance)
         error = relative * _norm(message - old.anchor) + _norm(change - unit * levels)
-        allowed = _SHARE * _norm(change) + jnp.finfo(message.dtype).eps * _norm(message)
+        allowed = self.share * _norm(change) + jnp.finfo(message.dtype).eps * _norm(message)
         new = lax.cond(any_in_batch(~old.is_anchored | (error > allowed)), exactly, roughly)
         return new.product - echo, memory | {edge: new}
 
