@@ -13,6 +13,8 @@ _QUICK = (
 ) + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers inherit it.
+
 # Each worker keeps to one core, or their threads would spin while waiting for each other.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     cores = sorted(os.sched_getaffinity(0))
