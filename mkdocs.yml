@@ -11,6 +11,8 @@ nav:
   - Using it:
       - running.md
       - data.md
+      - uncertainty.md
+      - estimators.md
       - Theory: theory.md
       - sweeps.md
       - gradients.md
