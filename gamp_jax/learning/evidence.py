@@ -54,6 +54,8 @@ class Learned(eqx.Module):
     """The log-likelihood that each iteration gained, in nats."""
     converged: bool = eqx.field(static=True)
     """Whether the parameters had come within their own uncertainty of standing still."""
+    intercept: Any = None
+    """The constant b of y = A x + b, or one for each right-hand side. None if none was fitted."""
 
     @property
     def estimate(self) -> Array:
@@ -135,12 +137,19 @@ def expect_and_maximise(
     return Learned(model, final, np.array(gains), gains[-1] < _NEAR)
 
 
-def recover(matrix: Any, y: ArrayLike, *, components: int = 3, **options: Any) -> Learned:
+def recover(
+    matrix: Any, y: ArrayLike, *, intercept: bool = False, components: int = 3, **options: Any
+) -> Learned:
     """Recover a sparse signal from y = A x + noise, knowing neither its law nor the noise.
 
     The prior is `SparseMixture` with this many components, or for complex data
     `ComplexGaussBernoulli`. `options` are those of `learn`.
     """
+    if intercept:
+        matrix, y = checks.finite("The matrix", matrix, True), checks.finite("y", y, True)
+        means, level = matrix.mean(axis=0), y.mean(axis=0)
+        learned = recover(matrix - means, y - level, components=components, **options)
+        return replace(learned, intercept=level - means @ np.asarray(learned.estimate))
     problem = GLM(denoiser=L2(checks.non_negative("lam", 0.0)), loss=Square()).observe(matrix, y)
     throw, fit = options.pop("throw", True), least_squares(problem)
     guess = first_guess(problem, fit, components)
