@@ -9,6 +9,7 @@ import dataclasses
 import json
 import os
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 
 from gamp_jax import checks
-from gamp_jax.files import check_version, written_atomically
+from gamp_jax.files import check_version, remove_leftovers, written_atomically
 from gamp_jax.models.catalogue import public_classes, public_name
 
 _FORMAT, _VERSION = "gamp_jax model", 1
@@ -31,6 +32,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         raise TypeError(f"Save a model, not a {type(model).__name__}: pass its .model.")
     arrays: list[np.ndarray] = []
     outline = {"format": _FORMAT, "version": _VERSION, "tree": _encode(model, arrays)}
+    remove_leftovers(Path(path).parent, Path(path).name)
     with written_atomically(path) as file:
         np.savez(file, *arrays, outline=np.array(json.dumps(outline)), allow_pickle=False)
 

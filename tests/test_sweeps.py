@@ -1,5 +1,6 @@
 """Sweeps: their law, their independence of how they were run, and their files."""
 
+import errno
 import json
 import os
 import socket
@@ -19,12 +20,13 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import gamp_jax as gj
-from gamp_jax import channels, models, priors, resources
+from gamp_jax import channels, files, models, priors, resources
 from gamp_jax.cli import app
 from gamp_jax.models.catalogue import public_classes
 from gamp_jax.sweeps import batches
 from gamp_jax.sweeps import sweep as sweeping
 from gamp_jax.sweeps.fingerprints import digest
+from tests.disks import full_disk
 from tests.helpers import largest_deviation, sparse_recovery
 from tests.sweeping import GRID, build, large_problems, small_sweep
 
@@ -154,6 +156,107 @@ def test_a_file_from_elsewhere_is_refused_and_left_untouched(tmp_path):
         assert path.read_bytes() == contents
 
 
+def test_a_second_sweep_on_a_file_in_use_is_refused(whole, tmp_path, monkeypatch):
+    path, link = tmp_path / "results.nc", tmp_path / "link.nc"
+    link.symlink_to(path)
+
+    def with_a_rival(*arguments):
+        for name in (path, link):
+            with pytest.raises(FileExistsError, match="in use by another sweep"):
+                small_sweep(seed=1, checkpoint=name)
+        return batches.run_batch(*arguments)
+
+    monkeypatch.setattr(sweeping, "run_batch", with_a_rival)
+    small_sweep(checkpoint=path)
+    assert_same(xr.load_dataset(path), whole)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_the_second_writer_stops_and_overwrites_nothing(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    path = tmp_path / "results.nc"
+    with files.ExclusiveFile(path) as first, files.ExclusiveFile(path) as second:
+        first.write(b"one batch")
+        with pytest.raises(FileExistsError, match="changed by another process"):
+            second.write(b"another sweep")
+        first.write(b"two batches")
+    assert path.read_bytes() == b"two batches"
+
+
+def test_only_the_temporary_files_of_dead_writers_are_removed(tmp_path):
+    path, dead = tmp_path / "a[1].npz", tmp_path / ".a[1].npz.0123abcd.tmp"
+    dead.write_bytes(b"half")
+    os.utime(dead, (0, 0))
+    with files.written_atomically(path) as live:
+        with files.ExclusiveFile(path):
+            gj.save(path, priors.Gaussian())
+        live.write(b"whole")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"whole"]
+
+
+def test_a_full_disk_names_the_file_and_keeps_its_contents(tmp_path):
+    path = tmp_path / "model.npz"
+    gj.save(path, priors.Gaussian(variance=2.0))
+    with full_disk(), pytest.raises(OSError, match=r"Cannot write .*model\.npz"):
+        gj.save(path, priors.Gaussian(variance=3.0))
+    assert gj.load(path).variance == 2
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_records_and_axes_of_every_real_type_survive_the_file(tmp_path):
+    expected = {
+        "unsigned": np.uint32(2**32 - 1),
+        "signed": np.array([-(2**31), -1, 2**24 + 1], np.int32),
+        "long": np.int64(2**40 + 1),
+        "byte": np.uint8(200),
+        "half": np.float16(0.1),
+        "brain": np.asarray(0.1, jnp.bfloat16),
+        "own_status": np.True_,
+        "signed_uncertainty": np.ones(2, np.float32),
+        "empty": np.ones(0, np.float32),
+    }
+
+    def record(view):
+        return {name: x if name == "long" else jnp.asarray(x) for name, x in expected.items()}
+
+    def run(trials):
+        options = {"size": 20, "steps": 2, "theory": None, "checkpoint": tmp_path / "types.nc"}
+        grid = {"tag": np.array([200], np.uint8)}
+        return gj.sweep(build_tagged, grid, KEY, trials=trials, record=record, **options)
+
+    def build_tagged(tag):
+        return sparse_recovery()
+
+    run(1)
+    table, stored = run(2), xr.load_dataset(tmp_path / "types.nc")
+    xr.testing.assert_identical(table.drop_vars("empty"), stored)
+    for name, value in expected.items():
+        np.testing.assert_array_equal(table[name].sel(tag=200), [value.astype(float)] * 2)
+
+
+def test_a_metric_that_a_file_lacks_is_nan_for_its_trials_and_is_predicted_again(tmp_path):
+    path = tmp_path / "results.nc"
+    options = {"theory": "state_evolution", "samples": 256, "checkpoint": path}
+    before = small_sweep(trials=2, **options)
+    before.drop_vars([name for name in before if "overlap" in name]).to_netcdf(path, engine="scipy")
+    after = small_sweep(trials=3, **options)
+    xr.testing.assert_equal(after["mse"].isel(trial=[0, 1]), before["mse"])
+    assert (after["overlap"].isnull() == (after["trial"] < 2)).all()
+    xr.testing.assert_equal(after["theory_overlap"], before["theory_overlap"])
+
+
+def test_a_bar_shows_while_the_models_are_built(capsys):
+    def failing(alpha):
+        return build(alpha, 0.1 if alpha < 1 else 2.0)
+
+    with pytest.raises(ValueError, match="rho"):
+        gj.sweep(failing, {"alpha": [0.5, 2.0]}, steps=1, progress=True)
+    assert "Checking models" in capsys.readouterr().err
+
+
 class Scaled:
     def __init__(self, gain):
         self.gain = gain
@@ -227,6 +330,7 @@ def test_a_run_killed_at_random_moments_ends_like_a_whole_one(whole, tmp_path):
             process.kill()
         assert before < finished(path) < whole["mse"].size
     assert_same(small_sweep(checkpoint=path), whole)
+    assert not list(tmp_path.glob(".*"))  # No lock and no temporary file is left.
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -126,6 +126,7 @@ def _axis(name: str, given: Any) -> np.ndarray:
         values = values.astype(int)
     if values.dtype.kind in "iu":
         checks.require(name, values, lambda n: np.abs(n) < 2**31, "below 2³¹")
+        values = values.astype(int)  # NetCDF 3 has no unsigned types.
     if len(np.unique(values)) < len(values):
         raise ValueError(f"The axis {name} repeats a value.")
     return values

@@ -12,6 +12,7 @@ from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.numerics import working_dtype
+from gamp_jax.progress import progress_bar
 from gamp_jax.run import Layout, chosen_transport
 from gamp_jax.sweeps.batches import AbstractJob, Item, Settings, Theory, Trial
 from gamp_jax.sweeps.fingerprints import digest
@@ -46,25 +47,35 @@ class Group(NamedTuple):
 class Plan:
     """Every point's model is built and checked here, before any long work."""
 
-    def __init__(self, grid: Grid, size: int | None, has_trials: bool) -> None:
+    def __init__(
+        self, grid: Grid, size: int | None, has_trials: bool, progress: bool | None
+    ) -> None:
         if size is not None and SIZE in grid.axes:
             raise ValueError("Give size as an axis of the grid or as size=, not both.")
         self.grid, self.dtype = grid, working_dtype(grid.model(0))
         self.traced = grid.traced_arguments(self.dtype)
         """None if `build` cannot be traced, so that each point brings its own model."""
-        self.sizes = [grid.point(index).get(SIZE, size) for index in range(grid.count)]
-        self.labels = np.array([grid.label(index) for index in range(grid.count)])
+        self.sizes: list[int | None] = []
+        self.labels = np.empty((grid.count, 2), np.uint32)
         self.counts: list[dict[Vertex, int]] = []
         self.scales: list[float] = []
         # A traced `build` has one form, so its first model's outline stands for all.
         first, is_uniform = grid.model(0), self.traced is not None and SIZE not in grid.arguments
-        fingerprint, kinds = hashlib.sha256(), {}
-        for index, size in enumerate(self.sizes):
-            model = grid.model(index)
+        fingerprint, kinds, dimensions = hashlib.sha256(), {}, {}
+        indices = range(grid.count)
+        for index in progress_bar(progress, iterable=indices, desc="Checking models", leave=False):
+            model, size = grid.model(index), grid.point(index).get(SIZE, size)
             fingerprint.update(digest(model))
-            like = first if is_uniform else Family.of(model).source
-            with grid.blaming(index):
-                counts, scale = model.dimensions(size, like) if has_trials else ({}, 0.0)
+            counts, scale = {}, 0.0
+            if has_trials:
+                shape = (size, *map(float, model.sizes().values())) if is_uniform else index
+                if shape not in dimensions:
+                    like = first if is_uniform else Family.of(model).source
+                    with grid.blaming(index):
+                        dimensions[shape] = model.dimensions(size, like)
+                counts, scale = dimensions[shape]
+            self.sizes.append(size)
+            self.labels[index] = grid.label(index)
             self.counts.append(counts)
             self.scales.append(scale)
             form = None if self.traced is not None else jax.tree.structure(model)

@@ -2,27 +2,27 @@
 
 import hashlib
 import os
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
-from pathlib import Path
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
 import xarray as xr
-from jax.experimental import multihost_utils
 from jaxtyping import Array
 
 from gamp_jax import checks
-from gamp_jax.files import remove_leftovers
 from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.progress import progress_bar
 from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_batch
+from gamp_jax.sweeps.checkpoints import Checkpoint
 from gamp_jax.sweeps.columns import NOT_RUN, THEORY
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import Grid
+from gamp_jax.sweeps.integers import SplitIntegers, joined
 from gamp_jax.sweeps.plan import Group, Plan
 from gamp_jax.sweeps.table import Table
 from gamp_jax.trajectory import Observable, Options
@@ -59,7 +59,7 @@ def sweep(
         history: whether to keep every step, and not only the last.
         samples: for the theory. State evolution takes 2¹⁵ by default.
         checkpoint: a NetCDF file that is renewed after each batch, and from which a later call
-            goes on. That call may ask for more trials.
+            goes on. That call may ask for more trials. One sweep at a time may use a file.
         progress: whether to show a bar. By default, on a terminal or in a notebook.
     """
     points, trials = Grid(build, grid), checks.count("trials", trials, least=0)
@@ -74,7 +74,7 @@ def sweep(
     seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
     checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
-    plan = Plan(points, size, trials > 0)
+    plan = Plan(points, size, trials > 0, progress)
     # Whatever `build` reads, a new model must never meet a program compiled for an old one.
     baked = captured((build, record)), plan.fingerprint
     settings = Settings(checked.steps, damping, checked.tolerance, record, bool(history), baked)
@@ -93,35 +93,51 @@ def sweep(
         "record": digest(record).hex(),
         "models": plan.fingerprint,
     }
-    table, path = (
-        Table(points, trials, configuration),
-        None if checkpoint is None else Path(checkpoint),
-    )
-    if path:
-        _resume(table, path)
-    groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
-    groups += plan.trials(settings, transport, trials) if trials else []
-    for group in groups:
-        first = plan.items(group, group.points[:1], np.zeros(1, int))
-        table.declare(blank_results(group.job, first, seed))
-    is_writer = jax.process_index() == 0
-    if path and is_writer and not path.exists():
-        table.save(path)
-    todo = [_missing(table, group, trials) for group in groups]
-    total = points.count * (trials + (theory is not None))
-    done = total - sum(map(len, todo))
-    with progress_bar(progress, desc="Sweeping", total=total, initial=done, unit="run") as bar:
-        for group, runs, results in _batches(plan, groups, todo, seed):
-            index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
-            for name, values in results.items():
-                table.columns[name][index] = values[np.argsort(group.dealing)[: len(runs)]]
-            if path and is_writer:
-                table.save(path)
-            bar.update(len(runs))
+    table = Table(points, trials, configuration)
+    with Checkpoint(checkpoint) as file:
+        file.resume(table)
+        groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
+        if trials:
+            exact = replace(settings, record=None if record is None else SplitIntegers(record))
+            groups += plan.trials(exact, transport, trials)
+        _fill(table, file, plan, groups, trials, seed, progress)
     found = table.dataset()
     if table.trials > trials:
         return found.isel(trial=slice(trials)) if trials else found.drop_dims("trial")
     return found
+
+
+def _fill(
+    table: Table,
+    file: Checkpoint,
+    plan: Plan,
+    groups: list[Group],
+    trials: int,
+    seed: np.ndarray,
+    progress: bool | None,
+) -> None:
+    """Make the runs that the table lacks, and save it after each batch."""
+    held = set(table.columns)
+    for group in progress_bar(progress, iterable=groups, desc="Tracing", leave=False):
+        first = plan.items(group, group.points[:1], np.zeros(1, int))
+        table.declare(joined(blank_results(group.job, first, seed)))
+    # A result that the file lacks stays NaN for its trials, but the theory is computed again.
+    if any(name.startswith(THEORY) for name in table.columns.keys() - held):
+        table.forget_theory()
+    file.create(table)
+    todo = [_missing(table, group, trials) for group in groups]
+    total = sum(len(g.points) * (trials if isinstance(g.job, Trial) else 1) for g in groups)
+    done = total - sum(map(len, todo))
+    with (
+        progress_bar(progress, desc="Sweeping", total=total, initial=done, unit="run") as bar,
+        closing(_batches(plan, groups, todo, seed)) as batches,
+    ):
+        for group, runs, results in batches:
+            index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
+            for name, values in joined(results).items():
+                table.columns[name][index] = values[np.argsort(group.dealing)[: len(runs)]]
+            file.save(table)
+            bar.update(len(runs))
 
 
 def _seed(key: Array) -> np.ndarray:
@@ -159,7 +175,8 @@ def _batches(
         # A small first batch compiles the program once, for all threads.
         yield from (run(group, runs) for runs in chunks(missing[:1], 1))
         length = min(group.length, -(-len(missing) // group.threads))
-        with ThreadPoolExecutor(group.threads) as pool:
+        pool = ThreadPoolExecutor(group.threads)
+        try:
             flying: set[Future[Any]] = set()
             for runs in chunks(missing[1:], max(length, 1)):
                 flying.add(pool.submit(run, group, runs))
@@ -167,22 +184,5 @@ def _batches(
                     done, flying = wait(flying, return_when=FIRST_COMPLETED)
                     yield from (future.result() for future in done)
             yield from (future.result() for future in as_completed(flying))
-
-
-def _resume(table: Table, path: Path) -> None:
-    """The first process alone touches the file, and tells the others what it found."""
-    failure: Exception | None = None
-    if jax.process_index() == 0:
-        try:
-            if path.exists():
-                table.resume(path)
-            remove_leftovers(path)
-        except (ValueError, OSError) as error:
-            failure = error
-    if jax.process_count() > 1:
-        message = np.frombuffer(pickle.dumps((table.trials, table.columns, failure)), np.uint8)
-        length = int(multihost_utils.broadcast_one_to_all(np.int32(len(message))))
-        message = multihost_utils.broadcast_one_to_all(np.resize(message, length))
-        table.trials, table.columns, failure = pickle.loads(np.asarray(message, np.uint8).tobytes())
-    if failure is not None:
-        raise failure
+        finally:
+            pool.shutdown(cancel_futures=True)

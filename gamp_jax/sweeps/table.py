@@ -15,7 +15,7 @@ import xarray as xr
 
 from gamp_jax import __version__
 from gamp_jax.engine.status import STATUS_NAMES
-from gamp_jax.files import check_version, written_atomically
+from gamp_jax.files import check_version
 from gamp_jax.sweeps.columns import CONVERGED, NOT_RUN, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Grid
 
@@ -33,7 +33,7 @@ class Table:
         self.versions = [_versions()]
 
     def declare(self, shapes: dict[str, Any]) -> None:
-        """Make room for results of these shapes."""
+        """Make room for results of these shapes. A run that gives no value leaves NaN."""
         for name, like in shapes.items():
             lead = (self.grid.count,) if name.startswith(THEORY) else (self.grid.count, self.trials)
             if name in self.grid.axes:
@@ -43,6 +43,8 @@ class Table:
             if name in self.columns:
                 if self.columns[name].shape[len(lead) :] != like.shape:
                     raise ValueError(f"The result {name} must have one shape at all points.")
+                widest = np.promote_types(self.columns[name].dtype, like.dtype)
+                self.columns[name] = self.columns[name].astype(widest, copy=False)
                 continue
             size = np.prod((*lead, *like.shape), dtype=float) * like.dtype.itemsize
             if size > _MOST_BYTES:
@@ -52,6 +54,11 @@ class Table:
                 )
             blank = np.nan if like.dtype.kind == "f" else NOT_RUN
             self.columns[name] = np.full((*lead, *like.shape), blank, like.dtype)
+
+    def forget_theory(self) -> None:
+        """Mark the prediction at every point as still to be computed."""
+        if THEORY + "status" in self.columns:
+            self.columns[THEORY + "status"][:] = NOT_RUN
 
     def dataset(self) -> xr.Dataset:
         variables, columns = {}, dict(self.columns)
@@ -64,7 +71,8 @@ class Table:
                 is_theory and self.configuration["theory"] == "fixed_point"
             )
             own = ["trial"] * (not is_theory) + ["step"] * (has_steps and not is_final)
-            stem = name.removeprefix(THEORY).removesuffix(UNCERTAINTY)
+            is_error = is_theory and name.removesuffix(UNCERTAINTY) in columns
+            stem = name.removeprefix(THEORY).removesuffix(UNCERTAINTY if is_error else "")
             own += [f"{stem}_axis{k}" for k in range(values.ndim - 1 - len(own))]
             flags = {"flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8)}
             flags["flag_meanings"] = " ".join(["not_run", *STATUS_NAMES])  # pyright: ignore[reportArgumentType]
@@ -72,7 +80,7 @@ class Table:
             variables[name] = (
                 [*self.grid.axes, *own],
                 shaped,
-                flags if name.endswith("status") else {},
+                flags if name.removeprefix(THEORY) == "status" else {},
             )
         coordinates = dict(self.grid.axes)
         coordinates |= {"trial": np.arange(self.trials, dtype=np.int32)} if self.trials else {}
@@ -84,9 +92,11 @@ class Table:
         }
         return xr.Dataset(variables, coordinates, attributes)
 
-    def save(self, path: Path) -> None:
-        with written_atomically(path) as file:
-            file.write(self.dataset().to_netcdf(engine="scipy"))
+    def to_netcdf(self) -> bytes | memoryview:
+        """Return the contents of the table's file."""
+        # NetCDF 3 takes a length of 0 to mean unlimited, and such a file cannot be read.
+        empty = [name for name, values in self.columns.items() if not values.size]
+        return self.dataset().drop_vars(empty).to_netcdf(engine="scipy")
 
     def resume(self, path: Path) -> None:
         """Take over what a file holds. It may have fewer trials than this table, or more."""

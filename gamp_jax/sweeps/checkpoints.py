@@ -1,0 +1,67 @@
+"""A sweep's hold on its file. Of several JAX processes, only the first touches the file."""
+
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from gamp_jax.files import ExclusiveFile
+from gamp_jax.sweeps.table import Table
+
+
+class Checkpoint(ExitStack):
+    """Within a `with` block, the file belongs to this sweep. With no path, nothing is stored."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        super().__init__()
+        self._file = None if path is None else ExclusiveFile(path)
+
+    def __enter__(self) -> "Checkpoint":
+        def claim(file: ExclusiveFile) -> None:
+            self.enter_context(file)
+
+        self._on_first_process(claim)
+        return self
+
+    def resume(self, table: Table) -> None:
+        """Fill the table with what the file holds."""
+
+        def read(file: ExclusiveFile) -> tuple[int, dict[str, np.ndarray]]:
+            if file.path.exists():
+                table.resume(file.path)
+            return table.trials, table.columns
+
+        if found := self._on_first_process(read):
+            table.trials, table.columns = found
+
+    def create(self, table: Table) -> None:
+        """Write the file if there is none, so that a bad path shows before any long work."""
+        self._on_first_process(lambda file: file.path.exists() or file.write(table.to_netcdf()))
+
+    def save(self, table: Table) -> None:
+        self._on_first_process(lambda file: file.write(table.to_netcdf()))
+
+    def _on_first_process(self, action: Callable[[ExclusiveFile], Any]) -> Any:
+        """Give every process the action's result or its error, so that none is left waiting."""
+        if self._file is None:
+            return None
+        if jax.process_count() == 1:
+            return action(self._file)
+        result = failure = None
+        if jax.process_index() == 0:
+            try:
+                result = action(self._file)
+            except (ValueError, OSError, MemoryError) as error:
+                failure = error
+        message = np.frombuffer(pickle.dumps((result, failure)), np.uint8)
+        length = int(multihost_utils.broadcast_one_to_all(np.int32(len(message))))
+        message = multihost_utils.broadcast_one_to_all(np.resize(message, length))
+        result, failure = pickle.loads(np.asarray(message, np.uint8).tobytes())
+        if failure is not None:
+            raise failure
+        return result
