@@ -1,6 +1,7 @@
 """The library's files are written whole or not at all, by one writer, and have a version."""
 
 import glob
+import hashlib
 import os
 import platform
 import secrets
@@ -37,6 +38,22 @@ def written_atomically(path: str | os.PathLike[str], tag: str | None = None) -> 
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def write_cached(path: Path, origin: bytes, contents: bytes) -> None:
+    """Store what can be made again from `origin`. A write that fails costs only that time."""
+    with suppress(OSError), written_atomically(path) as file:
+        file.write(_seal(path, origin, contents) + contents)
+
+
+def read_cached(path: Path, origin: bytes) -> bytes | None:
+    """Return what `write_cached` stored, unless it is missing, damaged or of another origin."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    seal, contents = stored[:32], stored[32:]
+    return contents if seal == _seal(path, origin, contents) else None
 
 
 def remove_leftovers(folder: Path, name: str | None = None) -> None:
@@ -116,6 +133,10 @@ def check_version(path: str | os.PathLike[str], found: object, readable: int) ->
         raise ValueError(
             f"{path} has format version {found}, and this gamp_jax reads {readable}. Upgrade it."
         )
+
+
+def _seal(path: Path, origin: bytes, contents: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(path.name) + origin + contents).digest()
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

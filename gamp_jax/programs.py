@@ -23,7 +23,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from gamp_jax import devices
-from gamp_jax.files import written_atomically
+from gamp_jax.files import read_cached, remove_leftovers, write_cached
 
 _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError, NotImplementedError, ValueError
 
@@ -40,6 +40,7 @@ any other is not kept."""
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self._folder, self._loaded = folder, {}
+        remove_leftovers(folder)
         # A program that came from JAX's cache would be saved again without its machine code.
         jax.config.update("jax_enable_compilation_cache", False)
 
@@ -91,27 +92,25 @@ def _made(path: Path, function: Any, options: Any, arguments: Any) -> tuple[Any,
     executable = lowered.compile()
     names = set(re.findall(r"custom_call @(lapack|[\w.]*)", lowered.as_text()))
     if names <= PREPARATIONS.keys():
-        with contextlib.suppress(OSError, *_UNPICKLABLE):
+        with contextlib.suppress(*_UNPICKLABLE):
             preparations = [prepare for name in names for prepare in PREPARATIONS[name]]
             parts = serialize_executable.serialize(executable), outputs[0], preparations
-            stored = pickle.dumps(parts)
-            with written_atomically(path) as file:
-                file.write(hashlib.sha256(stored).digest() + stored)
+            write_cached(path, b"", pickle.dumps(parts))
     return executable, outputs[0]
 
 
 def _read(path: Path) -> tuple[Any, Any] | None:
-    try:
-        contents = path.read_bytes()
+    if (contents := read_cached(path, b"")) is None:
+        return None
+    with contextlib.suppress(OSError):
         os.utime(path)
-    except OSError:
-        return None
-    if hashlib.sha256(contents[32:]).digest() != contents[:32]:
-        return None
-    serialised, outputs, preparations = pickle.loads(contents[32:])
+    serialised, outputs, preparations = pickle.loads(contents)
     for prepare in preparations:
         prepare()
-    return serialize_executable.deserialize_and_load(*serialised), outputs
+    try:
+        return serialize_executable.deserialize_and_load(*serialised), outputs
+    except jax.errors.JaxRuntimeError:  # Another build of this version of XLA made it.
+        return None
 
 
 @cache
@@ -120,7 +119,13 @@ def _circumstances() -> Any:
     files = sorted(Path(__file__).parent.rglob("*.py"))
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    versions = sys.version, jax.__version__, jaxlib.version.__version__, eqx.__version__
+    versions = (
+        sys.version,
+        jax.__version__,
+        jaxlib.version.__version__,
+        eqx.__version__,
+        np.__version__,
+    )
     return (
         source,
         settings,

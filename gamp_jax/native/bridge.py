@@ -1,8 +1,9 @@
 """Runs a numba kernel inside a compiled JAX program, on XLA's threads and on its buffers.
 
 One handler serves all kernels through XLA's foreign function interface, whose structures
-(xla/ffi/api/c_api.h) are read here as arrays of 64-bit words. A call's first operand names the
-kernel and the number of parts, which the calling thread and its helpers claim in turn.
+(xla/ffi/api/c_api.h) are read here as arrays of 64-bit words, at the places in `ffi_layout`. A
+call's first operand names the kernel and the number of parts, which the calling thread and its
+helpers claim in turn.
 """
 
 import functools
@@ -19,22 +20,32 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
+from gamp_jax import ffi_layout as xla
 from gamp_jax.native.compiling import as_c_function, carray, intrinsic, jitted
 from gamp_jax.programs import PREPARATIONS
 
 _TARGET = "gamp_jax_kernel"
-# Places of fields, in words: of the call frame, of a buffer, of the API, and of our shared state.
-_EXTENSION, _API, _CONTEXT, _OPERAND_COUNT, _OPERANDS, _RESULTS = 1, 2, 3, 7, 9, 14
-_DATA, _SHAPE = 3, 5
-_DESTROY_ERROR, _SCHEDULE = 8, 17
-_FRAME, _KERNEL, _PARTS, _CLAIMED, _FINISHED, _HOLDERS = range(6)
-_VERSION = 3 << 32
-"""Of the interface: 0.3."""
+# Places of fields, in words, of the state that a call's threads share.
+_FRAME, _KERNEL, _PARTS, _CLAIMED, _FINISHED, _FAILED, _HOLDERS = range(7)
+_VERSION = xla.MAJOR | xla.MINOR << 32
+_INT = 2**32 - 1
+"""Keeps a C int, which shares its word with padding or with the next field."""
 
 _WORD = types.int64
-_KERNELS = np.zeros((256, 2), np.int64)
-"""Each kernel's number and address, after rows for the helpers' entry and the handler. Programs
-hold only numbers, so that one from JAX's cache is valid in another process."""
+_ROWS = 256
+_KERNELS = np.zeros((_ROWS, 2), np.int64)
+"""Each kernel's number and address, after a row with the addresses of `_MESSAGES` and of the
+helpers' entry. Programs hold only numbers, so that a stored one is valid in another process."""
+_MESSAGE_BYTES = 128
+_MESSAGES = np.array(
+    [
+        "A kernel of gamp_jax could not allocate memory.",
+        "This program calls a kernel of gamp_jax that the process has not loaded.",
+        "This version of XLA calls the kernels of gamp_jax in a way that they do not know.",
+    ],
+    f"S{_MESSAGE_BYTES}",
+)
+_NO_MEMORY, _NO_KERNEL, _UNKNOWN_CALL = range(3)
 _COMPILED: list[Any] = []
 _TABLE, _LOCK = "gamp_jax_kernels", threading.Lock()
 _allocate = types.ExternalFunction("calloc", _WORD(_WORD, _WORD))
@@ -42,10 +53,11 @@ _free = types.ExternalFunction("free", types.void(_WORD))
 _give_way = types.ExternalFunction("sched_yield", types.int32())
 
 
-def call(kernel: Callable[..., None], parts: int, results: Any, *operands: Array) -> Any:
+def call(kernel: Callable[..., bool], parts: int, results: Any, *operands: Array) -> Any:
     """Run `kernel(frame, part, parts, first, second)` for each part.
 
     Its last two arguments are null pointers that give it the dtypes of the first two operands.
+    It returns True, since numba turns a failed allocation into a return value of False.
     `results` holds the shapes of what it fills in.
     """
     header = np.array([_registered(kernel, operands[0].dtype, operands[1].dtype), parts], np.int32)
@@ -67,6 +79,16 @@ def _table_address(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         table = ir.GlobalVariable(builder.module, ir.IntType(64), _TABLE)
         return builder.ptrtoint(table, ir.IntType(64))
+
+    return _WORD(), generate
+
+
+@intrinsic
+def _scratch(_: Any) -> Any:
+    """Return the address of 8 words on the caller's stack."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.IntType(64), 8), ir.IntType(64))
 
     return _WORD(), generate
 
@@ -103,13 +125,13 @@ def _words(address: int) -> Any:
 def buffer(frame: int, index: int) -> tuple[Any, Any]:
     """The data and the shape of an operand, or of a result: those are numbered on from them."""
     fields, index = _words(frame), index + 1
-    given = fields[_OPERAND_COUNT]
+    given = fields[xla.OPERAND_COUNT]
     place = (
-        _words(fields[_OPERANDS])[index]
+        _words(fields[xla.OPERANDS])[index]
         if index < given
-        else _words(fields[_RESULTS])[index - given]
+        else _words(fields[xla.RESULTS])[index - given]
     )
-    return _pointer(_words(place)[_DATA]), _words(_words(place)[_SHAPE])
+    return _pointer(_words(place)[xla.DATA]), _words(_words(place)[xla.SHAPE])
 
 
 @jitted
@@ -119,7 +141,8 @@ def _work(shared: int) -> None:
         part = _add(shared + 8 * _CLAIMED, 1)
         if part >= state[_PARTS]:
             return
-        _invoke(state[_KERNEL], (state[_FRAME], part, state[_PARTS], 0, 0))
+        if not _invoke(state[_KERNEL], (state[_FRAME], part, state[_PARTS], 0, 0)):
+            _add(shared + 8 * _FAILED, 1)
         _add(shared + 8 * _FINISHED, 1)
 
 
@@ -135,51 +158,83 @@ def _help(shared: int) -> None:
     _let_go(shared)
 
 
+@jitted
+def _ask(frame: int, function: int, arguments: tuple[int, ...]) -> int:
+    """Call the function at this place of XLA's interface, with a word for each argument."""
+    address = _scratch()
+    request = _words(address)
+    request[0], request[1] = 8 * (2 + len(arguments)), 0
+    for place in range(len(arguments)):
+        request[2 + place] = arguments[place]
+    return _invoke(_words(_words(frame)[xla.API])[function], (address,))
+
+
+@jitted
+def _error(frame: int, cause: int) -> int:
+    message = _words(_table_address())[0] + _MESSAGE_BYTES * cause
+    code = xla.RESOURCE_EXHAUSTED if cause == _NO_MEMORY else xla.INTERNAL
+    return _ask(frame, xla.CREATE_ERROR, (message, code))
+
+
 def _handle(frame: int) -> int:
+    """Answer a call from XLA, and return 0 or the address of an error."""
     fields = _words(frame)
-    if fields[_EXTENSION]:  # XLA asks once for the handler's version and traits.
-        metadata = _words(_words(fields[_EXTENSION])[3])
-        metadata[1], metadata[2], metadata[3], metadata[4] = 24, 0, _VERSION, 0
-        return 0
+    extension = fields[xla.EXTENSION]
+    while extension:
+        if _words(extension)[xla.EXTENSION_TYPE] & _INT == xla.METADATA_QUERY:
+            metadata = _words(_words(extension)[xla.METADATA])
+            metadata[xla.VERSION_SIZE], metadata[xla.VERSION_EXTENSION] = 24, 0
+            metadata[xla.VERSION], metadata[xla.TRAITS] = _VERSION, 0
+            return 0
+        extension = _words(extension)[xla.NEXT_EXTENSION]
+    api = _words(fields[xla.API])
+    is_whole = fields[xla.FRAME_SIZE] > 8 * xla.RESULTS and api[xla.API_SIZE] > 8 * xla.SCHEDULE
+    if not is_whole or api[xla.API_VERSION] & _INT != xla.MAJOR:
+        return _error(frame, _UNKNOWN_CALL)
     header, table = carray(buffer(frame, -1)[0], 2, np.int32), _words(_table_address())
     row, parts = 1, header[1]
-    while table[2 * row] != header[0]:
+    while row < _ROWS and table[2 * row] != header[0]:
         row += 1
-    shared = _allocate(16, 8)
-    state, request, api = _words(shared), _words(shared + 64), _words(fields[_API])
+    if row == _ROWS or not table[2 * row + 1]:
+        return _error(frame, _NO_KERNEL)
+    shared = _allocate(8, 8)
+    if not shared:
+        return _error(frame, _NO_MEMORY)
+    state = _words(shared)
     state[_FRAME], state[_KERNEL], state[_PARTS] = frame, table[2 * row + 1], parts
     state[_HOLDERS] = parts
     for _ in range(parts - 1):
-        request[0], request[2], request[3], request[4] = 40, fields[_CONTEXT], table[1], shared
-        error = _invoke(api[_SCHEDULE], (shared + 64,))
+        error = _ask(frame, xla.SCHEDULE, (fields[xla.CONTEXT], table[1], shared))
         if error:  # The program has no threads.
-            request[0], request[2] = 24, error
-            _invoke(api[_DESTROY_ERROR], (shared + 64,))
+            _ask(frame, xla.DESTROY_ERROR, (error,))
             _let_go(shared)
     _work(shared)
     while _add(shared + 8 * _FINISHED, 0) < parts:
         _give_way()
+    has_failed = state[_FAILED] > 0
     _let_go(shared)
-    return 0
+    return _error(frame, _NO_MEMORY) if has_failed else 0
 
 
 @functools.cache
-def _registered(kernel: Callable[..., None], *dtypes: Any) -> int:
+def _registered(kernel: Callable[..., bool], *dtypes: Any) -> int:
     """The number of `kernel` for these dtypes, compiled and entered in the table."""
     number = zlib.crc32(f"{kernel.__name__}{dtypes}".encode()) >> 1
     pointers = [types.CPointer(numba.from_dtype(dtype)) for dtype in dtypes]
     with _LOCK:
-        if not _COMPILED:
-            binding.add_symbol(_TABLE, _KERNELS.ctypes.data)
-            _enter(0, as_c_function(_help, types.void(_WORD)))
-            handler = _enter(0, as_c_function(_handle, _WORD(_WORD)))
-            jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), "cpu")
-        _enter(number, as_c_function(kernel, types.void(_WORD, _WORD, _WORD, *pointers)))
+        _install()
+        function = as_c_function(kernel, _WORD(_WORD, _WORD, _WORD, *pointers))
+        _COMPILED.append(function)
+        _KERNELS[len(_COMPILED)] = number, function.address
         PREPARATIONS.setdefault(_TARGET, []).append(functools.partial(_registered, kernel, *dtypes))
     return number
 
 
-def _enter(number: int, function: Any) -> Any:
-    _KERNELS[len(_COMPILED)] = number, function.address
-    _COMPILED.append(function)
-    return function
+@functools.cache
+def _install() -> tuple[Any, Any]:
+    """Give XLA the handler. The cache keeps its code alive, and that of the helpers."""
+    binding.add_symbol(_TABLE, _KERNELS.ctypes.data)
+    helper, handler = as_c_function(_help, types.void(_WORD)), as_c_function(_handle, _WORD(_WORD))
+    _KERNELS[0] = _MESSAGES.ctypes.data, helper.address
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.ctypes), "cpu")
+    return helper, handler

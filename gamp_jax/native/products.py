@@ -58,7 +58,7 @@ def _rows(matrix: Any, at: Any) -> Any:
     )  # fmt: skip
 
 
-def _times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> None:
+def _times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> bool:
     matrix, vector, result = _operands(frame, entries, numbers)
     end, real = len(matrix), result.dtype.type
     if part == 0:
@@ -80,9 +80,10 @@ def _times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> Non
             z += real(h[i]) * vector[i]
         for k in range(min(8, end - row)):
             result[row + k] = (s, t, u, v, w, x, y, z)[k]
+    return True
 
 
-def _transpose_times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> None:
+def _transpose_times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> bool:
     matrix, vector, result = _operands(frame, entries, numbers)
     rows, real, share = len(matrix), result.dtype.type, -(-len(result) // (64 * parts)) * 64
     first, end = part * share, min((part + 1) * share, len(result))
@@ -104,3 +105,4 @@ def _transpose_times(frame: int, part: int, parts: int, entries: Any, numbers: A
                     real(a[k]) * s + real(b[k]) * t + real(c[k]) * u + real(d[k]) * v
                     + real(e[k]) * w + real(f[k]) * x + real(g[k]) * y + real(h[k]) * z
                 )  # fmt: skip
+    return True
