@@ -2,6 +2,8 @@
 
 import lazy_loader
 
+from gamp_jax import forks as forks  # It must see a fork that comes before the library's first use.
+
 __version__ = "0.1.0"
 
 # The names in __init__.pyi load on first use, so that `gamp-jax --help` does not wait for JAX.

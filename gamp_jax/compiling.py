@@ -1,7 +1,6 @@
 """`jit` for the library's entry points."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +11,9 @@ import jax
 import numpy as np
 from jax.core import eval_context
 from jax.extend import core
+
+from gamp_jax import ffi_layout
+from gamp_jax.forks import require_runtime
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -70,7 +72,7 @@ def is_transforming() -> bool:
 def has_kernels() -> bool:
     """Whether a program compiled from here may use `gamp_jax.native`, which has no derivatives."""
     is_lone_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    return is_lone_cpu and os.name == "posix" and not is_transforming()
+    return is_lone_cpu and not is_transforming() and ffi_layout.matches_jaxlib()
 
 
 def compiled(
@@ -91,6 +93,7 @@ def compiled(
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        require_runtime()
         args, kwargs = _renewed((args, kwargs))
         if is_transforming():
             return inner(*args, **kwargs)

@@ -1,5 +1,6 @@
 """All the devices of all processes, as one axis along which trials or rows are spread."""
 
+import math
 import os
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
+
+from gamp_jax import quotas
 
 AXIS = "devices"
 ALIGNMENT = 64
@@ -28,5 +31,6 @@ def spread(values: Any, axis: int | None = 0) -> Array:
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process can keep busy."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return count or 1
+    return math.ceil(min(count or 1, quotas.cgroup_cores()))

@@ -1,12 +1,11 @@
 """What a run will cost, and how many fit on the device at once."""
 
-import os
 from typing import Any
 
 import jax
 import numpy as np
 
-from gamp_jax import devices
+from gamp_jax import devices, quotas
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
 
@@ -47,8 +46,8 @@ def reserve(entries: int, dtype: Any, job: str, device_count: int = 1) -> None:
     if needed > available:
         holder = "the device has" if device_count == 1 else f"the {device_count} devices have"
         raise MemoryError(
-            f"{job} needs about {needed / 1e9:,.1f} GB, and {holder} {available / 1e9:,.1f} GB. "
-            "Use a smaller size or fewer steps."
+            f"{job} needs about {needed / 1e9:,.1f} GB, and {holder} {available / 1e9:,.1f} GB "
+            "for this process. Use a smaller size or fewer steps."
         )
 
 
@@ -93,6 +92,4 @@ def _peak_bytes(entries: int, dtype: Any) -> int:
 def _device_bytes() -> float:
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["bytes_limit"]
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / jax.local_device_count()
-    return 2**40
+    return quotas.memory_bytes() / jax.local_device_count()
