@@ -1,10 +1,13 @@
 """Figures show the right numbers, and failures too."""
 
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import gamp_jax as gj
@@ -106,3 +109,17 @@ def test_a_graph_has_its_vertices_and_matrices(ax):
         "1.5 × size",
     ]
     assert len(ax.lines) == 1
+
+
+def test_names_with_dollar_signs_are_drawn_as_they_are(table):
+    plans, axis, metric = ["$5_$10", "$a$", "free"], "_$p^$", "$c^$"
+    table = table.assign_coords(rho=plans).rename(rho=axis, mse=metric)
+    figure = Figure()
+    first, second, third = figure.subplots(3)
+    gj.plot.learning_curve(table, metric, ax=first)
+    gj.plot.learning_curve(table.isel(alpha=0), metric, ax=second)
+    gj.plot.phase_diagram(table, metric, success=0.1, thresholds={"$t_$": 0.5}, ax=third)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(drawn := io.StringIO(), format="svg")
+    for text in (*plans, axis, metric, f"{axis} = $a$", "$t_$", f"with {metric} below 0.1"):
+        assert f"{text}</text>" in drawn.getvalue()

@@ -1,11 +1,12 @@
 """The `gamp-jax` command. Commands import JAX themselves, so that `--help` is quick."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from gamp_jax.cli.failures import reporting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -34,7 +35,7 @@ def main() -> None:
 def solve(
     context: typer.Context,
     matrix: Annotated[
-        str, typer.Argument(help="A .npy, .npz, .mat or CSV file. FILE:NAME picks an array.")
+        str, typer.Argument(help="A .npy, .npz, .mat or CSV file. FILE:NAME picks a part.")
     ],
     y: Annotated[
         str | None, typer.Argument(help="The measurements, unless the first file holds them.")
@@ -58,6 +59,13 @@ def solve(
     header: Annotated[
         bool | None, typer.Option(help="Whether a CSV's first row of numbers holds names.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="A CSV's encoding if it is not UTF-8, such as cp1252.")
+    ] = None,
+    intercept: Annotated[
+        bool | None,
+        typer.Option(help="Whether to fit an intercept. By default, to a table with a header."),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Save the estimate (.csv, .npy, .npz or .mat)."),
@@ -65,20 +73,21 @@ def solve(
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
-    """Estimate x from a matrix A and measurements y. For an intercept, add a column of ones."""
+    """Estimate x from a matrix A and measurements y."""
     if model is None and method != "auto":
         raise typer.BadParameter("needs --model.", param_hint="--method")
-    with _reporting(context.obj):
+    with reporting(context.obj):
         from gamp_jax.cli import jobs
         from gamp_jax.cli.reading import split_source
 
         stated = None if model is None else jobs.Expression(model)
-        inputs = [split_source(source)[0] for source in filter(None, (matrix, y))]
-        inputs += stated.files if stated else []
+        sources = [*filter(None, (matrix, y)), *(stated.files if stated else [])]
+        inputs = [split_source(source)[0] for source in sources]
         _check_output("--output", output, _ESTIMATES, inputs)
         _check_output("--plot", plot, _FIGURES, inputs)
-        text = {"decimal": decimal, "header": header}
-        _finish(jobs.solve((matrix, y, target), text, stated, method, output, plot, as_json))
+        text = {"decimal": decimal, "header": header, "encoding": encoding}
+        data = matrix, y, target
+        _finish(jobs.solve(data, text, stated, method, intercept, output, plot, as_json))
 
 
 @app.command()
@@ -91,7 +100,7 @@ def predict(
 ) -> None:
     """Predict each step at infinite size, by state evolution."""
     _check_output("--plot", plot, _FIGURES)
-    with _reporting(context.obj):
+    with reporting(context.obj):
         from gamp_jax.cli import jobs
 
         _finish(jobs.predict(jobs.Expression(model), steps, plot, as_json))
@@ -110,7 +119,7 @@ def simulate(
 ) -> None:
     """Run AMP on random problems, and show the mean of each metric with its standard error."""
     _check_output("--plot", plot, _FIGURES)
-    with _reporting(context.obj):
+    with reporting(context.obj):
         from gamp_jax.cli import jobs
 
         stated = jobs.Expression(model)
@@ -133,7 +142,7 @@ def threshold(
 ) -> None:
     """Find the value at which a model changes phase."""
     _check_output("--plot", plot, _FIGURES)
-    with _reporting(context.obj):
+    with reporting(context.obj):
         from gamp_jax.cli import jobs
 
         _finish(jobs.threshold(jobs.Expression(model), between, kind, plot, as_json))
@@ -153,7 +162,7 @@ def sweep(
     """Run trials and theory over a grid. Run it again to resume, or to add trials."""
     output = output or experiment.with_suffix(".nc")
     _check_output("--output", output, (".nc",), [experiment])
-    with _reporting():
+    with reporting():
         import jax
 
         if distributed:
@@ -182,7 +191,7 @@ def plot(
     """Draw a sweep, finished or not, as a phase diagram or as curves."""
     output = output or results.with_suffix(".png")
     _check_output("--output", output, _FIGURES, [results])
-    with _reporting():
+    with reporting():
         from gamp_jax.cli import experiments
 
         experiments.plot(results, output, metric, success, at or [], kind)
@@ -198,7 +207,7 @@ def demo(
 ) -> None:
     """Recover a sparse signal beside its prediction, then recover a photograph."""
     _check_output("--output", output, _FIGURES)
-    with _reporting():
+    with reporting():
         from gamp_jax.cli.demonstration import run
 
         run(output, size, side)
@@ -215,18 +224,22 @@ def train(
 ) -> None:
     """Train a convolutional denoiser for grey images, which gj.load reads back."""
     _check_output("--output", output, (".npz",), images)
-    with _reporting():
+    with reporting():
         import jax
 
         import gamp_jax as gj
         from gamp_jax.cli.photograph import read_grey
+        from gamp_jax.cli.reports import destination
 
         key, greys = jax.random.key(seed), [read_grey(image) for image in images]
         start = gj.denoisers.Convolutional(key)
         tuned = gj.tune_on_images(start, greys, iterations=iterations, key=key)
+        if tuned.status == "not finite" and len(tuned.history) <= 2:
+            raise ArithmeticError(f"{tuned.message} Nothing was learned, and nothing is saved.")
+        output = destination(output, is_finished := tuned.status == "finished")
         gj.save(output, tuned.model)
         typer.echo(f"{tuned.message} Saved the denoiser as {output}.")
-        _finish(tuned.status == "finished")
+        _finish(is_finished)
 
 
 def _check_output(
@@ -245,21 +258,3 @@ def _check_output(
 
 def _finish(succeeded: bool) -> None:
     raise typer.Exit(0 if succeeded else 3)
-
-
-@contextmanager
-def _reporting(programs: Path | None = None) -> Iterator[None]:
-    """Turn a failure into one line and an exit code. `programs` is a folder to keep them in."""
-    bad_input = ValueError, TypeError, FileNotFoundError, IsADirectoryError, ZeroDivisionError
-    try:
-        if programs is not None:
-            from gamp_jax.compiling import keep_programs_in
-
-            keep_programs_in(programs)
-        yield
-    except (*bad_input, ArithmeticError, MemoryError, OSError) as error:
-        notes = [note for note in getattr(error, "__notes__", []) if "JAX" not in note]
-        message = " ".join([str(error).partition(" With throw=")[0], *notes])
-        typer.echo(f"Error: {message}", err=True)
-        code = 2 if isinstance(error, bad_input) else 3 if isinstance(error, ArithmeticError) else 1
-        raise typer.Exit(code) from None

@@ -2,12 +2,16 @@
 
 import contextlib
 import gc
+import io
 import os
+import sys
 from pathlib import Path
 
+import typer
 from platformdirs import user_cache_dir
 
 from gamp_jax.cli import app
+from gamp_jax.cli.failures import leave, reporting
 
 _MOST_CACHED_BYTES = 2**29
 _OURS = ".program", "-cache"
@@ -21,8 +25,19 @@ def main() -> None:
     if folder is not None:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A column's name may be beyond its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="gamp-jax", obj=folder)
+        with reporting():
+            app(prog_name="gamp-jax", obj=folder)
+    except typer.Exit as end:
+        leave(end.exit_code)
+    except KeyboardInterrupt:
+        leave(130)
+    except SystemExit as end:
+        if isinstance(end.code, int) and end.code:
+            leave(end.code)
+        raise
     finally:
         gc.freeze()
 

@@ -1,7 +1,5 @@
 """The work of `sweep` and `plot`: an experiment in a TOML file, and the figure of its results."""
 
-import difflib
-import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,9 @@ import numpy as np
 import gamp_jax as gj
 from gamp_jax import checks
 from gamp_jax.cli import reports
+from gamp_jax.cli.cells import suggestion
 from gamp_jax.cli.expressions import Expression
+from gamp_jax.cli.failures import tell
 from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.plot.tables import axes_of
 from gamp_jax.sweeps.table import read
@@ -62,7 +62,7 @@ def sweep(path: Path, output: Path) -> None:
     try:
         table = gj.sweep(build, grid, key, checkpoint=output, **options)
     except KeyboardInterrupt:
-        print(f"Interrupted. The same command goes on from {output}.", file=sys.stderr)
+        tell(f"Interrupted. The same command goes on from {output}.")
         raise
     if jax.process_index() == 0:
         codes = table["status"].values if "status" in table else np.array([])
@@ -112,10 +112,7 @@ def _check_keys(
 ) -> None:
     for name, value in given.items():
         if name not in kinds:
-            close = difflib.get_close_matches(name, kinds, 1)
-            hint = (
-                f"Did you mean {prefix}{close[0]}?" if close else f"There are {', '.join(kinds)}."
-            )
+            hint = suggestion(prefix + name, [prefix + kind for kind in kinds])
             raise ValueError(f"There is no key {prefix}{name}. {hint}")
         allowed = kinds[name] if isinstance(kinds[name], tuple) else (kinds[name],)
         if type(value) not in allowed:

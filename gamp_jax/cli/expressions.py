@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors, storage
+from gamp_jax.cli.failures import tell
 from gamp_jax.cli.reading import read_array
 from gamp_jax.models.base import AbstractModel
 
@@ -55,6 +56,7 @@ class Expression:
             n.id for n in ast.walk(self.tree) if isinstance(n, ast.Name) and id(n) not in callees
         ]
         self.variables, self.folder = list(dict.fromkeys(names)), folder
+        self._arrays: dict[str, Any] = {}
         self.files = [
             folder / str(call.args[0].value)
             for call in calls
@@ -83,12 +85,14 @@ class Expression:
                 )
             case ast.UnaryOp(ast.USub(), operand):
                 return -self._number(operand, values)
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self._number(operand, values)
             case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
                 return _ARITHMETIC[type(sign)](
                     self._number(left, values), self._number(right, values)
                 )
             case ast.Call(ast.Name("read"), [ast.Constant(str(name))]):
-                return read_array(self.folder / name)
+                return self._read(name)
             case ast.Call(ast.Name("load"), [ast.Constant(str(name))]):
                 return storage.load(self.folder / name)
             case ast.Call(callee, given, keywords):
@@ -101,6 +105,19 @@ class Expression:
                     raise ValueError(f"In {ast.unparse(node)}: {error}.") from None
                 return part(**{k: self._value(v, values, k) for k, v in bound.arguments.items()})
         raise ValueError(f"A model cannot contain {ast.unparse(node)}.")
+
+    def _read(self, name: str) -> Any:
+        """Return the array in a file, which is read once however many models are made."""
+        if name not in self._arrays:
+            table = read_array(self.folder / name)
+            if table.left_out:
+                tell(
+                    f"Warning: Of {name}, these columns are left out: {', '.join(table.left_out)}."
+                )
+            if table.skipped_lines:
+                tell(f"Warning: Of {name}, these lines are skipped: {table.skipped_lines}.")
+            self._arrays[name] = table.values
+        return self._arrays[name]
 
     def _number(self, node: ast.expr, values: Mapping[str, Any]) -> Any:
         if isinstance(value := self._value(node, values, ""), str | bytes | list):

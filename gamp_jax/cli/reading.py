@@ -1,13 +1,14 @@
 """Arrays from .npy, .npz, .mat and text files."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy  # Its parts load on first use.
 
-from gamp_jax.cli.tables import read_table
+from gamp_jax import checks
+from gamp_jax.cli.cells import places_of
+from gamp_jax.cli.tables import Table, read_table
 
 
 def split_source(source: str | Path) -> tuple[Path, str | None]:
@@ -20,67 +21,82 @@ def split_source(source: str | Path) -> tuple[Path, str | None]:
     )
 
 
-def read_array(source: str | Path, **options: Any) -> Any:
-    """The only array in a file, or the one that `file:name` picks. `options` are for text."""
+def read_array(source: str | Path, **options: Any) -> Table:
+    """Read the only array in a file, or the array or the column that `file:name` picks.
+
+    `options` are those of `read_table`.
+    """
     path, name = split_source(source)
-    arrays = _contents(path, **options)
-    return _pick(path, arrays, name)
+    if not _is_text(path):
+        arrays = _contents(path)
+        return Table(_numeric(path, arrays, _chosen(path, arrays, name)))
+    table = read_table(path, target=name, **options)
+    if name is None:
+        return table
+    return Table(table.values[:, table.target], skipped_lines=table.skipped_lines)
 
 
 def read_problem(
-    matrix: str, y: str | None, target: str | None, **options: Any
-) -> tuple[Any, Any, list[str] | None]:
-    """The matrix, the measurements and any names of the columns, from one file or two."""
+    matrix: str, y: str | None, target: str | None, allow_missing: bool = False, **options: Any
+) -> tuple[Table, Table]:
+    """Read the matrix and the measurements, which may have gaps if `allow_missing` is set."""
     path, name = split_source(matrix)
-    names = None
     if y is not None and target is not None:
         raise ValueError("Give the measurements as a file or as --target, not both.")
-    if _is_text(path):
-        values, names = read_table(path, **options)
-        if y is None:
-            if target not in (names or []):
-                found = f"Its columns are {', '.join(names)}." if names else "It has no header."
-                raise ValueError(
-                    f"Give a file of measurements, or name a column of {path} with --target. "
-                    f"{found:.400}"
-                )
-            assert names is not None
-            index = names.index(target)
-            return np.delete(values, index, 1), values[:, index], names[:index] + names[index + 1 :]
+    if y is not None:
+        design = read_array(matrix, **options)
+        measured = read_array(y, allow_missing=allow_missing, **options)
+    elif _is_text(path):
+        table = read_table(path, target=target, allow_missing=allow_missing, **options)
+        design, measured = _without_target(path, table)
     else:
-        arrays = _contents(path)
-        if y is None:
-            if len(arrays) < 2:
-                raise ValueError(
-                    f"{path} holds one array, so give the measurements as a second file."
-                )
-            vectors = [
-                key
-                for key, array in arrays.items()
-                if np.size(array) > 1 and 1 in (*array.shape, array.ndim)
-            ]
-            target = target or ("y" if "y" in arrays or len(vectors) != 1 else vectors[0])
-            measurements = _pick(path, arrays, target)
-            rest = {key: array for key, array in arrays.items() if key != target}
-            values = _pick(path, rest, name or ("A" if "A" in rest else None))
-            return values, _as_columns(measurements, values), None
-        values = _pick(path, arrays, name)
-    return values, _as_columns(read_array(y, **options), values), names
+        design, measured = _pair(path, name, target)
+    checks.shape(f"The matrix in {path}", design.values, (None, None))
+    checks.count(f"The number of entries in {path}", np.prod(design.values.shape))
+    values = measured.values.toarray() if hasattr(measured.values, "toarray") else measured.values
+    if values.ndim == 2 and 1 in values.shape and values.size == design.values.shape[0]:
+        values = values.ravel()
+    return design, measured._replace(values=values)
 
 
-def _as_columns(y: Any, matrix: Any) -> Any:
-    """A single row or column is a vector."""
-    y = y.toarray() if hasattr(y, "toarray") else y
-    return y.ravel() if y.ndim == 2 and 1 in y.shape and y.size == matrix.shape[0] else y
+def _without_target(path: Path, table: Table) -> tuple[Table, Table]:
+    if table.target is None or table.names is None:
+        found = f"Its columns are {', '.join(table.names)}." if table.names else "It has no header."
+        raise ValueError(
+            f"Give a file of measurements, or name a column of {path} with --target. {found:.400}"
+        )
+    if len(table.names) == 1:
+        raise ValueError(f"{path} has no column of numbers but {table.names[0]}.")
+    names = table.names[: table.target] + table.names[table.target + 1 :]
+    parts = np.delete(table.values, table.target, 1), table.values[:, table.target].copy()
+    matrix, y = (
+        (part if part.imag.any() else part.real for part in parts)
+        if table.values.dtype.kind == "c"
+        else parts
+    )
+    return table._replace(values=matrix, names=names, target=None), Table(y)
+
+
+def _pair(path: Path, name: str | None, target: str | None) -> tuple[Table, Table]:
+    """Return the matrix and the measurements of a file with several arrays."""
+    if len(arrays := _contents(path)) < 2:
+        raise ValueError(f"{path} holds one array, so give the measurements as a second file.")
+    sizes = {key: np.prod(a.shape) for key, a in arrays.items() if a.dtype.kind in "biufc"}
+    vectors = [key for key in sizes if sizes[key] > 1 and sizes[key] in arrays[key].shape]
+    is_plain = places_of("y", list(arrays)) or len(vectors) != 1
+    target = _chosen(path, arrays, target or ("y" if is_plain else vectors[0]))
+    rest = {key: array for key, array in arrays.items() if key != target}
+    matrices = [key for key in rest if sizes.get(key, 0) > 1 and key not in vectors]
+    name = name or ("A" if "A" in rest else matrices[0] if len(matrices) == 1 else None)
+    chosen = _chosen(path, rest, name)
+    return Table(_numeric(path, arrays, chosen)), Table(_numeric(path, arrays, target))
 
 
 def _is_text(path: Path) -> bool:
     return path.suffix.lower() not in (".npy", ".npz", ".mat")
 
 
-def _contents(path: Path, **options: Any) -> dict[str, Any]:
-    if _is_text(path):
-        return {"": read_table(path, **options).values}
+def _contents(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             if path.suffix.lower() == ".mat":
@@ -93,27 +109,31 @@ def _contents(path: Path, **options: Any) -> dict[str, Any]:
             return (
                 {"": scipy.sparse.load_npz(path)}
                 if {"format", "data", "shape"} <= set(loaded)
-                else dict(loaded)
+                else {key: np.asarray(value) for key, value in loaded.items()}
             )
         except NotImplementedError:
             raise ValueError(f"{path} is a MATLAB v7.3 file. Save it with -v7.") from None
-        except (
-            ValueError,
-            EOFError,
-            IndexError,
-            OSError,
-            zipfile.BadZipFile,
-            scipy.io.matlab.MatReadError,
-        ) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # The readers raise errors of a dozen kinds on a damaged file.
             raise ValueError(f"{path} is not a {path.suffix} file of numbers: {error}") from None
 
 
-def _pick(path: Path, arrays: dict[str, Any], name: str | None) -> Any:
-    if name is None and len(arrays) == 1:
-        return next(iter(arrays.values()))
-    if name not in arrays:
-        problem = "several arrays" if name is None else f"no array {name!r}"
-        raise ValueError(
-            f"{path} holds {problem}. Choose from {', '.join(arrays)}, as {path}:NAME."
-        )
-    return arrays[name]
+def _chosen(path: Path, arrays: dict[str, Any], name: str | None) -> str:
+    """Return the key of the array called `name`, in any case, or of the only one."""
+    keys = list(arrays)
+    places = range(len(keys)) if name is None else places_of(name, keys)
+    if len(places) == 1:
+        return keys[places[0]]
+    problem = "several arrays" if places else f"no array {name!r}" if keys else "no array"
+    raise ValueError(f"{path} holds {problem}. Choose from {', '.join(keys)}, as {path}:NAME.")
+
+
+def _numeric(path: Path, arrays: dict[str, Any], key: str) -> Any:
+    """Return the array with floats of this machine's byte order, whatever type the file has."""
+    array, name = arrays[key], f"{path}:{key}" if key else str(path)
+    if not hasattr(array, "tocsr"):
+        return checks.numeric_array(name, array)
+    array = array.tocsr()
+    array.data = checks.numeric_array(name, array.data)
+    return array

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import itertools
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gamp_jax.cli.failures import tell
 from gamp_jax.engine.status import STATUS_NAMES, Status, status_code
 from gamp_jax.files import written_atomically
 
@@ -55,20 +58,42 @@ def show(facts: Mapping[str, Any], columns: Mapping[str, Any], as_json: bool) ->
         print(f"{name.replace('_', ' ')}: {_text(value)}")
 
 
-def save_estimate(path: Path, columns: Mapping[str, Any], names: Sequence[str] | None) -> None:
-    """`columns` holds the estimate and perhaps its variance. A .npy file takes only the first."""
-    suffix = path.suffix.lower()
+def destination(path: Path, succeeded: bool) -> Path:
+    """Return where to save a result. That of a failed run never replaces an earlier file."""
+    if succeeded or not path.exists():
+        return path
+    others = (path.with_stem(f"{path.stem}.failed-{number}") for number in itertools.count(1))
+    free = next(other for other in others if not other.exists())
+    tell(f"Warning: The run did not succeed, so {path} is kept, and its result goes to {free}.")
+    return free
+
+
+def save_estimate(
+    path: Path, columns: Mapping[str, Any], names: Sequence[str] | None, intercept: Any
+) -> None:
+    """Save `columns`, the estimate and perhaps its variance. A .npy file takes only the first.
+
+    Any intercept is an array of its own where the format has names for arrays, or else a last row.
+    """
+    suffix, arrays = path.suffix.lower(), dict(columns)
+    if intercept is not None and suffix in (".npz", ".mat"):
+        arrays["intercept"] = np.asarray(intercept)
+    elif intercept is not None:
+        names = [*(names or map(str, range(len(columns["estimate"])))), "(intercept)"]
+        for name, values in columns.items():
+            last = np.broadcast_to(intercept if name == "estimate" else np.nan, values[:1].shape)
+            arrays[name] = np.concatenate([values, last.astype(values.dtype)])
     with written_atomically(path) as file:
         if suffix == ".npy":
-            np.save(file, columns["estimate"])
+            np.save(file, arrays["estimate"])
         elif suffix == ".npz":
-            np.savez(file, **columns)
+            np.savez(file, **arrays)
         elif suffix == ".mat":
             from scipy.io import savemat
 
-            savemat(file, dict(columns), oned_as="column")
+            savemat(file, arrays, oned_as="column")
         else:
-            table = ({"name": map(_as_text, names)} if names else {}) | flat_columns(columns)
+            table = ({"name": map(_as_text, names)} if names else {}) | flat_columns(arrays)
             text = io.StringIO()
             csv.writer(text).writerows([table, *zip(*table.values(), strict=True)])
             file.write(text.getvalue().encode())
@@ -104,14 +129,17 @@ def save_figure(path: Path, figure: Any) -> None:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would take such a name for a formula."""
-    return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+    """Put an apostrophe wherever a spreadsheet could start a cell and take it for a formula."""
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@＝＋－＠])", r"\1'", name)
 
 
 def _text(value: Any) -> str:
     value = _plain(value, keep_nan=True)
     if isinstance(value, list):
-        return ", ".join(map(_text, value[:10])) + (", …" if len(value) > 10 else "")
+        shown = value if all(isinstance(item, str) for item in value) else value[:10]
+        return ", ".join(map(_text, shown)) + (", …" if len(value) > len(shown) else "")
+    if isinstance(value, dict):
+        return f"{complex(value['real'], value['imag']):.6g}"
     if isinstance(value, bool):
         return "yes" if value else "no"
     return (
@@ -123,6 +151,8 @@ def _plain(value: Any, keep_nan: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, complex):
+        return {"real": _plain(value.real, keep_nan), "imag": _plain(value.imag, keep_nan)}
     if isinstance(value, list | tuple | range):
         return [_plain(item, keep_nan) for item in value]
     return None if isinstance(value, float) and not (keep_nan or math.isfinite(value)) else value

@@ -1,211 +1,267 @@
-"""Tables of numbers in text files, as spreadsheets and people write them."""
+"""Tables of numbers in text files, read by pandas a block of rows at a time."""
 
-import csv
 import io
 import re
-from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-_DELIMITERS = ("\t", ";", "|", ",", " ")
-_NUMBER = re.compile(r"[-+−]?([\d.,]*\d[\d.,]*([eE][-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_MAYBE_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
-_SPACED = re.compile(r"[-+−]?[1-9]\d{0,2}([\s'’]\d{3})+([.,]\d*)?")
-_COMMENT = r"^(?:#(?![A-Z/0]+[!?]?(?:[\t;,|]|$)|[\t;,|])(.*)|sep=.)$"
-"""Neither a spreadsheet's #N/A, nor a column called #."""
-_MISSING = re.compile(r"n/?a|null|none|[-?]|#.+", re.IGNORECASE)
-_INDEX_NAMES = ("", "Unnamed: 0", "#")
-_SAMPLED_LINES = 200
+from gamp_jax.cli.cells import SWAPPED_MARKS, Kind, is_number, meaning, places_of, suggestion
+from gamp_jax.cli.layout import (
+    Layout,
+    Line,
+    LineError,
+    decimal_mark,
+    dialect,
+    is_comment,
+    layout_of,
+    records,
+    split,
+)
 
-Row = tuple[int, list[str]]
-"""A line's number, and its cells."""
+_LEAST_BLOCK, _BLOCKS, _MOST_ROWS = 2**18, 32, 2**14
+"""A block has this many characters, or this share of a larger file, and at most so many rows."""
+_IDENTIFIER = re.compile(r"(?i:#|no\.?|nr\.?|row|index|(.*[\W_])?id)|.*[a-z](Id|ID)|\.\.\.1")
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average):?")
+_NOT_DATA = "If the line is not data, start it with '# '."
 
 
 class Table(NamedTuple):
-    values: np.ndarray
-    names: list[str] | None
+    values: Any
+    names: list[str] | None = None
+    target: int | None = None
+    """The place of the target among the columns of `values`."""
+    left_out: Sequence[str] = ()
+    """The names of the columns of text and of identifiers."""
+    skipped_lines: Sequence[int] = ()
+    """The numbers of the lines of titles, units and comments."""
 
 
-def read_table(path: Path, decimal: str | None = None, header: bool | None = None) -> Table:
-    """Skip titles, comments, blank rows and an unnamed index. Refuse whatever is ambiguous.
+def read_table(
+    path: Path,
+    decimal: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    target: str | None = None,
+    allow_missing: bool = False,
+) -> Table:
+    """Read the columns of numbers in a text file, and refuse whatever is ambiguous.
 
     Args:
         decimal: the decimal mark, `"."` or `","`.
         header: whether a first row of numbers holds the columns' names.
+        encoding: by default UTF-8.
+        target: the name, in any case, of a column that must be there and must hold numbers.
+        allow_missing: whether a missing value is read as NaN, in the target if there is one.
     """
-    try:
-        text, comment = _without_comments(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    try:
-        delimiter = _delimiter(text, decimal)
-        rows = _rows(text, delimiter)
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a table: {error}.") from None
-    names, body = _split(path, rows, header)
-    if (
-        names is None
-        and (words := _rows(comment, delimiter))
-        and len(words[0][1]) == len(body[0][1])
-    ):
-        names = words[0][1]
-    if (
-        delimiter == ","
-        and decimal is None
-        and _may_be_one_column(None if ", " in text else names, body)
-    ):
-        raise ValueError(
-            f"{path}, line {body[0][0]}: {','.join(body[0][1])} may be one number or two. Pass "
-            "--decimal , or --decimal . to say which."
-        )
-    mark = decimal or _decimal_mark(path, body, delimiter)
-    return Table(np.array([_numbers(path, row, mark) for row in body]), names)
-
-
-def _rows(text: str, delimiter: str) -> list[Row]:
-    """Those that are not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [_ungrouped(cell.strip()) for cell in cells]) for cells in reader]
-    return [(line, cells) for line, cells in rows if any(cells)]
-
-
-def _without_comments(text: str) -> tuple[str, str]:
-    """The text, and the last of the comments that open it, where NumPy puts its header."""
-    opening = re.match(rf"(?m)(?:{_COMMENT}\n)*", text)
-    return re.sub(f"(?m){_COMMENT}", "", text), (opening and opening[1]) or ""
-
-
-def _ungrouped(cell: str) -> str:
-    """Without spaces or apostrophes between thousands."""
-    return re.sub(r"[\s'’]", "", cell) if _SPACED.fullmatch(cell) else cell
-
-
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
-
-
-def _delimiter(text: str, decimal: str | None) -> str:
-    """The first that splits most of the last lines, which are past any title."""
-    lines = [line for line in text.splitlines()[-_SAMPLED_LINES:] if re.search(r"\d", line)]
-    bare = [re.sub(r'"[^"]*"', "0", line).strip(" ") for line in lines]
-    for delimiter in _DELIMITERS:
-        if delimiter != decimal and 2 * sum(delimiter in line for line in bare) > len(bare):
-            return delimiter
-    return "\t"
-
-
-def _split(path: Path, rows: list[Row], header: bool | None) -> tuple[list[str] | None, list[Row]]:
-    """The names, and the rows of numbers, without columns that are empty or only count the rows.
-
-    Every row from the first of numbers on is data, and must be as wide as the rest. Of the rows
-    just above it that are as wide too, the first holds the names. Any others are titles.
-    """
-    numeric = [index for index, (_, cells) in enumerate(rows) if any(map(_is_number, cells))]
-    if not numeric:
-        raise ValueError(f"{path} holds no numbers.")
-    width = Counter(_filled(rows[index][1]) for index in numeric[::-1]).most_common(1)[0][0]
-    top = first = next((i for i in numeric if _starts_the_numbers(rows[i][1], width)), numeric[0])
-    while top > 0 and _filled(rows[top - 1][1]) == width and (width > 1 or top == first):
-        top -= 1
-    if top == first and _holds_names(path, rows[first], header):
-        first += 1
-    if not (body := rows[first:]):
-        raise ValueError(f"{path} holds no numbers below its header.")
-    for line, cells in body:
-        if _filled(cells) != width:
-            raise ValueError(
-                f"{path}, line {line}: there are {_filled(cells)} values, not {width}."
-            )
-    names = rows[top][1][:width] if top < first else None
-    above = rows[first - 1][1] if first else []
-    kept = [column for column in range(width) if any(cells[column] for _, cells in body)]
-    for column, name in enumerate(above[: len(body[0][1])]):
-        if name and column not in kept and _filled(above) >= width:
-            raise ValueError(f"{path}: the column {name!r} has no values.")
-    leading = [cells[kept[0]] for _, cells in body]
-    is_index = _counts(leading) or not any(map(_is_number, leading))
-    is_unnamed = names is not None and len(kept) > 1 and names[kept[0]] in _INDEX_NAMES
-    if is_unnamed and is_index:
-        kept = kept[1:]
-    elif is_unnamed or (names is None and above and len(above) == width - 1 and _counts(leading)):
-        raise ValueError(
-            f"{path}: the first column has no name, and may be an index or data. Name or remove it."
-        )
-    return names and [names[c] for c in kept], [
-        (line, [cells[c] for c in kept]) for line, cells in body
-    ]
-
-
-def _counts(cells: list[str]) -> bool:
-    return len(cells) > 1 and any(cells == list(map(str, range(k, k + len(cells)))) for k in (0, 1))
-
-
-def _holds_names(path: Path, row: Row, header: bool | None) -> bool:
-    """Whether a first row that is mostly numbers is a header after all."""
-    line, cells = row[0], [cell for cell in row[1] if cell]
-    if header is not None:
-        return header
-    if _counts(cells) and not row[1][0]:  # As pandas writes a frame with no names.
-        return True
-    if _counts(cells) or not all(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells):
-        raise ValueError(
-            f"{path}, line {line}: {', '.join(cells[:4])}… may be the columns' names or data. Pass "
-            "--header or --no-header to say which."
-        )
-    return False
-
-
-def _filled(cells: list[str]) -> int:
-    """The number of cells, but for empty ones at the end."""
-    return next(len(cells) - index for index, cell in enumerate(reversed(cells)) if cell)
-
-
-def _starts_the_numbers(cells: list[str], width: int) -> bool:
-    """A title or a header may hold a number too, but is mostly words."""
-    numbers = sum(_is_number(cell) or bool(_MISSING.fullmatch(cell)) for cell in cells)
-    words = sum(map(bool, cells)) - numbers
-    if _filled(cells) != width:
-        return words == 0 and _filled(cells) > 1
-    return numbers >= words
-
-
-def _may_be_one_column(names: list[str] | None, body: list[Row]) -> bool:
-    return names is None and all(
-        len(cells) == 2 and re.fullmatch(r"[-+−]?\d+,\d+([eE][-+]?\d+)?", ",".join(cells))
-        for _, cells in body
-    )
-
-
-def _decimal_mark(path: Path, body: list[Row], delimiter: str) -> str:
-    marked = [(line, cell) for line, cells in body for cell in cells if "," in cell or "." in cell]
-    sure = (cell for _, cell in marked if not _MAYBE_GROUPED.fullmatch(cell))
-    if (cell := next(sure, None)) is not None:
-        last = max(",.", key=cell.rfind)
-        return last if cell.count(last) == 1 else ",."[last == ","]
-    if marked and (delimiter == ";" or any("," in cell for _, cell in marked)):
-        raise ValueError(
-            f"{path}, line {marked[0][0]}: {marked[0][1]} may be a fraction or thousands. Pass "
-            "--decimal , or --decimal . to name the decimal mark."
-        )
-    return "."
-
-
-def _numbers(path: Path, row: Row, mark: str) -> list[float]:
-    numbers, group = [], ",."[mark == ","]
-    grouped = re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?")
-    for column, cell in enumerate(row[1], start=1):
-        plain = cell.replace("−", "-")
-        if group in plain:
-            plain = plain.replace(group, "") if grouped.fullmatch(plain) else "?"
+    with path.open("rb") as file:
+        source = file if file.seekable() else io.BytesIO(file.read())  # A pipe.
+        block_size = max(_LEAST_BLOCK, source.seek(0, io.SEEK_END) // _BLOCKS)
         try:
-            numbers.append(float(plain.replace(mark, ".").replace("_", "?")))
-        except ValueError:
-            found = f"{cell!r} is not a number" if cell else "is empty"
-            if re.search(r"\d", cell):
-                found += f" with the decimal mark {mark!r}"
-            elif cell and not _MISSING.fullmatch(cell):
-                found += ". Remove a column of text, or code it as numbers"
-            raise ValueError(f"{path}, line {row[0]}: value {column} {found}.") from None
-    return numbers
+            text = io.TextIOWrapper(source, encoding or "utf-8-sig")
+        except LookupError:
+            raise ValueError(f"There is no text encoding called {encoding}.") from None
+        try:
+            layout = layout_of(_lines(text), decimal, header, target)
+            columns = _Columns(layout, decimal or decimal_mark(_body(text, layout, []), layout))
+            place, skipped = None if target is None else _place(target, layout), []
+            for block in _blocks(_body(text, layout, skipped), block_size):
+                columns.add(block, allow_missing and (slice(None) if place is None else [place]))
+            return columns.table(place)._replace(skipped_lines=skipped)
+        except UnicodeError:
+            raise ValueError(
+                f"{path} is not {encoding or 'UTF-8'} text. Save it as CSV UTF-8, or name its "
+                "encoding, as in --encoding cp1252 or --encoding utf-16."
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{path}{',' * isinstance(error, LineError)} {error}") from None
+
+
+def _lines(text: TextIO) -> Iterator[Line]:
+    text.seek(0)
+    return enumerate(text, start=1)
+
+
+def _body(text: TextIO, layout: Layout, skipped: list[int]) -> Iterator[Line]:
+    """Yield the rows of data, and add to `skipped` each other line that is not the header."""
+    for line in records(_lines(text), layout.delimiter):
+        is_marked = "#" in line[1] and is_comment(line, layout.delimiter, layout.width)
+        if line[0] >= layout.start and not is_marked:
+            yield line
+        elif layout.header is None or line[0] != layout.header.line:
+            skipped.append(line[0])
+
+
+def _blocks(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
+    block, filled = [], 0
+    for line in lines:
+        block.append(line)
+        if (filled := filled + len(line[1])) >= size or len(block) == _MOST_ROWS:
+            yield block
+            block, filled = [], 0
+    if block:
+        yield block
+
+
+def _place(target: str, layout: Layout) -> int:
+    if layout.header is None:
+        raise ValueError(
+            f"has no header, so no column {target!r}. If its first row holds names, pass --header."
+        )
+    names = layout.header.cells[: layout.width]
+    if not (places := places_of(target, names)):
+        raise ValueError(f"has no column {target!r}. {suggestion(target, names)}")
+    if len(places) > 1:
+        problem = f"{len(places)} columns are called {target!r}. Rename all but one."
+        raise LineError(layout.header.line, problem)
+    return places[0]
+
+
+class _Columns:
+    """The blocks of numbers read so far, and a tally of each column's other cells."""
+
+    def __init__(self, layout: Layout, mark: str) -> None:
+        self.layout, self.mark, self.blocks = layout, mark, []
+        self.names = [*(layout.header.cells if layout.header else []), *[""] * layout.width]
+        self.tally = {kind: np.zeros(layout.width, int) for kind in Kind}
+        self.faults: dict[int, Line] = {}
+        """Each column's first line that has no finite number."""
+        self.last: Line = (0, "")
+
+    def add(self, block: list[Line], may_be_missing: Any) -> None:
+        """Parse a block. `may_be_missing` picks the columns that may have gaps, or is False."""
+        frame = self._parsed(block)
+        is_plain = np.array([dtype.kind in "iuf" for dtype in frame.dtypes])
+        cells = frame.loc[:, ~is_plain].to_numpy(object)
+        codes, distinct = _factorised(cells)
+        meanings = [meaning(str(cell)) for cell in distinct]
+        numbers = np.array([np.nan if isinstance(m, Kind) else m for m in meanings])
+        values = np.empty(frame.shape, numbers.dtype)
+        values[:, is_plain], values[:, ~is_plain] = frame.loc[:, is_plain], numbers[codes]
+        is_gap = np.zeros(frame.shape, bool)
+        for kind in Kind:
+            found = np.array([m is kind for m in meanings], bool)[codes]
+            self.tally[kind][~is_plain] += found.sum(axis=0)
+            is_gap[:, ~is_plain] |= found & (kind in (Kind.BLANK, Kind.MISSING))
+        is_fault = ~np.isfinite(values)
+        is_fault[:, may_be_missing or []] &= ~is_gap[:, may_be_missing or []]
+        for column in np.flatnonzero(is_fault.any(axis=0)).tolist():
+            self.faults.setdefault(column, block[is_fault[:, column].argmax()])
+        self.blocks.append(values)
+        self.last = block[-1]
+
+    def table(self, target: int | None) -> Table:
+        """Return the columns that hold numbers, and refuse any of them that has another cell."""
+        rows, tally = sum(map(len, self.blocks)), self.tally
+        numbers = rows - tally[Kind.BLANK] - tally[Kind.MISSING] - tally[Kind.TEXT]
+        kept = np.flatnonzero(numbers >= np.maximum(tally[Kind.TEXT], 1)).tolist()
+        kept = sorted({*kept, *([] if target is None else [target])})
+        if len(kept) > 1 and self.layout.header is not None:
+            kept = [k for k in kept if k == target or not self._is_identifier(k)]
+        if faults := [(self.faults[k], k) for k in kept if k in self.faults]:
+            raise self._refusal(*min(faults))
+        if not kept:
+            raise ValueError("holds no column of numbers.")
+        others = sorted(set(range(self.layout.width)) - set(kept))
+        self._check_last_row(others)
+        is_complex = any(b.dtype.kind == "c" and b.imag[:, kept].any() for b in self.blocks)
+        values, end = np.empty((rows, len(kept)), complex if is_complex else float), rows
+        while self.blocks:
+            block = self.blocks.pop()[:, kept]
+            values[end - len(block) : end] = block if is_complex else block.real
+            end -= len(block)
+        return Table(
+            values,
+            None if self.layout.header is None else [self._name(k) for k in kept],
+            None if target is None else kept.index(target),
+            [self._name(k) for k in others if self.names[k] or tally[Kind.BLANK][k] < rows],
+        )
+
+    def _parsed(self, block: list[Line]) -> Any:
+        import pandas as pd  # Slow to import.
+
+        delimiter, width = self.layout.delimiter, self.layout.width
+        # After a last column of numbers, more empty cells cannot be a sign that a row has slipped.
+        spare = f" \t{delimiter}" if width - 1 in self.layout.numeric else ""
+        # pandas takes the width from the first row, and refuses a later one that is longer.
+        text = "\n".join([delimiter.join("0" * width), *(t.rstrip(spare) for _, t in block)])
+        options = dialect(delimiter) | ({"delimiter": r"\s+"} if delimiter == " " else {})
+        if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):  # Later ones are always exact.
+            options["float_precision"] = "round_trip"
+        if self.mark == ",":  # With decimal=",", pandas would still read 1.000 as one.
+            text = text.translate(SWAPPED_MARKS)
+            options["delimiter"] = options["delimiter"].translate(SWAPPED_MARKS)
+        try:
+            frame = pd.read_csv(
+                io.BytesIO(text.encode()),
+                header=None,
+                na_filter=False,
+                low_memory=False,
+                **options,
+            )
+        except pd.errors.ParserError as error:
+            if "out of memory" in str(error):
+                raise MemoryError from None
+            frame = None
+        if frame is not None and len(frame) == len(block) + 1:
+            return frame[1:]
+        for line in block:
+            if (count := len(split((0, line[1].rstrip(spare)), delimiter))) > width:
+                problem = f"there are {count} values, not {width}, in {line[1]!r:.60}."
+                raise LineError(line[0], f"{problem} Quote any text with a {delimiter!r} in it.")
+        line = next((line for line in block if '"' in line[1] or "\\" in line[1]), block[0])
+        raise LineError(line[0], "the quotes from here on do not pair up. Close or remove them.")
+
+    def _name(self, column: int) -> str:
+        return self.names[column] or f"column {column + 1}"
+
+    def _is_identifier(self, column: int) -> bool:
+        """Return whether the column is named as an index is, and holds distinct whole numbers."""
+        is_index = self.names[column].startswith("Unnamed: 0") or not (column or self.names[0])
+        if not (is_index or _IDENTIFIER.fullmatch(self.names[column])):
+            return False
+        values = np.concatenate([block[:, column].real for block in self.blocks])
+        values = values[np.isfinite(values)]
+        is_whole = bool(np.all((values >= 0) & (values % 1 == 0)))
+        if is_whole and len(np.unique(values)) == len(values):
+            return True
+        if is_index and column == 0 and self.layout.header:
+            problem = "the first column has no name, and may be an index or data."
+            raise LineError(self.layout.header.line, f"{problem} Name it or remove it.")
+        return False
+
+    def _check_last_row(self, labels: list[int]) -> None:
+        cells = split(self.last, self.layout.delimiter)
+        for label in (cells[k] for k in labels if k < len(cells) and _TOTAL.fullmatch(cells[k])):
+            raise LineError(self.last[0], f"the row {label!r} may sum up the others. {_NOT_DATA}")
+
+    def _refusal(self, line: Line, column: int) -> LineError:
+        """Return the error for a cell that is no finite number, in a column of numbers."""
+        cells = split(line, self.layout.delimiter)
+        if column >= len(cells):
+            problem = f"there are {len(cells)} values, not {self.layout.width}, in {line[1]!r:.60}."
+            return LineError(line[0], f"{problem} Fill in the rest. {_NOT_DATA}")
+        cell, name = cells[column], self.names[column]
+        where = f"value {column + 1}" + (f" ({name:.40})" if name else "")
+        found = meaning(cell.translate(SWAPPED_MARKS) if self.mark == "," else cell)
+        if not cell:
+            return LineError(line[0], f"{where} is empty. Fill it in, or remove the row.")
+        if found is Kind.TEXT:
+            fix = f". Correct it, or remove a column that is not data. {_NOT_DATA}"
+        elif found is Kind.FAULTY and is_number(cell):
+            fix = f" with the decimal mark {self.mark!r}. Use one mark, and name it with --decimal."
+        elif cell.startswith("##"):
+            fix = ". Widen the column in the spreadsheet, and save it again."
+        else:
+            fix = ". Put a finite number there, or remove the row."
+        return LineError(line[0], f"{where} {cell!r:.60} is not a number{fix}")
+
+
+def _factorised(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each cell's place among the distinct cells, and those cells."""
+    import pandas as pd
+
+    codes, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
+    return codes.reshape(cells.shape), np.asarray(distinct)

@@ -1,8 +1,12 @@
 """`tune`: descend a loss in the chosen parameters of a model."""
 
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import Any, Literal
 
 import equinox as eqx
@@ -59,6 +63,9 @@ def tune(
     progress: bool | None = None,
 ) -> Tuned:
     """Tune some of a model's parameters by gradient, keeping each within its range.
+
+    Ctrl-C ends the tuning after the current iteration, with the status `"interrupted"`. During the
+    first iteration it raises `KeyboardInterrupt`, since there is no tuned model to return.
 
     Args:
         model: a model, or a problem from `observe`, which is then tuned on its own data: on
@@ -145,25 +152,55 @@ def _descend(
     optimiser = optimiser.__class__(None, optimiser.update)  # A new `init` need not compile again.
     status, message = "finished", f"Took {iterations} iterations."
     try:
-        for index in range(iterations):
-            count = np.array(index, np.uint32)
-            parts = parameters, loss, optimiser, free, state, key, count, fingerprint
-            new, state, value, is_finite = with_plain_refusals(partial(_update, *parts))
-            history.append(float(value))
-            if not is_finite:
-                free, status = last, "not finite"
-                remedy = "a lower rate" if index else "another starting value"
-                message = (
-                    "The loss, its gradient or a parameter was not finite at iteration "
-                    f"{index + 1}. Try {remedy}, fewer steps or damping."
-                )
-                break
-            last, free = free, new
-            bar.set_postfix_str(f"objective {history[-1]:.4g}", refresh=False)
-            bar.update()
+        with _deferred_interrupt() as presses:
+            for index in range(iterations):
+                count = np.array(index, np.uint32)
+                parts = parameters, loss, optimiser, free, state, key, count, fingerprint
+                new, state, value, is_finite = with_plain_refusals(partial(_update, *parts))
+                value = float(value)
+                if presses:
+                    raise KeyboardInterrupt
+                history.append(value)
+                if not is_finite:
+                    free, status = last, "not finite"
+                    remedy = "a lower rate" if index else "another starting value"
+                    message = (
+                        "The loss, its gradient or a parameter was not finite at iteration "
+                        f"{index + 1}. Try {remedy}, fewer steps or damping."
+                    )
+                    break
+                last, free = free, new
+                bar.set_postfix_str(f"objective {history[-1]:.4g}", refresh=False)
+                bar.update()
     except KeyboardInterrupt:
+        if not history:
+            raise
         status, message = "interrupted", f"Interrupted after {len(history)} iterations."
     return Tuned(parameters.on_host(free), np.array(history), status, message)
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """Yield a list in which a first Ctrl-C is noted and not raised. A second one is raised.
+
+    An interrupted compilation goes on in its own thread, and can crash the process as it exits.
+    """
+    presses: list[int] = []
+
+    def note(number: int, _: FrameType | None) -> None:
+        presses.append(number)
+        if len(presses) > 1:
+            raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield presses
+        return
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @compiled

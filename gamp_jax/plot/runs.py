@@ -101,7 +101,13 @@ def quantiles(problem: Problem, step: int = 5, *, ax: Axes | None = None) -> Axe
             normal = ndtri((np.arange(len(noise)) + 0.5) / len(noise))
             # Every point of the tails, and enough of the middle.
             kept = np.unique(np.searchsorted(normal, np.linspace(normal[0], normal[-1], 300)))
-            ax.plot(normal[kept], noise[kept], ".", markersize=4, label=f"{source} → {vertex}")
+            ax.plot(
+                normal[kept],
+                noise[kept],
+                ".",
+                markersize=4,
+                label=style.literal(f"{source} → {vertex}"),
+            )
             reach = max(reach, normal[-1])
     if not reach:
         raise ValueError("A Q-Q plot needs the truth: use model.sample, or observe with truth=.")

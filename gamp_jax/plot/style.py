@@ -27,7 +27,17 @@ def axes(ax: Axes | None) -> Axes:
 
 
 def label(metric: str) -> str:
-    return _LABELS.get(metric, metric.replace("_", " "))
+    return _LABELS.get(metric, literal(metric.replace("_", " ")))
+
+
+def literal(text: Any) -> str:
+    """Return a user's name so that matplotlib draws it as it is.
+
+    Otherwise a pair of dollar signs would start a formula, and a legend would leave out a label
+    that starts with an underscore.
+    """
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
 
 
 def chosen(metric: str | None, names: Iterable[Any]) -> str:

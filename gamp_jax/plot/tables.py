@@ -41,7 +41,7 @@ def phase_diagram(
         )
     if success is not None:
         checks.positive("success", success)
-    xs, ys = (table[name].values for name in names)
+    xs, ys = (_places(table[name]) for name in names)
 
     def image(values: Any) -> np.ndarray:
         return values.squeeze().transpose(*names[::-1]).values
@@ -57,17 +57,24 @@ def phase_diagram(
             has_steps = THEORY + metric + UNCERTAINTY in table
             name = "theory, after as many steps" if has_steps else "theory"
             ax.plot([], [], color=style.THEORY, label=name)
-    order = [list(given[names[1]].values).index(y) for y in ys]
+    order = [list(_places(given[names[1]])).index(y) for y in ys]
     limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
     for index, (name, places) in enumerate((thresholds or {}).items(), start=1):
         places = checks.real_array(f"The threshold {name}", places)
         places = np.asarray(places.repeat(len(ys)) if places.ndim == 0 else places)
         checks.shape(f"The threshold {name}, one {names[0]} for each {names[1]},", places, ys.shape)
-        ax.plot(places[order], ys, "--", color=f"C{index}", label=name, path_effects=_HALO)
+        ax.plot(
+            places[order],
+            ys,
+            "--",
+            color=f"C{index}",
+            label=style.literal(name),
+            path_effects=_HALO,
+        )
     if measured is not None and (failed := image((table["status"] == DIVERGED).sum("trial"))).any():
         columns, rows = np.nonzero(failed.T)
         ax.plot(xs[columns], ys[rows], "x", color=style.FAILED, label=f"{failed.sum()} diverged")
-    ax.set(xlabel=names[0], ylabel=names[1], **limits)
+    ax.set(xlabel=style.literal(names[0]), ylabel=style.literal(names[1]), **limits)
     for values, set_scale, set_limits in (
         (xs, ax.set_xscale, ax.set_xlim),
         (ys, ax.set_yscale, ax.set_ylim),
@@ -92,14 +99,14 @@ def learning_curve(
     if not (names := axes_of(table, x)):
         raise ValueError("A curve needs an axis with at least two values.")
     x = x or max(names, key=lambda name: table.sizes[name])
-    others, xs, drawn = [name for name in names if name != x], table[x].values, []
+    others, xs, drawn = [name for name in names if name != x], _places(table[x]), []
     if (count := np.prod([table.sizes[name] for name in others])) > 10:
         raise ValueError(f"That would be {count} curves. Select values of {' or '.join(others)}.")
     for number, index in enumerate(np.ndindex(*(table.sizes[name] for name in others))):
         at, colour = dict(zip(others, index, strict=True)), f"C{number}"
         if others:
             name = ", ".join(_setting(table[axis], place) for axis, place in at.items())
-            ax.plot([], [], color=colour, label=name)
+            ax.plot([], [], color=colour, label=style.literal(name))
         if theory is not None:
             drawn.append(theory.isel(at).values.ravel())
             ax.plot(xs, drawn[-1], color=colour if others else style.THEORY)
@@ -119,7 +126,8 @@ def learning_curve(
             places = xs[failed > 0]
             ax.plot(places, np.full(len(places), 0.97), "x", color=style.FAILED, **top)
     style.fit_scale(ax, *drawn)
-    ax.set(xlabel=x, ylabel=style.label(metric), **({"xscale": "log"} if _is_geometric(xs) else {}))
+    scale = {"xscale": "log"} if _is_geometric(xs) else {}
+    ax.set(xlabel=style.literal(x), ylabel=style.label(metric), **scale)
     ax.legend(**style.ABOVE)
     return ax
 
@@ -153,11 +161,18 @@ def _shading(
         successes = measured > success if side == "above" else measured < success
         counts = (table["status"] != NOT_RUN).sum("trial")
         shares = successes.sum("trial") / counts.where(counts > 0)
-        return shares, f"share of trials with {metric} {side} {success:g}", Normalize(0, 1)
+        title = style.literal(f"share of trials with {metric} {side} {success:g}")
+        return shares, title, Normalize(0, 1)
     shown = theory if measured is None else _median(measured, table)
     title = style.label(metric) + ("" if measured is None else ", median of trials")
     finite = shown.values[np.isfinite(shown.values)]
     return shown, title, LogNorm() if style.spans_decades(finite) else Normalize()
+
+
+def _places(axis: Any) -> np.ndarray:
+    """Return the values along an axis. Names become the labels of its ticks."""
+    values = axis.values
+    return np.array(list(map(style.literal, values))) if values.dtype.kind in "UO" else values
 
 
 def _setting(axis: Any, place: int) -> str:

@@ -41,7 +41,12 @@ def fixed_points(
         ax.plot(places, ends, marker, color=style.THEORY, markersize=4, fillstyle=fill, label=name)
     for index, (name, value) in enumerate((thresholds or {}).items(), start=1):
         place = float(np.asarray(value))
-        ax.axvline(place, color=f"C{index}", linestyle="--", label=f"{name} threshold, {place:.4g}")
+        ax.axvline(
+            place,
+            color=f"C{index}",
+            linestyle="--",
+            label=style.literal(f"{name} threshold, {place:.4g}"),
+        )
     heights = np.array(drawn)
     if heights.min() > 1e-8 * heights.max():  # Exact recovery has no place on a log axis.
         style.fit_scale(ax, heights)

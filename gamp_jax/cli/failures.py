@@ -1,0 +1,78 @@
+"""How the command reports a failure or a warning: in one line, with an exit code for its kind."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+_LONGEST = 700
+_BAD_INPUT = (
+    ValueError,
+    TypeError,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    ZeroDivisionError,
+    OverflowError,
+)
+_NO_MEMORY = "RESOURCE_EXHAUSTED", "ut of memory", "bad_alloc", "failed to map", "start new thread"
+
+
+@contextlib.contextmanager
+def reporting(programs: Path | None = None) -> Iterator[None]:
+    """Turn a failure into one line and an exit code. `programs` is a folder to keep them in."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            if programs is not None:
+                from gamp_jax.compiling import keep_programs_in
+
+                keep_programs_in(programs)
+            try:
+                yield
+            finally:
+                print(end="", flush=True)  # A full disk or a closed pipe may show only here.
+    except (typer.Exit, typer.BadParameter):
+        raise
+    except Exception as error:
+        code, message = explained(error)
+        tell(f"Error: {message}")
+        raise typer.Exit(code) from None
+
+
+def explained(error: Exception) -> tuple[int, str]:
+    """Return the exit code and the message for an error."""
+    notes = [note for note in getattr(error, "__notes__", []) if "JAX" not in note]
+    message = " ".join([str(error).partition(" With throw=")[0], *notes])
+    if isinstance(error, MemoryError) or any(sign in message for sign in _NO_MEMORY):
+        return 1, f"There is not enough memory. {message}"
+    if isinstance(error, RecursionError):
+        return 2, "The input is nested too deeply, or chains too many terms."
+    if isinstance(error, OverflowError):
+        return 2, f"A number is too large: {message}."
+    if isinstance(error, _BAD_INPUT):
+        return 2, message
+    if isinstance(error, ArithmeticError | OSError):
+        return 3 if isinstance(error, ArithmeticError) else 1, message
+    return 1, f"Unexpected {type(error).__name__}: {message}"
+
+
+def tell(message: str) -> None:
+    """Print one line on standard error, with no character that could control a terminal."""
+    line = "".join(filter(str.isprintable, " ".join(message.split())))
+    if len(line) > _LONGEST:
+        line = f"{line[: _LONGEST // 2]} … {line[-_LONGEST // 2 :]}"
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr)
+
+
+def leave(code: int) -> None:
+    """End the process at once. Python's own exit can crash while XLA is still compiling."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)

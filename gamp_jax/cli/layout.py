@@ -1,0 +1,315 @@
+"""What pandas must be told about a table: its delimiter, header, first row and decimal mark."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise, tee
+from typing import Any, NamedTuple, TypeVar
+
+from gamp_jax.cli.cells import SWAPPED_MARKS, cleaned, is_number, is_text, number, places_of
+
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLED_LINES, _SAMPLED_CHARACTERS = (30, 1000), 2**18
+_MAYBE_GROUPED = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+_YEAR = re.compile(r"(19|20)\d\d")
+_SAY_WHICH = "Pass --decimal , or --decimal . to name the decimal mark."
+
+Item = TypeVar("Item")
+Line = tuple[int, str]
+"""A line's number and its text."""
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    cells: list[str]
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    """A space stands for any run of spaces and tabs."""
+    width: int
+    numeric: list[int]
+    """The columns that hold numbers in the first rows."""
+    header: Row | None
+    start: int
+    """The line of the first row of data."""
+
+
+class LineError(ValueError):
+    """A line of the table cannot be read, or can be read in two ways."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def split(line: Line, delimiter: str) -> list[str]:
+    text = line[1].replace("\t", " ").strip() if delimiter == " " else line[1]
+    try:
+        return [cleaned(cell) for cell in next(csv.reader([text], **dialect(delimiter)))]
+    except csv.Error:  # The cell is too long, as a wide row is under the wrong delimiter.
+        return [text]
+
+
+def dialect(delimiter: str) -> dict[str, Any]:
+    """Return the arguments of a CSV reader. R's write.table puts a backslash before a quote."""
+    escape = "\\" if delimiter == " " else None
+    return {"delimiter": delimiter, "skipinitialspace": True, "escapechar": escape}
+
+
+def records(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
+    """Yield the lines that are not blank, joining those that one quoted cell spans."""
+    lines, blank = iter(lines), f' \t\n"\xa0\ufeff{delimiter}'
+    for line, text in lines:
+        if "\0" in text:
+            raise UnicodeError
+        if text.count('"') % 2 and not text.startswith("#"):
+            text = _closed(line, text, lines, delimiter)
+        if text.strip(blank):
+            yield line, text.rstrip("\n")
+
+
+def is_comment(line: Line, delimiter: str, width: int) -> bool:
+    """Return whether the line is a comment, and not a row that starts with #N/A or ########."""
+    if not line[1].lstrip().startswith("#"):
+        return False
+    first, *rest = split(line, delimiter)
+    if first == "#":
+        return delimiter == " " or width == 1 or not rest or line[1].lstrip().startswith("# ")
+    if " " in first or (is_number(first[1:]) and not first[1:].isdigit()):
+        return True
+    is_faulty = not any(map(is_text, [first, *rest])) and (bool(rest) or width == 1)
+    return not (is_faulty or any(map(is_number, rest)))
+
+
+def layout_of(
+    lines: Iterable[Line], decimal: str | None, header: bool | None, target: str | None
+) -> Layout:
+    """Work out the layout from the first lines. The arguments are those of `read_table`."""
+    ahead, lines = tee(lines)
+    delimiter = _delimiter(list(_first(line for line in ahead if line[1].strip())), decimal)
+    found = list(_first(records(lines, delimiter)))
+    rows = [Row(*line, split(line, delimiter)) for line in found]
+    plain = [row.cells for row in rows if row.cells and not row.cells[0].startswith("#")]
+    if not (tail := _tail([c for c in plain or (r.cells for r in rows) if any(map(is_number, c))])):
+        raise ValueError("holds no numbers.")
+    late, overall = Counter(map(len, tail)), Counter(map(len, plain))
+    width = max(late, key=lambda count: (late[count], overall[count], count))
+    numeric = [
+        k for k in range(width) if _holds_numbers([cells[k] for cells in tail if len(cells) > k])
+    ] or [0]
+    comments = {line[0]: line[1] for line in found if is_comment(line, delimiter, width)}
+    rows = [row for row in rows if row.line not in comments and any(row.cells)]
+    first = next((i for i, row in enumerate(rows) if _is_data(row.cells, numeric)), len(rows))
+    names, start = _header(rows, first, numeric, width, header, target)
+    if start == len(rows):
+        raise ValueError("holds no numbers below its header.")
+    if names is None and (above := [line for line in comments if line < rows[start].line]):
+        words = split((0, comments[above[-1]].lstrip("# \t")), delimiter)  # As NumPy writes them.
+        names = Row(above[-1], "", words) if len(words) == width and all(words) else None
+    width = max(width, _filled(names.cells)) if names else width
+    return Layout(delimiter, width, numeric, names, rows[start].line)
+
+
+def decimal_mark(body: Iterable[Line], layout: Layout) -> str:
+    """Return the mark of the first number that shows it, and refuse a table where none does."""
+    doubt, delimiter = None, layout.delimiter
+    # Under a title such as "Price, EUR", a column of decimal commas looks like two columns.
+    is_named = layout.header is not None and ", " not in layout.header.text
+    may_be_one = delimiter == "," and layout.width == 2 and not is_named
+    for line in body:
+        if may_be_one and number(line[1].translate(SWAPPED_MARKS)) is not None:
+            doubt = doubt or LineError(line[0], f"{line[1]} may be one number or two. {_SAY_WHICH}")
+            continue
+        doubt, may_be_one = None if may_be_one else doubt, False
+        if "." not in line[1] and ('"' if delimiter == "," else ",") not in line[1]:
+            continue
+        cells = split(line, delimiter)
+        for cell in (cells[k] for k in layout.numeric if k < len(cells)):
+            if not (("." in cell or "," in cell) and is_number(cell)) or "j" in cell:
+                continue
+            if not _MAYBE_GROUPED.fullmatch(cell) or (delimiter == "," and "." in cell):
+                return "," if number(cell) is None else "."
+            if "," in cell or delimiter == ";":
+                problem = f"{cell} may be a fraction or thousands. {_SAY_WHICH}"
+                doubt = doubt or LineError(line[0], problem)
+    if doubt:
+        raise doubt
+    return "."
+
+
+def counts(cells: list[str]) -> bool:
+    """Return whether the cells run 0, 1, 2, … or 1, 2, 3, …."""
+    return len(cells) > 1 and any(cells == list(map(str, range(k, k + len(cells)))) for k in (0, 1))
+
+
+def _closed(line: int, text: str, lines: Iterator[Line], delimiter: str) -> str:
+    """Return `text` with as many further lines as it takes to close its quoted cell."""
+    taken = [text]
+
+    def further() -> Iterator[str]:
+        for _, more in lines:
+            taken.append(more)
+            yield more
+
+    try:
+        next(csv.reader(chain([text], further()), strict=True, **dialect(delimiter)))
+    except csv.Error:
+        problem = f"a quote in {text.strip()!r:.60} is not closed. Close it or remove it."
+        raise LineError(line, problem) from None
+    return "".join(taken)
+
+
+def _first(lines: Iterable[Line]) -> Iterator[Line]:
+    """Yield enough lines to get past any titles and opening comments."""
+    count = size = 0
+    for line in lines:
+        yield line
+        count, size = count + (not line[1].startswith("# ")), size + len(line[1])
+        if count >= _SAMPLED_LINES[size < _SAMPLED_CHARACTERS]:
+            return
+
+
+def _tail(rows: list[Item]) -> list[Item]:
+    """Return some of the last rows, which are past any titles."""
+    return rows[-min(max(len(rows) // 2, 2), 20) :]
+
+
+def _delimiter(sample: list[Line], decimal: str | None) -> str:
+    """Return the delimiter that best cuts numbers out of the last lines."""
+    lines = [(line, text[:4000].strip(" \n")) for line, text in sample]
+    lines = [line for line in lines if not line[1].startswith("#")] or lines
+    tail = _tail([line for line in lines if re.search(r"(?i)\d|true|false", line[1])])
+    rows = {d: [split(line, d) for line in tail] for d in _DELIMITERS if d != decimal}
+    hits = {d: sum(len(c) > 1 and any(map(is_number, c)) for c in rows[d]) for d in rows}
+    whole = sum(
+        is_number(t.strip('"')) and all(len(split((0, t), d)) < 2 for d in rows) for _, t in tail
+    )
+    fitting = [d for d in rows if hits[d] > whole and 2 * hits[d] > max(hits.values())]
+
+    def rank(delimiter: str) -> tuple[bool, bool, int]:
+        pure = sum(len(c) > 1 and not any(map(is_text, c)) for c in rows[delimiter])
+        widths = Counter(len(split(line, delimiter)) for line in lines[:100])
+        even = max((count for width, count in widths.items() if width > 1), default=0)
+        is_rare_in_text = delimiter in "\t;|"
+        return 2 * pure > len(tail), is_rare_in_text, even
+
+    return max(fitting, key=rank, default="\t")
+
+
+def _holds_numbers(cells: list[str]) -> bool:
+    return sum(map(is_number, cells)) >= max(1, sum(map(is_text, cells)))
+
+
+def _filled(cells: list[str]) -> int:
+    """Return the number of cells, without the empty ones at the end."""
+    return next((len(cells) - k for k, cell in enumerate(reversed(cells)) if cell), 0)
+
+
+def _is_data(cells: list[str], numeric: list[int]) -> bool:
+    """Return whether the row cannot be a title or a header of words."""
+    values = [cells[k] for k in numeric if k < len(cells) and cells[k]]
+    if any(map(is_text, cells)):
+        return len(values) == len(numeric) and not any(map(is_text, values))
+    return not (_filled(cells) == 1 <= numeric[-1] and _YEAR.fullmatch(cells[0]))
+
+
+def _header(
+    rows: list[Row],
+    first: int,
+    numeric: list[int],
+    width: int,
+    header: bool | None,
+    target: str | None,
+) -> tuple[Row | None, int]:
+    """Return the row of names, if there is one, and the index of the first row of data.
+
+    `rows[first]` is the first that looks like data. Of the rows above it, those with too few cells
+    are titles, and those below the header that hold no number are its units.
+    """
+
+    def has_target(row: Row) -> bool:
+        return bool(target and is_text(target) and places_of(target, row.cells))
+
+    def is_wide(row: Row) -> bool:
+        named = sum(map(bool, row.cells))
+        is_full = _filled(row.cells) > numeric[-1] or 2 * named > width
+        return len(row.cells) > numeric[-1] and is_full and _filled(row.cells) <= longest
+
+    below, above = rows[first:], rows[:first]
+    longest = max([width, *(len(row.cells) for row in below)])
+    if above and _lacks_name_of_index(above[-1], below, width):
+        return above[-1]._replace(cells=["", *above[-1].cells]), first
+    wide = [
+        i
+        for i, row in enumerate(above)
+        if is_wide(row) or (has_target(row) and len(row.cells) >= width)
+    ]
+    if not wide:
+        if below and (header or (header is None and _holds_names(below, has_target(below[0])))):
+            return below[0], first + 1
+        while first and _is_cut_short(rows[first - 1].cells, numeric):
+            first -= 1
+        return None, first
+    # A blank line sets titles apart from the header.
+    apart = [
+        j
+        for i, j in pairwise(wide)
+        if rows[j].line > rows[i].line + 1 and not any(map(is_number, rows[j].cells))
+    ]
+    top = min(
+        wide,
+        key=lambda i: (
+            not has_target(rows[i]),
+            any(map(is_number, rows[i].cells)),
+            i < max(apart, default=0),
+            ", " in rows[i].text,
+        ),
+    )
+    values = [rows[top].cells[k] for k in numeric if k < len(rows[top].cells)]
+    if _holds_numbers(values) and not (header or has_target(rows[top])):
+        if header is None:
+            raise _names_or_data(rows[top])
+        return None, top
+    start = next((i for i in range(top + 1, first) if any(map(is_number, rows[i].cells))), first)
+    return rows[top], start
+
+
+def _lacks_name_of_index(row: Row, below: list[Row], width: int) -> bool:
+    """Return whether the row names all columns but the first, as R's write.table does."""
+    if not below or len(row.cells) != width - 1 or not all(row.cells):
+        return False
+    leading, is_quoted = [r.cells[0] for r in below], all(r.text[0] == '"' for r in (row, below[0]))
+    return is_quoted or (width > 2 and (counts(leading) or all(map(is_text, leading))))
+
+
+def _is_cut_short(cells: list[str], numeric: list[int]) -> bool:
+    """Return whether a row with words has them only where the data have words too."""
+    values = [cells[k] for k in numeric if k < len(cells) and cells[k]]
+    return any(map(is_text, cells)) and bool(values) and not any(map(is_text, values))
+
+
+def _holds_names(rows: list[Row], has_target: bool) -> bool:
+    """Return whether a first row of numbers is a header, and refuse one that may be either."""
+    cells, leading = rows[0].cells, [row.cells[0] for row in rows[1:]]
+    has_index = counts(leading) or (bool(leading) and all(map(is_text, leading)))
+    if has_target or (not cells[0] and (has_index or counts(cells[1:]))):
+        return True
+
+    def form(row: Row, k: int) -> str:
+        return re.sub(r"\d+", "0", row.cells[k]) if k < len(row.cells) else ""
+
+    words = [k for k, cell in enumerate(cells) if is_text(cell)]
+    is_unlike = any(all(form(row, k) != form(rows[0], k) for row in rows[1:]) for k in words)
+    if counts(cells[: _filled(cells)]) or is_unlike:
+        raise _names_or_data(rows[0])
+    return False
+
+
+def _names_or_data(row: Row) -> LineError:
+    return LineError(
+        row.line,
+        f"{', '.join(row.cells[:4]):.80}… may be the columns' names or data. Pass --header or "
+        "--no-header to say which.",
+    )
