@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gamp_jax.compiling import is_transforming
+from gamp_jax.forks import require_runtime
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -31,6 +32,7 @@ def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parame
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        require_runtime()  # It puts data on the device before any program is compiled.
         with jax.enable_x64(jax.enable_x64.value or not is_transforming()):
             return function(*args, **kwargs)
 

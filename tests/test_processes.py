@@ -166,7 +166,7 @@ import multiprocessing, numpy as np, jax, gamp_jax as gj
 
 def job(_):
     model = gj.models.GLM(gj.priors.Gaussian(), gj.channels.Gaussian(1.0))
-    return float(model.observe(np.ones((3, 2), "f"), np.ones(3, "f")).y.sum())
+    return float(model.observe(np.ones((600, 800), "f"), np.ones(600, "f")).y.sum())
 
 for _ in range(2):
     with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -184,7 +184,7 @@ def test_a_pool_forked_before_jax_starts_works_and_one_forked_after_names_the_re
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     before, after = done.stdout.splitlines()
-    assert float(before) == 3
+    assert float(before) == 600
     assert 'get_context("spawn")' in after
 
 

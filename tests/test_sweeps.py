@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -321,13 +322,13 @@ def finished(path):
 
 def test_a_run_killed_at_random_moments_ends_like_a_whole_one(whole, tmp_path):
     path, rng = tmp_path / "results.nc", np.random.default_rng(0)
-    for _ in range(2):
+    for ending in (signal.SIGKILL, signal.SIGTERM):
         before = finished(path)
         with launch(tmp_path / "cache", path) as process:
             while finished(path) == before and process.poll() is None:
                 time.sleep(0.02)
             time.sleep(rng.uniform(0, 0.03))
-            process.kill()
+            process.send_signal(ending)
         assert before < finished(path) < whole["mse"].size
     assert_same(small_sweep(checkpoint=path), whole)
     assert not list(tmp_path.glob(".*"))  # No lock and no temporary file is left.
