@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing
 from dataclasses import replace
@@ -158,7 +158,7 @@ def _missing(table: Table, group: Group, trials: int) -> np.ndarray:
 
 def _batches(
     plan: Plan, groups: list[Group], todo: list[np.ndarray], seed: np.ndarray
-) -> Iterator[tuple[Group, np.ndarray, dict[str, np.ndarray]]]:
+) -> Generator[tuple[Group, np.ndarray, dict[str, np.ndarray]], None, None]:
     """One CPU device gives each core its own batch, since a small trial cannot use two."""
     has_x64 = jax.enable_x64.value
 
