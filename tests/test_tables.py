@@ -64,7 +64,7 @@ HEADED = {
     "R's empty notes": "a,b,c,note\n" + framed(CLEAN, after=[",NA"] * 4),
     "pandas twice": ",Unnamed: 0,a,b,c\n" + framed(CLEAN, [f"{k},{9 - k}," for k in range(4)]),
     "identifiers": "ID,a,b,c\n" + framed(CLEAN, ["107,", "52,", "11,", "90,"]),
-    "orders": "#,a,b,c\n" + framed(CLEAN, ["#107,", "#52,", "#A1,", "#90,"]),
+    "orders": "#,a,b,c\n" + framed(CLEAN, ["#107,", "#52,", "#7 Main St,", "#90,"]),
     "dates": "day;a;b;c\n" + framed(EUROPEAN, [f"0{k}.02.2024;" for k in range(1, 5)]),
     "notes": "a,b,c,note\n"
     + framed(CLEAN, after=[',"one, two\n3,4,5"', ",", ',5" nail; #2', ",7"]),
@@ -150,6 +150,8 @@ def test_values_of_every_kind(read, text, options, values):
         ("y,a\n########,1\n1.5,2", "line 2: value 1 .y. '########' .* Widen the column"),
         ("y;a\n1;2\n#¡VALOR!;1\n1,5;2", "line 3: value 1 .y. '#¡VALOR!'"),
         ("y\n1\n########\n2", "line 3"),
+        ("y\n1.5x\n1\n2", "line 2"),
+        ("y note\n1 a\n######## b\n2 c", "line 3"),
         ("y,a\n1,2\n#N/A,#DIV/0!\n3,4", "line 3"),
         ("y,a\n1,########\n2,########", "line 2: value 2"),
         ("a,b\n1,2\na,b\n3,4", "line 3: value 1 .a. 'a'"),

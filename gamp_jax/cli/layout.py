@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from gamp_jax.cli.cells import SWAPPED_MARKS, cleaned, is_number, is_text, number, places_of
 
 _DELIMITERS = ("\t", ";", "|", ",", " ")
-_SAMPLED_LINES, _SAMPLED_CHARACTERS = (30, 1000), 2**18
+_SAMPLED_LINES, _SAMPLED_CHARACTERS, _SAMPLED_CELLS = (30, 1000), 2**18, 2**14
 _MAYBE_GROUPED = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
 _YEAR = re.compile(r"(19|20)\d\d")
 _SAY_WHICH = "Pass --decimal , or --decimal . to name the decimal mark."
@@ -75,12 +75,16 @@ def is_comment(line: Line, delimiter: str, width: int) -> bool:
     if not line[1].lstrip().startswith("#"):
         return False
     first, *rest = split(line, delimiter)
-    if first == "#":
-        return delimiter == " " or width == 1 or not rest or line[1].lstrip().startswith("# ")
-    if " " in first or (is_number(first[1:]) and not first[1:].isdigit()):
+    if re.match(r" *#{1,2} ", line[1]) or (is_number(first[1:]) and not first[1:].isdigit()):
         return True
-    is_faulty = not any(map(is_text, [first, *rest])) and (bool(rest) or width == 1)
-    return not (is_faulty or any(map(is_number, rest)))
+    if first == "#":  # It heads a column of row numbers.
+        return delimiter == " " or not rest
+    words = [is_text(cell) for cell in (first, *rest)]
+    if not any(words):
+        return not rest and width > 1
+    if len(words) == width:
+        return all(words)
+    return delimiter == " " or not any(map(is_number, rest))
 
 
 def layout_of(
@@ -96,6 +100,7 @@ def layout_of(
         raise ValueError("holds no numbers.")
     late, overall = Counter(map(len, tail)), Counter(map(len, plain))
     width = max(late, key=lambda count: (late[count], overall[count], count))
+    tail = tail[-max(3, _SAMPLED_CELLS // width) :]
     numeric = [
         k for k in range(width) if _holds_numbers([cells[k] for cells in tail if len(cells) > k])
     ] or [0]
@@ -179,7 +184,7 @@ def _tail(rows: list[Item]) -> list[Item]:
 def _delimiter(sample: list[Line], decimal: str | None) -> str:
     """Return the delimiter that best cuts numbers out of the last lines."""
     lines = [(line, text[:4000].strip(" \n")) for line, text in sample]
-    lines = [line for line in lines if not line[1].startswith("#")] or lines
+    lines = [(n, t) for n, t in lines if not (t.startswith("#") or t.count('"') % 2)] or lines
     tail = _tail([line for line in lines if re.search(r"(?i)\d|true|false", line[1])])
     rows = {d: [split(line, d) for line in tail] for d in _DELIMITERS if d != decimal}
     hits = {d: sum(len(c) > 1 and any(map(is_number, c)) for c in rows[d]) for d in rows}
@@ -199,7 +204,8 @@ def _delimiter(sample: list[Line], decimal: str | None) -> str:
 
 
 def _holds_numbers(cells: list[str]) -> bool:
-    return sum(map(is_number, cells)) >= max(1, sum(map(is_text, cells)))
+    others = [cell for cell in cells if not is_number(cell)]
+    return len(cells) - len(others) >= max(1, sum(map(is_text, others)))
 
 
 def _filled(cells: list[str]) -> int:
@@ -272,8 +278,13 @@ def _header(
         if header is None:
             raise _names_or_data(rows[top])
         return None, top
-    start = next((i for i in range(top + 1, first) if any(map(is_number, rows[i].cells))), first)
+    start = next((i for i in range(top + 1, first) if not _are_units(rows[i].cells)), first)
     return rows[top], start
+
+
+def _are_units(cells: list[str]) -> bool:
+    """Return whether no cell is a number, or starts as a mistyped one would."""
+    return not any(is_number(cell) or re.match(r"[-+<>~]?\d(?!/)", cell) for cell in cells)
 
 
 def _lacks_name_of_index(row: Row, below: list[Row], width: int) -> bool:

@@ -21,8 +21,10 @@ from gamp_jax.cli.layout import (
     split,
 )
 
-_LEAST_BLOCK, _BLOCKS, _MOST_ROWS = 2**18, 32, 2**14
-"""A block has this many characters, or this share of a larger file, and at most so many rows."""
+_LEAST_BLOCK, _BLOCKS = 2**18, 32
+"""A block has this many characters, or this share of a larger file."""
+_LEAST_ROWS, _MOST_ROWS = 32, 2**14
+"""The bounds on a block's rows. pandas spends some time on each column of each block."""
 _IDENTIFIER = re.compile(r"(?i:#|no\.?|nr\.?|row|index|(.*[\W_])?id)|.*[a-z](Id|ID)|\.\.\.1")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average):?")
 _NOT_DATA = "If the line is not data, start it with '# '."
@@ -98,7 +100,8 @@ def _blocks(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
     block, filled = [], 0
     for line in lines:
         block.append(line)
-        if (filled := filled + len(line[1])) >= size or len(block) == _MOST_ROWS:
+        filled += len(line[1])
+        if (filled >= size and len(block) >= _LEAST_ROWS) or len(block) == _MOST_ROWS:
             yield block
             block, filled = [], 0
     if block:
@@ -134,13 +137,13 @@ class _Columns:
         """Parse a block. `may_be_missing` picks the columns that may have gaps, or is False."""
         frame = self._parsed(block)
         is_plain = np.array([dtype.kind in "iuf" for dtype in frame.dtypes])
-        cells = frame.loc[:, ~is_plain].to_numpy(object)
+        cells = frame.loc[:, ~is_plain].to_numpy(object)[1:]
         codes, distinct = _factorised(cells)
         meanings = [meaning(str(cell)) for cell in distinct]
         numbers = np.array([np.nan if isinstance(m, Kind) else m for m in meanings])
-        values = np.empty(frame.shape, numbers.dtype)
-        values[:, is_plain], values[:, ~is_plain] = frame.loc[:, is_plain], numbers[codes]
-        is_gap = np.zeros(frame.shape, bool)
+        values = np.empty((len(block), len(is_plain)), numbers.dtype)
+        values[:, is_plain] = frame.loc[:, is_plain].to_numpy(float)[1:]
+        values[:, ~is_plain], is_gap = numbers[codes], np.zeros(values.shape, bool)
         for kind in Kind:
             found = np.array([m is kind for m in meanings], bool)[codes]
             self.tally[kind][~is_plain] += found.sum(axis=0)
@@ -180,6 +183,7 @@ class _Columns:
         )
 
     def _parsed(self, block: list[Line]) -> Any:
+        """Return a frame with a row of zeros, and then the rows of the block."""
         import pandas as pd  # Slow to import.
 
         delimiter, width = self.layout.delimiter, self.layout.width
@@ -206,7 +210,7 @@ class _Columns:
                 raise MemoryError from None
             frame = None
         if frame is not None and len(frame) == len(block) + 1:
-            return frame[1:]
+            return frame
         for line in block:
             if (count := len(split((0, line[1].rstrip(spare)), delimiter))) > width:
                 problem = f"there are {count} values, not {width}, in {line[1]!r:.60}."
