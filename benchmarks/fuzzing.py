@@ -1,8 +1,8 @@
 """Seeded fuzzing of what the command reads: tables, models and experiments.
 
-Every input must end in an answer or in an error that names its cause, and a table that is read must hold
-the numbers that were written. The runs themselves are left out. `python -m benchmarks.fuzzing 5000`
-tries that many inputs of each kind, and counts one that takes over 20 CPU-seconds as a hang.
+Every input must end in an answer or in an error that names its cause, and a table that is read must
+hold the numbers that were written. The runs themselves are left out. `python -m benchmarks.fuzzing`
+tries 5000 inputs of each kind, or as many as you say. One that takes 20 CPU-seconds is a hang.
 """
 
 import contextlib
@@ -29,8 +29,9 @@ from gamp_jax.cli.failures import explained
 from gamp_jax.cli.tables import read_table
 
 _PIECES = [
-    *'1 0 25 -3 1.5 1,5 1.000 1e5 1e999 2i (1+2j) TRUE NA nan inf % $ # #N/A ######## " "" \\'.split(),
-    *["a", "y", "id", "Total", "sep=", "é", "١", "\ufeff", "\xa0", "\x1a", "\x0c", "9" * 400],
+    *["1", "0", "25", "-3", "1.5", "1,5", "1.000", "1e5", "1e999", "2i", "(1+2j)", "9" * 400],
+    *["TRUE", "NA", "nan", "inf", "%", "$", "#", "#N/A", "########", '"', '""', "\\"],
+    *["a", "y", "id", "Total", "sep=", "é", "١", "\ufeff", "\xa0", "\x1a", "\x0c"],
     *[",", ",", ";", "\t", " ", "|", "\n", "\n", "\n", "\r\n", "\r"],
 ]
 _NOTES = ["ok", "", "see Ann, Bo", "a; b", 'a 5" nail', "two\nlines", "#7 of 9", "NA", "=1+2"]
@@ -101,8 +102,8 @@ def written_table(folder, draw):
     try:
         table = _table(folder, text.getvalue(), target="Y", decimal=mark if shape[1] == 1 else None)
     except ValueError as error:
-        assert is_spoiled, f"{error} in {text.getvalue()!r}"
-        assert "line" in str(error), f"{error} in {text.getvalue()!r}"
+        if not (is_spoiled and "line" in str(error)):
+            raise AssertionError(f"{error} in {text.getvalue()!r}") from None
         raise
     assert not is_spoiled, repr(text.getvalue())
     assert (table.values.tolist(), table.names) == (values.tolist(), names), repr(text.getvalue())

@@ -79,7 +79,9 @@ def test_a_table_as_people_save_it_equals_the_clean_one(read, case):
 
 
 def test_what_is_not_used_is_listed(read):
-    text = "Houses\nid,a,b,c,note\n,kg,m,s,\n" + framed(CLEAN, "A, B, C, D,".split(), [",ok"] * 4)
+    text = "Houses\nid,a,b,c,note\n,kg,m,s,\n" + framed(
+        CLEAN, ["A,", "B,", "C,", "D,"], [",ok"] * 4
+    )
     table = read(text + "\n# the end", target="B")
     assert (table.left_out, table.skipped_lines, table.target) == (["id", "note"], [1, 3, 8], 1)
 

@@ -73,6 +73,8 @@ class Expression:
 
     def _value(self, node: ast.expr, values: Mapping[str, Any], place: str) -> Any:
         match node:
+            case ast.Constant(int(value)) if value >= 2**31:  # No count can be so large.
+                return float(value)
             case ast.Constant(value):
                 return value
             case ast.List(items) | ast.Tuple(items):

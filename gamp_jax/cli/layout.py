@@ -12,6 +12,7 @@ from gamp_jax.cli.cells import SWAPPED_MARKS, cleaned, is_number, is_text, numbe
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _SAMPLED_LINES, _SAMPLED_CHARACTERS, _SAMPLED_CELLS = (30, 1000), 2**18, 2**14
 _MAYBE_GROUPED = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+_QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]|"")*"')
 _YEAR = re.compile(r"(19|20)\d\d")
 _SAY_WHICH = "Pass --decimal , or --decimal . to name the decimal mark."
 
@@ -112,7 +113,8 @@ def layout_of(
         raise ValueError("holds no numbers below its header.")
     if names is None and (above := [line for line in comments if line < rows[start].line]):
         words = split((0, comments[above[-1]].lstrip("# \t")), delimiter)  # As NumPy writes them.
-        names = Row(above[-1], "", words) if len(words) == width and all(words) else None
+        if len(words) == width and all(words) and any(map(is_text, words)):
+            names = Row(above[-1], "", words)
     width = max(width, _filled(names.cells)) if names else width
     return Layout(delimiter, width, numeric, names, rows[start].line)
 
@@ -183,8 +185,9 @@ def _tail(rows: list[Item]) -> list[Item]:
 
 def _delimiter(sample: list[Line], decimal: str | None) -> str:
     """Return the delimiter that best cuts numbers out of the last lines."""
-    lines = [(line, text[:4000].strip(" \n")) for line, text in sample]
-    lines = [(n, t) for n, t in lines if not (t.startswith("#") or t.count('"') % 2)] or lines
+    text = _QUOTED.sub(lambda cell: cell[0].replace("\n", " "), "".join(t for _, t in sample))
+    lines = list(enumerate(line[:4000].strip(" ") for line in text.split("\n")))
+    lines = [line for line in lines if not line[1].startswith("#") and line[1]] or lines
     tail = _tail([line for line in lines if re.search(r"(?i)\d|true|false", line[1])])
     rows = {d: [split(line, d) for line in tail] for d in _DELIMITERS if d != decimal}
     hits = {d: sum(len(c) > 1 and any(map(is_number, c)) for c in rows[d]) for d in rows}
