@@ -99,6 +99,11 @@ def cast(tree: Tree, dtype: Any, xp: Any = jnp) -> Tree:
     return jax.tree.map(convert, tree)
 
 
+def held(tree: Tree) -> Tree:
+    """Return `tree` with no gradient through its arrays. Its other leaves may be anything."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)
+
+
 def widest_dtype(tree: Any) -> Any:
     """The real dtype of the most precise floating array in `tree`; float64 if there is none."""
     dtypes = [jnp.finfo(x.dtype).dtype for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]

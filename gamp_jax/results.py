@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from gamp_jax import checks
+from gamp_jax.audits import Audit
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import Edge
-from gamp_jax.matrices.design import DOUBTS, SUITED, Design
+from gamp_jax.matrices.design import SUITED, Design
+from gamp_jax.matrices.flaws import Flaw
 from gamp_jax.models.readouts import Cavity
 
 
@@ -74,7 +76,7 @@ class Solution(AbstractResult):
     estimate: Any
     """The estimate of the signal; for a `Graph`, the last variable of each edge."""
     approximate_variance: Array | None
-    """`variance`, whether or not it can be trusted."""
+    """The variances that the solver itself found, whether or not they hold."""
     intercept: Array | None
     """For a mixture that has one."""
     not_finite: Bool[Array, " edges"]
@@ -86,6 +88,7 @@ class Solution(AbstractResult):
     method: str = eqx.field(static=True, default="amp")
     """The one that gave this result: one of `solve`'s, or `"multipliers"`."""
     design: Design = eqx.field(static=True, default="unchecked")
+    audit: Audit = eqx.field(default=Audit(), repr=False)
 
     @classmethod
     def of_glm(cls, **parts: Any) -> "Solution":
@@ -96,24 +99,27 @@ class Solution(AbstractResult):
         return cls(**blank | {"layers": (), "not_finite": jnp.zeros(2, bool)} | parts)
 
     @property
-    def state_evolution_applies(self) -> bool:
-        """Whether plain AMP ran, on matrices that showed nothing against their stated law."""
-        return self.method == "amp" and self.design in SUITED
+    def state_evolution_applies(self) -> Any:
+        """Whether plain AMP ran, on data that show nothing against the law that the model states.
+
+        It is a `bool`, or for a batch or under a transform it may be an array.
+        """
+        if self.method != "amp" or self.design not in SUITED:
+            return False
+        flaw = self.audit.flaw()
+        applies = (flaw == int(Flaw.NONE)) | (flaw == int(Flaw.OUTLYING))
+        if checks.is_traced(applies):
+            return applies
+        return applies if np.any(applies) != np.all(applies) else bool(np.all(applies))
 
     @property
     def variance(self) -> Array | None:
-        """The posterior variance of each coordinate, if the student has a prior."""
-        if self.approximate_variance is None:
-            return None
-        doubt = DOUBTS.get(self.design)
-        if not checks.is_traced(self.status) and np.all(self.status == Status.misfit):
-            doubt = "the residuals do not fit the model"
-        if doubt:
-            raise ValueError(
-                f"Posterior variances do not hold here, since {doubt}. The solver's own figures "
-                "are in .approximate_variance."
-            )
-        return self.approximate_variance
+        """The posterior variance of each coordinate, if the student has a prior.
+
+        The first call examines the matrix, and corrects the solver's figures if it has to. It
+        raises a `ValueError` where no variance can be vouched for.
+        """
+        return self.audit.vouch(self.approximate_variance, self.estimate)
 
 
 class Simulation(AbstractResult):

@@ -121,8 +121,7 @@ def test_expectation_propagation_is_exact_for_a_gaussian_prior():
     assert result.method == "ep"
     assert distance(result.estimate, covariance @ matrix.T @ y / noise) < 1e-8
     assert distance(result.approximate_variance, np.diag(covariance)) < 1e-6
-    with pytest.raises(ValueError, match="do not hold here, since the matrix"):
-        result.variance  # noqa: B018
+    assert distance(result.variance, np.diag(covariance)) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "zeros and ones"])
@@ -322,6 +321,6 @@ def test_intervals_are_refused_where_they_would_not_hold():
     matrix, _, _, y, _ = measured("gaussian")
     twins = matrix.copy()
     twins[:, 0] = twins[:, np.abs(y @ matrix).argmax()]
-    for values, cause in ((design("correlated 0.5"), "correlated"), (twins, "correlation of 1.00")):
+    for values, cause in ((design("correlated 0.5"), "correlated"), (twins, "combinations")):
         with pytest.raises(ValueError, match=cause):
             gj.debias(lasso_model(30.0).observe(values, y))

@@ -28,7 +28,8 @@ DOUBTS: dict[Design, str] = {
 }
 """Why the theory of AMP does not hold for a design."""
 
-_LEAST_SIDE, _SAMPLED_ROWS, _MOST_SAMPLED_ENTRIES = 20, 128, 2**23
+LEAST_SIDE = 20
+_SAMPLED_ROWS, _MOST_SAMPLED_ENTRIES = 128, 2**23
 
 
 def design_of(matrix: Any) -> Design:
@@ -36,7 +37,7 @@ def design_of(matrix: Any) -> Design:
     if isinstance(matrix, AbstractFast):
         return "scrambled" if getattr(matrix, "is_scrambled", False) else "transform"
     rows, columns = matrix.shape
-    if min(rows, columns) < _LEAST_SIDE:
+    if min(rows, columns) < LEAST_SIDE:
         return "small"
     count = min(
         rows,

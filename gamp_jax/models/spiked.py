@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
@@ -17,20 +19,31 @@ from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.row_priors import with_columns
-from gamp_jax.matrices.design import Design
-from gamp_jax.matrices.matrix import Dense, check_symmetric, measure
+from gamp_jax.matrices.design import LEAST_SIDE, Design
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense, check_symmetric, measure
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL
 from gamp_jax.models.multilayer import Multilayer, check_hidden
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.readouts import Readout
+from gamp_jax.models.spiked_fields import Factor, second_moment, surprise
+from gamp_jax.models.spiked_matrix import (
+    Expected,
+    Standardised,
+    leftover,
+    looks_plain,
+    standardised,
+)
 from gamp_jax.models.vertices import Source
-from gamp_jax.numerics import cast, divide, root
+from gamp_jax.numerics import any_in_batch, cast, contract, divide, held, root, select
 from gamp_jax.precision import keeping_precision
 from gamp_jax.ranges import Positive, Ratio
 
 SPIKE, LEFT = "spike", "left"
+_MOST_WARM_UP = 1_000_000
+_LEAST_RATE = 1.5
+"""A run has missed a spike that the model says it should see, if errors grow this much a step."""
 
 
 class Spiked(AbstractModel):
@@ -91,6 +104,9 @@ class Spiked(AbstractModel):
         self.snr = checks.non_negative("snr", snr)
         self.ensemble = Independent.of(entries)
         self.warm_up = checks.count("warm_up", warm_up)
+        checks.require(
+            "warm_up", warm_up, lambda x: x <= _MOST_WARM_UP, f"at most {_MOST_WARM_UP:,}"
+        )
 
     @property
     def rank(self) -> int | None:
@@ -104,7 +120,11 @@ class Spiked(AbstractModel):
     def observe(
         self, matrix: ArrayLike, truth: ArrayLike | None = None, *, layers: Sequence[ArrayLike] = ()
     ) -> Problem:
-        """Pair the model with Y, whose noise is measured, and a generative prior's `layers`."""
+        """Pair the model with Y, and with the matrices (`layers`) of a generative prior.
+
+        The noise of Y is measured. Offsets and uneven noise, by rows or by columns, are taken out
+        of a copy, and then the problem's `matrix` is that copy.
+        """
         stored, mean_square = measure("The matrix", matrix)
         links: dict[Edge, Link] = {}
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
@@ -120,23 +140,79 @@ class Spiked(AbstractModel):
             check_symmetric("Without alpha= or left=, a spiked matrix", stored)
         else:
             rows[LEFT] = Rows(stored.shape[0])
-        excess = cast(self, mean_square.dtype).spike_energy() + int(self.left is None)
-        scale = root(divide((size + excess) / size**2, mean_square))
-        links[SPIKE, LEFT if self.left else SPIKE] = Link(
-            stored, jnp.full_like(scale, 1 / size), scale
-        )
+        diagonal = None
+        if self.left is None and not isinstance(matrix, AbstractMatrix):
+            diagonal = checks.numeric_array("The matrix", matrix).diagonal().astype(stored.dtype)
+        other, gains = LEFT if self.left else SPIKE, {}
+        if min(stored.shape) < LEAST_SIDE:
+            design = "small"
+        link, both = self._standard_link(stored, diagonal, mean_square)
+        links[SPIKE, other] = link
+        if both is not None:
+            gains = {other: both[0], SPIKE: both[1]}
+            if isinstance(self.prior, Multilayer):
+                del gains[SPIKE]
         truths = known_truth(SPIKE, truth, (size, self.rank) if self.rank else (size,))
-        return Problem(self, links, Instance(rows, {}, truths), design)
+        return Problem(self, links, Instance(rows, gains, truths), design)
 
-    def spike_energy(self) -> Array:
-        """d times the mean square of the spike's entries; left out for a generative prior."""
-        if isinstance(self.prior, Multilayer):
-            return 0 * self.snr
-        moments = [prior.moments() for prior in (self.prior, self.left or self.prior)]
-        right, left = (
-            variance + jnp.outer(mean, mean).reshape(variance.shape) for mean, variance in moments
-        )
-        return self.snr * jnp.sum(right * left)
+    def _standard_link(
+        self, stored: AbstractMatrix, diagonal: Array | None, mean_square: Array
+    ) -> tuple[Link, tuple[Array, Array] | None]:
+        """Return the link to Y/√d with noise of variance 1/d, and any gains of rows and columns."""
+        size, is_symmetric = stored.shape[1], self.left is None
+        expected, scale = _expected(self, stored.shape, mean_square)
+        variance = jnp.full_like(scale, 1 / size)
+        if min(stored.shape) < LEAST_SIDE:
+            return Link(stored, variance, scale), None
+        looked_at = held((stored, diagonal, mean_square, expected))
+        is_plain = looks_plain(*looked_at, is_symmetric)
+
+        def mend() -> Standardised:
+            may_scale = not isinstance(self.prior, Multilayer)
+            return standardised(stored, expected, is_symmetric, self.rank or 1, may_scale)
+
+        def keep() -> Standardised:
+            ones = jnp.ones(stored.shape[0], scale.dtype), jnp.ones(size, scale.dtype)
+            return Standardised(stored.to_array() * scale * size**0.5, ones)
+
+        if checks.is_traced(is_plain):
+            values, gains = jax.lax.cond(
+                any_in_batch(~is_plain), lambda: select(is_plain, keep(), mend()), keep
+            )
+        elif is_plain:
+            return Link(stored, variance, scale), None
+        else:
+            values, gains = mend()
+            if not checks.is_traced(gains) and all(np.ptp(np.asarray(g)) == 0 for g in gains):
+                gains = None
+        return Link(Dense(values), variance, jnp.sqrt(variance)), gains
+
+    def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
+        """Return the `surprise` of the fields, which is below 1 while they fit the model."""
+        view, model = held((view, self))
+        unknowns = model._chain().unknowns
+        return {"surprise": jnp.stack([surprise(v, view[v.name]) for v in unknowns]).max()}
+
+    def verdict(self, problem: Problem, factors: list[Readout]) -> tuple[Array, Array]:
+        """Return whether a run that ended on v (and u) missed a spike, and whether it had gains.
+
+        It missed one if the matrix, outside the span of v, still has a singular value beyond those
+        of noise. It also did if the model says that errors as large as these would shrink fast.
+        """
+        link = problem.links[SPIKE, LEFT if self.left else SPIKE]
+        (rows, size), rate, is_rescaled = link.matrix.shape, 1.0, jnp.array(False)
+        found = factors[0].estimate.reshape(size, -1)
+        for name, factor in zip((SPIKE, LEFT), factors, strict=False):
+            variance: Any = factor.variance
+            if variance.ndim == 3:
+                variance = jnp.trace(variance, axis1=1, axis2=2) / variance.shape[1]
+            if (gains := problem.instance.data.get(name)) is not None:
+                variance, is_rescaled = gains**2 * variance, is_rescaled | (jnp.ptp(gains) > 0)
+                found = gains[:, None] * found if name == SPIKE else found
+            rate *= self.snr * jnp.mean(variance**2) * len(variance) / size
+        edge = (1 + (rows / size) ** 0.5) * (1.02 + 2.2 * min(rows, size) ** (-2 / 3))
+        stands_out = link.scale * leftover(link.matrix, found, self.left is None) > edge
+        return stands_out | (rate > _LEAST_RATE ** len(factors)), is_rescaled
 
     def as_observed(self, edge: Edge, link: Link) -> Link:
         if edge[0] != SPIKE:
@@ -172,14 +248,21 @@ class Spiked(AbstractModel):
     def metrics(
         self, view: dict[Vertex, At]
     ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
-        layers = self._chain().layers(view)
+        layers = self._chain().layers(self._without_gains(view))
         return layers[len(self._right_sizes()) - 1], layers if len(layers) > 1 else ()
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
-        layers = self._chain().readouts(view)
+        layers = self._chain().readouts(self._without_gains(view))
         return replace(
             layers[len(self._right_sizes()) - 1], layers=tuple(layers) if len(layers) > 1 else ()
         )
+
+    def _without_gains(self, view: dict[Vertex, At]) -> dict[Vertex, At]:
+        """Return the view with v's estimate as its message, which is how a chain reads it."""
+        source, at = self._chain().source, view[SPIKE]
+        if at.data is None:
+            return view
+        return view | {SPIKE: replace(at, message={source.child: source.estimate(at)})}
 
     def _right_sizes(self) -> dict[Vertex, Any]:
         if not isinstance(self.prior, Multilayer):
@@ -192,11 +275,36 @@ class Spiked(AbstractModel):
 
     def _chain(self) -> Chain:
         other = SPIKE if self.left is None else LEFT
-        end = self.left and Source(LEFT, SPIKE, self.left, snr=self.snr)
+        end = self.left and Factor(LEFT, SPIKE, self.left, snr=self.snr)
         if not isinstance(self.prior, Multilayer):
-            return Chain(Source(SPIKE, other, self.prior, snr=self.snr), (), end)
+            return Chain(Factor(SPIKE, other, self.prior, snr=self.snr), (), end)
         names = [*self.prior.names(SPIKE), other]
         *below, top = self.prior.hidden(names)
         return Chain(
             Source(SIGNAL, names[1], self.prior.prior), (*below, replace(top, snr=self.snr)), end
         )
+
+
+@compiled
+def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tuple[Expected, Array]:
+    """Return what a model says of its matrix, and the factor that would then make it Y/√d.
+
+    The spike of a generative prior is left out.
+    """
+    model, (rows, size) = cast(model, mean_square.dtype), shape
+    mean = diagonal = energy = jnp.zeros_like(mean_square)
+    spreads = mean, mean
+    if not isinstance(model.prior, Multilayer):
+        priors = model.left or model.prior, model.prior
+        (left, left_spread), (right, right_spread) = (
+            (jnp.atleast_1d(m), jnp.atleast_2d(v)) for m, v in (p.moments() for p in priors)
+        )
+        moments, strength = [second_moment(prior) for prior in priors], root(model.snr / size)
+        mean, diagonal = strength * contract(left, right), strength * jnp.trace(moments[1])
+        energy = model.snr * jnp.sum(moments[0] * moments[1])
+        spreads = (
+            model.snr * contract(right, contract(left_spread, right)),
+            model.snr * rows / size * contract(left, contract(right_spread, left)),
+        )
+    power = 1 + (energy + int(model.left is None)) / size
+    return Expected(mean, diagonal, power, spreads), root(divide(power / size, mean_square))

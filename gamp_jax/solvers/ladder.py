@@ -27,6 +27,7 @@ from gamp_jax.results import Solution
 from gamp_jax.solvers import lasso, sturdy
 from gamp_jax.solvers.amp import run_amp
 from gamp_jax.solvers.complaints import complain
+from gamp_jax.solvers.variances import audited
 from gamp_jax.trajectory import Observable, Options, checked
 
 Method = Literal["auto", "amp", "descent", "vamp", "admm", "ep"]
@@ -290,11 +291,4 @@ def _sturdy(
 
 
 def _finished(solution: Solution, problem: Problem, design: Any) -> Solution:
-    """With many right-hand sides, estimates are columns, as the data were."""
-    solution = replace(solution, design=design)
-    if problem.count is None:
-        return solution
-    estimate, variance = jax.tree.map(
-        np.transpose, (solution.estimate, solution.approximate_variance)
-    )
-    return replace(solution, estimate=estimate, approximate_variance=variance)
+    return audited(solution, problem, design, solve)

@@ -1,0 +1,109 @@
+"""The vertices of a spike whose rows have gains, and a test of the fields that reach a spike."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.vertex import At, Edge
+from gamp_jax.models.vertices import AbstractUnknown, Source
+from gamp_jax.numerics import by_row, contract, divide, matrix_root, root
+
+_DEVIATIONS = 4.5
+
+
+class Factor(Source):
+    """A spike's u or v. With gains g as its side data, the matrix holds g_i v_i in place of v_i."""
+
+    def rules(self) -> dict[Edge, Rule]:
+        return {
+            edge: Rule(self.message, rule.rowwise, rule.regularity, symmetric=rule.symmetric)
+            for edge, rule in super().rules().items()
+        }
+
+    def message(self, at: At) -> Array:
+        estimate = self.estimate(at)
+        return estimate if at.data is None else by_row(at.data, estimate) * estimate
+
+    def tilt(self, at: At) -> tuple[Array, Array]:
+        field, precision = super().tilt(at)
+        if at.data is None:
+            return field, precision
+        return by_row(at.data, field) * field, contract(at.data**2, precision, 0)
+
+    def posterior(self, at: At) -> tuple[Array, Array | None]:
+        field, precision = self.tilt(at)
+        if precision.ndim < 3:
+            return self.student.posterior(field, precision)
+        mean, variance = jax.vmap(self.student.posterior)(field[:, None], precision)
+        return mean[:, 0], variance[:, 0]
+
+
+def second_moment(prior: Any) -> Array:
+    """Return E[v vᵀ] as a q×q matrix."""
+    mean, variance = prior.moments()
+    return jnp.atleast_2d(variance) + jnp.outer(mean, mean)
+
+
+def surprise(vertex: AbstractUnknown, at: At) -> Array:
+    """Return how far a vertex's field is from its law under the model. Over 1 is too far.
+
+    If the model is true, the field is B = a v + √a z with precision a and standard normal z. So
+    E[B Bᵀ] = a + a E[v vᵀ] a, which tests the snr and the rank. Under the posterior,
+    E[(B − a v)(B − a v)ᵀ] = a, which tests the shape of the prior.
+    """
+    (field, precision), (estimate, variance) = vertex.tilt(at), vertex.posterior(at)
+    count, columns = len(field), field.size // len(field)
+    field, estimate = (x.reshape(count, columns, 1) for x in (field, estimate))
+    precision, variance = (
+        jnp.broadcast_to(jnp.reshape(x, (-1, columns, columns)), (count, columns, columns))
+        for x in (precision, variance)
+    )
+    is_source = isinstance(vertex, Source)
+    moment = (
+        second_moment(vertex.student)
+        if is_source
+        else jnp.mean(variance + estimate * estimate.mT, axis=0)
+    )
+    unit = _root(moment)[None]
+
+    def excess(observed: Array, expected: Array, is_noise: bool) -> Array:
+        # In units of the prior, in which a field far weaker than 1 says nothing of the signal.
+        faint = 0.05 * jnp.eye(columns, dtype=field.dtype)
+        observed, expected = (_times(unit, x, unit) + faint[None] for x in (observed, expected))
+        whiten = jnp.linalg.inv(_root(expected.mean(axis=0)))[None]
+        ratios = _times(whiten, observed, whiten)
+        sizes = jnp.trace(ratios, axis1=1, axis2=2) / columns
+        errors = jnp.clip(divide(sizes.var(), sizes.mean() ** 2) * columns, 2, 0.02 * count + 2)
+        sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * root(errors / count)
+        # A mismatch that changes the error by little is let pass, however significant.
+        harmless = 0.25 if is_noise else jnp.minimum(0.25, _harmless(unit, precision))
+        logs = jnp.log(jnp.linalg.eigvalsh(ratios.mean(axis=0)))
+        if is_noise:  # Less noise than stated, as in a sparse graph, does less harm than more.
+            logs = jnp.maximum(logs, -logs / 2.5)
+        return jnp.abs(logs).max() / jnp.maximum(sampling, harmless)
+
+    noise = field - _times(precision, estimate)
+    shape = excess(noise * noise.mT + _times(precision, variance, precision), precision, True)
+    if not is_source:
+        return shape
+    power = precision + _times(precision, moment[None], precision)
+    return jnp.maximum(shape, excess(field * field.mT, power, False))
+
+
+def _harmless(unit: Array, precision: Array) -> Array:
+    """Return the relative error of a field's power that adds a quarter to a Gaussian's variance."""
+    return jax.lax.rsqrt(1 + jnp.trace(_times(unit, precision, unit).mean(axis=0)))
+
+
+def _root(matrix: Array) -> Array:
+    return root(matrix) if len(matrix) == 1 else matrix_root(matrix)
+
+
+def _times(first: Array, *others: Array) -> Array:
+    """Return the product of small matrices, [rows or 1, q, ·], for each row."""
+    for other in others:
+        first = jnp.sum(first[:, :, :, None] * other[:, None], axis=2)
+    return first

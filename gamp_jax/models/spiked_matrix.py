@@ -1,0 +1,211 @@
+"""A user's spiked matrix brought to the law that AMP assumes, and a look at what a run left in it.
+
+The data are taken to be Y_ij = a_i + b_j + r_i c_j (√(snr/d) g_i h_j u_i·v_j + W_ij), with offsets
+a and b, noise levels r and c, and gains g and h. Where only the noise is uneven, the gains are 1/r
+and 1/c. Where whole rows or columns are in units of their own, the gains are 1.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gamp_jax.compiling import compiled
+from gamp_jax.matrices.matrix import AbstractMatrix, Borrowed, Dense, Transposed
+from gamp_jax.numerics import contract, divide, norm, or_one, root
+
+_ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
+_EXPONENTS, _PREFERENCES = (-1.0, 0.0, 1.0), (4.0, 0.0, 0.0)
+"""A gain is one of these powers of the noise level. The last is that of counts, as in a graph.
+The first is taken unless the data favour another by this many nats."""
+
+
+class Expected(NamedTuple):
+    """What a model says of its matrix, in units in which the noise has variance 1."""
+
+    mean: Array
+    """The mean of the entries."""
+    diagonal: Array
+    """The mean of the diagonal, for a symmetric matrix."""
+    power: Array
+    """The mean square of the entries."""
+    spreads: tuple[Array, Array]
+    """The variance that the spike adds to the means of rows and of columns, over the noise's."""
+
+
+class Standardised(NamedTuple):
+    values: Float[Array, "n d"]
+    """The matrix with no offsets, and with noise of variance 1."""
+    gains: tuple[Float[Array, " n"], Float[Array, " d"]]
+
+
+@compiled
+def looks_plain(
+    matrix: AbstractMatrix,
+    diagonal: Array | None,
+    mean_square: Array,
+    expected: Expected,
+    is_symmetric: bool,
+) -> Bool[Array, ""]:
+    """Return whether the means and sizes of rows and columns are those that the model expects."""
+    rows, size = matrix.shape
+    noise = or_one(mean_square) / expected.power
+    sums, squares = [matrix.times(jnp.ones(size, matrix.dtype))], [matrix.column_squares()]
+    if not is_symmetric:
+        sums.append(matrix.transpose_times(jnp.ones(rows, matrix.dtype)))
+        if isinstance(matrix, Transposed):
+            squares.append(matrix.matrix.column_squares())
+        elif isinstance(matrix, Dense | Borrowed):
+            squares.append(matrix.row_squares())
+    offset = sums[0].mean() / size / root(noise) - expected.mean
+    # An offset this small adds a singular value of a fifth of the least that AMP can detect.
+    is_plain = jnp.abs(offset) < max(0.2 / (rows * size) ** 0.25, 6 / (rows * size) ** 0.5)
+    for totals, spread, terms in zip(sums, expected.spreads, (size, rows), strict=False):
+        is_plain &= ~_has_offsets((totals - totals.mean()) / root(terms * noise), spread, expected)
+    for totals in squares:
+        is_plain &= ~_is_uneven(totals, rows * size // len(totals))
+    if diagonal is not None:
+        is_plain &= ~_has_odd_diagonal(diagonal / root(noise), expected)
+    return is_plain | (mean_square == 0)
+
+
+@compiled
+def standardised(
+    matrix: AbstractMatrix, expected: Expected, is_symmetric: bool, rank: int, may_scale: bool
+) -> Standardised:
+    """Remove the offsets, and divide by noise levels that are measured with the spike left out.
+
+    Columns are only rescaled if `may_scale`, since their prior must then allow for gains.
+    """
+    given = matrix.to_array()
+    (rows, size), dtype = given.shape, given.dtype
+    on_diagonal = jnp.eye(rows, size, dtype=bool) & is_symmetric
+    # A constant row or column, such as that of a node with no edges, says nothing. Its level is 0.
+    highest, lowest = (jnp.where(on_diagonal, end, given) for end in (-jnp.inf, jnp.inf))
+    levels = tuple((highest.max(axis) > lowest.min(axis)).astype(dtype) for axis in (1, 0))
+    alive = or_one(levels[0].mean()), or_one(levels[1].mean())
+    # A few huge entries on a diagonal must not pass for a mean.
+    bare = jnp.where(on_diagonal, 0, given)
+    given -= bare.sum() / (rows * size - is_symmetric * size)
+    diagonal, given = jnp.diagonal(given), jnp.where(on_diagonal, 0, given)
+
+    def whitened(levels: tuple[Array, Array], is_rough: bool = True) -> Array:
+        weights = [divide(1, level) for level in levels]
+        values = given * weights[0][:, None] * weights[1][None]
+        units = [weight * divide(1, norm(weight)) for weight in weights]
+        means = contract(values, units[1]), contract(units[0], values)
+        both = contract(units[0], means[0])
+        parts = [mean - both * unit for mean, unit in zip(means, units, strict=True)]
+        # The means of a side stay if they hold part of the spike, or are only noise.
+        parts = [
+            jnp.where((spread < 0.1) & (is_rough | _has_offsets(part, spread, expected)), part, 0)
+            for spread, part in zip(expected.spreads, parts, strict=True)
+        ]
+        values -= jnp.outer(parts[0] + both * units[0], units[1]) + jnp.outer(units[0], parts[1])
+        return jnp.where(on_diagonal, 0, values)
+
+    def rescaled(levels: tuple[Array, Array], squares: Array) -> tuple[Array, Array]:
+        by_row = squares.mean(axis=1) / alive[1]
+        if is_symmetric:
+            total = by_row.mean() / alive[0]
+            return (levels[0] * root(divide(by_row if may_scale else total, root(total))),) * 2
+        by_column = divide(squares, by_row[:, None]).mean(axis=0) / alive[0]
+        return levels[0] * root(by_row), levels[1] * (root(by_column) if may_scale else 1)
+
+    def refine(state: tuple, _: None) -> tuple[tuple, None]:
+        levels, right, _ = state
+        values = whitened(levels)
+        right = _leading_rows(values, right)
+        left = contract(values, right)
+        residual = jnp.where(on_diagonal, 0, values - contract(left, right.T))
+        return (rescaled(levels, residual**2), right, left), None
+
+    levels = jax.lax.fori_loop(0, 3, lambda _, old: rescaled(old, whitened(old) ** 2), levels)
+    start = jax.random.normal(jax.random.key(0), (size, rank), dtype)
+    state = levels, start, jnp.zeros((rows, rank), dtype)
+    levels, right, left = jax.lax.scan(refine, state, length=_ROUNDS)[0]
+    levels = tuple(
+        jnp.where(_is_uneven(level**2, terms), level, root(jnp.mean(level**2)))
+        for level, terms in zip(levels, (size, rows), strict=True)
+    )
+    values = whitened(levels, False)
+    sharpness = root(1 - divide((rows**0.5 + size**0.5) ** 2, jnp.sum(left**2, axis=0).max()))
+    share = jnp.clip(2 * sharpness / (1 + sharpness), 0, 0.99)
+    gains = _gains(levels[0], left, share), _gains(levels[1], right, share)
+    gains = (gains[1],) * 2 if is_symmetric else gains
+    values += expected.mean * jnp.outer(*gains)
+    if is_symmetric:
+        diagonal = divide(diagonal, levels[0] ** 2) + expected.mean
+        is_odd = _has_odd_diagonal(diagonal, expected)
+        diagonal = jnp.where(is_odd, expected.diagonal * gains[0] ** 2, diagonal)
+        values = jnp.where(on_diagonal, diagonal[None], values)
+    return Standardised(values, gains)
+
+
+def leftover(matrix: AbstractMatrix, found: Float[Array, "d rank"], is_symmetric: bool) -> Array:
+    """Return a lower bound on the norm of the matrix outside the span of `found`, by Lanczos."""
+    left, singular, _ = jnp.linalg.svd(found, full_matrices=False)
+    known = Dense(jnp.where((singular > 1e-3 * singular[0])[None], left, 0))
+
+    def outside(x: Array) -> Array:
+        return x - known.times(known.transpose_times(x))
+
+    def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Array]:
+        last, current, length = carry
+        image = matrix.times(current)
+        image = outside(image if is_symmetric else matrix.transpose_times(image)) - length * last
+        along = contract(current, image)
+        image -= along * current
+        return (current, divide(image, norm(image)), norm(image)), jnp.stack([along, norm(image)])
+
+    start = outside(jax.random.normal(jax.random.key(1), (len(found),), found.dtype))
+    carry = 0 * start, divide(start, norm(start)), jnp.zeros((), found.dtype)
+    steps = _LANCZOS_PRODUCTS // (1 if is_symmetric else 2)
+    diagonal, lengths = jax.lax.scan(advance, carry, length=steps)[1].T
+    below = jnp.diag(lengths[:-1], -1)
+    largest = jnp.abs(jnp.linalg.eigvalsh(jnp.diag(diagonal) + below + below.T)).max()
+    return largest if is_symmetric else root(largest)
+
+
+def _has_offsets(means: Array, spread: Array, expected: Expected) -> Array:
+    """Return whether centred means, in units of their noise, vary more than the model allows."""
+    allowed = 1 + spread + 12 * (expected.power - 1)
+    return jnp.mean(means**2) > allowed * (1 + 6 * (2 / len(means)) ** 0.5)
+
+
+def _is_uneven(squares: Array, terms: int) -> Array:
+    """Return whether mean squares of `terms` entries each vary more than Gaussian noise does."""
+    ratios, tail = divide(squares, squares.mean()), (math.log(len(squares)) + 9) / terms
+    is_spread = ratios.var() > 0.01 + 2 / terms * (1 + 6 * (2 / len(squares)) ** 0.5)
+    return is_spread | (ratios.max() > max(1.5, 1 + 2 * tail**0.5 + 2 * tail))
+
+
+def _has_odd_diagonal(diagonal: Array, expected: Expected) -> Array:
+    """Return whether the diagonal would move eigenvalues by more than its own noise does."""
+    excess, size = diagonal - expected.diagonal, len(diagonal)
+    is_shifted = jnp.abs(excess.mean()) > 0.02 * size**0.5 + (50 / size) ** 0.5
+    return is_shifted | (jnp.abs(excess).max() > 7 + 0.2 * size**0.5 + 10 * expected.diagonal)
+
+
+def _leading_rows(values: Array, right: Array) -> Array:
+    """Return orthonormal columns that are closer to the leading right singular vectors."""
+
+    def advance(_: int, right: Array) -> Array:
+        return jnp.linalg.qr(Dense(values).transpose_times(contract(values, right)))[0]
+
+    return jax.lax.fori_loop(0, _POWER_STEPS, advance, right)
+
+
+def _gains(levels: Array, vectors: Array, share: Array) -> Array:
+    """Return the power of the noise levels that best explains the sizes of the spike's entries.
+
+    The spike makes up this `share` of the leading singular `vectors`, and noise the rest.
+    """
+    levels = divide(levels, root(jnp.mean(levels**2)))
+    squares = divide(vectors**2, jnp.mean(vectors**2, axis=0)[None]).mean(axis=1)
+    gains = jnp.stack([jnp.where(levels > 0, or_one(levels) ** p, 0) for p in _EXPONENTS])
+    variances = 1 - share + share * divide(gains**2, jnp.mean(gains**2, axis=1)[:, None])
+    scores = -jnp.sum(squares[None] / variances + jnp.log(variances), axis=1) / 2
+    return gains[jnp.argmax(scores + jnp.array(_PREFERENCES, levels.dtype))]

@@ -1,0 +1,159 @@
+"""The audit of a run: whether its data have the law under which its variances hold."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gamp_jax import checks
+from gamp_jax.audits import Audit, Layer, Review
+from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax.engine.ensembles import Correlated, Independent
+from gamp_jax.engine.status import Status
+from gamp_jax.engine.structure import Full
+from gamp_jax.matrices.design import LEAST_SIDE, Design
+from gamp_jax.matrices.flaws import Flaw, flaw_of, is_affordable
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense
+from gamp_jax.matrices.operators import AbstractFast
+from gamp_jax.models.base import Problem
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.models.multilayer import Multilayer
+from gamp_jax.models.readouts import Readout
+from gamp_jax.models.spiked import Spiked
+from gamp_jax.numerics import cast, contract, divide, held
+from gamp_jax.precision import keeping_precision
+from gamp_jax.results import Solution
+from gamp_jax.solvers.corrections import Solver, allows_for_norms, correct, for_own_norms
+
+_LONG_RUN = 100
+"""A spike that does not fit after this many steps is not going to."""
+_OF_DESIGN = {"small": Flaw.SMALL, "transform": Flaw.TRANSFORM}
+
+Stated = list[tuple[AbstractMatrix, Independent]]
+
+
+def audited(solution: Solution, problem: Problem, design: Design, solve: Solver) -> Solution:
+    """Return a run's result with its audit. With many right-hand sides, estimates are columns."""
+    model, stated, found = problem.model, _stated_matrices(problem, design), 0
+    if isinstance(model, Spiked):
+        solution, found = _judged_spike(solution, problem)
+    is_traced = checks.is_traced(stated)
+    if is_traced and solution.approximate_variance is not None:
+        flaw = _worst_flaw(held(stated), design)
+        solution, flaw = _with_own_norms(solution, problem, flaw)
+        found = jnp.maximum(found, flaw)
+    xp = jnp if checks.is_traced((solution.status, found)) else np
+    found = xp.where(solution.status == Status.misfit, int(Flaw.MISFIT), found).astype(np.int32)
+    if problem.count is not None:
+        estimate, variance, found = jax.tree.map(
+            np.transpose, (solution.estimate, solution.approximate_variance, found[:, None])
+        )
+        solution = replace(solution, estimate=estimate, approximate_variance=variance)
+    examine = partial(_examine, [] if is_traced else stated, design)
+    if is_transforming() or solution.approximate_variance is None:
+        audit = Audit(found, Review(examine))
+    else:
+        audit = Audit(found, Review(examine, partial(correct, problem, solution, solve)))
+    layers = tuple(Layer(dict(layer), audit) for layer in solution.layers)
+    return replace(solution, design=design, audit=audit, layers=layers)
+
+
+def _judged_spike(solution: Solution, problem: Problem) -> tuple[Solution, Array]:
+    """Return the result with the status that its fit deserves, and its flaw."""
+    model: Any = problem.model
+    factors = [Readout(solution.estimate, solution.approximate_variance)]
+    if model.left is not None:
+        factors.append(Readout(solution.layers[-1]["estimate"], solution.layers[-1]["variance"]))
+    run = solution.status, solution.steps, solution.metrics["surprise"], factors
+    status, flaw = _spike_verdict(problem, *run)
+    return replace(solution, status=status), flaw
+
+
+@compiled
+def _spike_verdict(
+    problem: Problem, status: Status, steps: Array, surprises: Array, factors: list[Readout]
+) -> tuple[Status, Array]:
+    problem, factors = held(cast((problem, factors), problem.dtype))
+    model: Any = problem.model
+    has_missed, is_rescaled = model.verdict(problem, factors)
+    is_over = (status == Status.converged) | (status == Status.out_of_steps) & (steps >= _LONG_RUN)
+    is_misfit = (surprises[-1] > 1) | has_missed
+    flaw = jnp.where(is_misfit, int(Flaw.MISFIT), jnp.where(is_rescaled, int(Flaw.RESCALED), 0))
+    return Status.where(is_misfit & is_over, Status.misfit, status), flaw.astype(jnp.int32)
+
+
+def _stated_matrices(problem: Problem, design: Design) -> Stated:
+    """Return the matrices that AMP takes for random, each with the ensemble that it should have."""
+    model: Any = problem.model
+    if isinstance(model, GLM):
+        return [(problem.links[SIGNAL, OUTPUT].matrix, model.ensemble)]
+    if isinstance(model, Spiked | Multilayer):
+        layered = model if isinstance(model, Multilayer) else model.prior
+        ensembles = layered.ensembles if isinstance(layered, Multilayer) else ()
+        order = [edge for edge in model.outline().edges if edge in problem.links]
+        return [(problem.links[e].matrix, law) for e, law in zip(order, ensembles, strict=False)]
+    links = problem.links.values() if design == "independent" else ()
+    return [(link.matrix, Independent()) for link in links]
+
+
+@keeping_precision
+def _examine(stated: Stated, design: Design) -> Flaw:
+    return Flaw(int(_worst_flaw(stated, design)))
+
+
+def _worst_flaw(stated: Stated, design: Design) -> Any:
+    if design in _OF_DESIGN or not stated:
+        return np.int32(_OF_DESIGN.get(design, Flaw.NONE))
+    is_thorough = not is_transforming()
+
+    def examine(matrix: AbstractMatrix, ensemble: Independent) -> Any:
+        if isinstance(matrix, AbstractFast):
+            return np.int32(Flaw.NONE if getattr(matrix, "is_scrambled", False) else Flaw.TRANSFORM)
+        if min(matrix.shape) < LEAST_SIDE:
+            return np.int32(Flaw.SMALL)
+        if type(ensemble) is Independent:
+            return flaw_of(matrix, is_thorough)
+        if is_affordable(matrix, is_thorough):
+            return flaw_of(_whitened(matrix, ensemble), is_thorough)
+        return np.int32(Flaw.NONE)
+
+    flaws = [examine(*pair) for pair in stated]
+    return (jnp if checks.is_traced(flaws) else np).stack(flaws).max()
+
+
+@compiled
+def _whitened(matrix: AbstractMatrix, ensemble: Independent) -> Dense:
+    """Undo a stated structure, and put fresh noise where it allows no entries."""
+    values = matrix.to_array()
+    structure: Any = cast(ensemble, values.dtype).structure(None)
+    noise = jax.random.normal(jax.random.key(0), values.shape, values.dtype)
+    if not isinstance(ensemble, Correlated):
+        deviations = structure.colour(jnp.ones_like(values))
+        white, missing = divide(values, deviations), jnp.where(deviations > 0, 0, noise)
+        share = jnp.mean(deviations > 0, dtype=values.dtype)
+        return Dense(white + missing * jnp.sqrt(jnp.mean(white**2) / share))
+
+    def undo(side: Any, x: Array) -> Array:
+        if isinstance(side, Full):
+            return contract(jnp.linalg.pinv(side.roots[0], 1e-3, hermitian=True), x)
+        return divide(x, jnp.sqrt(side.by_row(len(x)).T))
+
+    white, kept = (
+        undo(structure.source, undo(structure.target, x).T).T
+        for x in (values, structure.colour(noise))
+    )
+    return Dense(white + (noise - kept) * jnp.sqrt(jnp.sum(white**2) / jnp.sum(kept**2)))
+
+
+def _with_own_norms(solution: Solution, problem: Problem, flaw: Any) -> tuple[Solution, Any]:
+    """Under a transform, allow for columns whose only flaw is their size."""
+    if not allows_for_norms(problem):
+        return solution, flaw
+    is_uneven = (flaw == int(Flaw.OUTLYING)) | (flaw == int(Flaw.UNEVEN))
+    variance = jnp.where(is_uneven, for_own_norms(problem, solution), solution.approximate_variance)
+    mended = jnp.where(flaw == int(Flaw.UNEVEN), jnp.int32(Flaw.RESCALED), 0)
+    return replace(solution, approximate_variance=variance), jnp.where(is_uneven, mended, flaw)
