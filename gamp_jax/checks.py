@@ -35,7 +35,7 @@ def numeric_array(name: str, value: Any) -> Array:
                 raise TypeError(f"{name} must hold numbers, but column {column!r} is {kind}.")
         if value.ndim == 2 or value.dtype.kind in "biuf":
             value = value.to_numpy(float, na_value=np.nan)
-    if not isinstance(value, jax.Array):  # `compiling._renewed` says why it is a new view.
+    if not isinstance(value, jax.Array):  # `outlines.renewed` says why it is a new view.
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value).view()
     if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.itemsize >= 4:
         return value

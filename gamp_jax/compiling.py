@@ -1,19 +1,22 @@
 """`jit` for the library's entry points."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-import equinox as eqx
 import jax
-import numpy as np
-from jax.core import eval_context
+from jax.core import Tracer, eval_context
 from jax.extend import core
 
 from gamp_jax import ffi_layout
 from gamp_jax.forks import require_runtime
+from gamp_jax.functions import holds_users_code
+from gamp_jax.tracing.outlines import renewed, split
+from gamp_jax.tracing.resolving import resolve
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -29,6 +32,8 @@ _ONE_THREAD = {
 
 
 _shelf: Any = None
+_is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=False)
+"""Whether the program that is being traced will be compiled without YNNPACK's sums."""
 
 
 def keep_programs_in(folder: Path) -> None:
@@ -37,29 +42,6 @@ def keep_programs_in(folder: Path) -> None:
 
     global _shelf
     _shelf = Shelf(folder)
-
-
-def _renewed(tree: Result) -> Result:
-    """With new views of NumPy's arrays.
-
-    JAX 0.10 and 0.11 remember the precision in which a program once closed over an array, and use
-    that for the same object even after the 64-bit mode has changed.
-    """
-    return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
-
-
-def _shelved(function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
-    if _shelf is None or jax.device_count() > 1:
-        return None
-    return _shelf.program(function, options, arguments)
-
-
-@functools.cache
-def _outermost(function: Any, is_memory_bound: bool, is_serial: bool) -> tuple[Any, Any]:
-    """`function` under `jit` with the options for a CPU, and those options."""
-    options = _NO_FUSED_SUMS | (_OLDER_EMITTERS if is_memory_bound else {})
-    options |= _ONE_THREAD if is_serial else {}
-    return eqx.filter_jit(function, compiler_options=options), options  # pyright: ignore[reportCallIssue]
 
 
 def is_transforming() -> bool:
@@ -76,40 +58,65 @@ def has_kernels() -> bool:
 
 
 def compiled(
-    function: Callable[Parameters, Result], is_memory_bound: bool = False, is_serial: bool = False
+    function: Callable[Parameters, Result],
+    is_memory_bound: bool = False,
+    is_serial: bool = False,
+    fuses_sums: bool = False,
 ) -> Callable[Parameters, Result]:
-    """`equinox.filter_jit`, with sums kept away from YNNPACK.
+    """Return `function` under `jit`, with all but the arrays among its arguments static.
 
-    On several CPU threads its sum of a tiled array is silently wrong, in jax 0.10.2 and 0.11.2.
-    The library's own code avoids that pattern; this guards users' rules too. JAX accepts compiler
-    options only on the outermost transform.
+    Users' functions among the arguments are traced at each call, so a program is never stale.
 
-    A program that `is_memory_bound` uses emitters that compile a quarter sooner. On one that is
-    bound by arithmetic, their code takes up to twice as long. One that `is_serial` keeps to
-    one core, for callers that run a copy on each.
+    Sums are kept away from YNNPACK, whose sum of a broadcast array is silently wrong on several
+    CPU threads, in jax 0.10.2 and 0.11.2. The library's own code avoids that pattern, so this
+    guards users' code.
+
+    Args:
+        is_memory_bound: use emitters that compile a quarter sooner. On a program that is bound by
+            arithmetic, their code takes up to twice as long.
+        is_serial: keep to one core, for callers that run a copy on each.
+        fuses_sums: leave the library's own sums to YNNPACK, which needs no copy of what they add.
     """
-    inner = eqx.filter_jit(function)
-    outer, options = _outermost(function, is_memory_bound, is_serial)
 
     @functools.wraps(function)
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def call(*args: Any) -> Result:
         require_runtime()
-        args, kwargs = _renewed((args, kwargs))
-        if is_transforming():
-            return inner(*args, **kwargs)
-        is_guarded = jax.default_backend() == "cpu"
-        shelved = None if kwargs else _shelved(function, options if is_guarded else {}, args)
-        return (shelved or (outer if is_guarded else inner))(*args, **kwargs)
+        options = {} if fuses_sums else _options(is_memory_bound, is_serial)
+        with _guarding(bool(options)):
+            if shelved := _shelved(function, options, args):
+                return shelved(*args)
+            found, arrays = resolve(function, args, _needs_safe_sums())
+            outline, results = found.program.jitted(options)(*found.constants, *arrays)
+        # A program may read a NumPy array in place, and its errors belong to this call.
+        if results and isinstance(results[0], jax.Array) and not isinstance(results[0], Tracer):
+            results[0].block_until_ready()
+        return found.finished(outline, results)
 
-    return call
+    return call  # pyright: ignore[reportReturnType]
+
+
+def result_shapes(function: Callable[..., Result], *args: Any) -> Result:
+    """Return the shapes of `compiled(function)(*args)`, from the trace that the call will use."""
+    with _guarding(bool(_options(False, False))):
+        found, arrays = resolve(function, args, _needs_safe_sums())
+        shapes = jax.eval_shape(found.program.jitted({}), *found.constants, *arrays)
+    return found.finished(*shapes)
 
 
 def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
-    """`function` on each tuple of like arguments, compiled once and run on a CPU core each."""
-    calls = _renewed(calls)
+    """Return `function` of each tuple of arguments, run on a CPU core each.
+
+    The tuples must differ only in the values of their arrays.
+    """
     # Compiled here, since a new thread would not share the caller's JAX settings.
-    (serial, options), is_wide = _outermost(function, True, True), jax.enable_x64.value
-    program = _shelved(function, options, calls[0]) or serial.lower(*calls[0]).compile()
+    options, is_wide = _options(True, True), jax.enable_x64.value
+    if (program := _shelved(function, options, calls[0])) is None:
+        with _guarding(True):
+            found, arrays = resolve(function, calls[0], False)
+            executable = found.program.jitted(options).lower(*found.constants, *arrays).compile()
+
+        def program(*args: Any) -> Any:
+            return found.finished(*executable(*found.constants, *split(args)[1]))
 
     def run(arguments: tuple[Any, ...]) -> Result:
         with jax.enable_x64(is_wide):
@@ -117,3 +124,34 @@ def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...
 
     with ThreadPoolExecutor(len(calls)) as pool:
         return list(pool.map(run, calls))
+
+
+def _options(is_memory_bound: bool, is_serial: bool) -> dict[str, Any]:
+    """Return the compiler's options. JAX accepts them only on the outermost transform."""
+    if is_transforming() or jax.default_backend() != "cpu":
+        return {}
+    options = _NO_FUSED_SUMS | (_OLDER_EMITTERS if is_memory_bound else {})
+    return options | (_ONE_THREAD if is_serial else {})
+
+
+@contextmanager
+def _guarding(has_options: bool) -> Iterator[None]:
+    token = _is_guarded.set(has_options or _is_guarded.get())
+    try:
+        yield
+    finally:
+        _is_guarded.reset(token)
+
+
+def _needs_safe_sums() -> bool:
+    return jax.default_backend() == "cpu" and not _is_guarded.get()
+
+
+def _shelved(function: Any, options: Any, arguments: Any) -> Callable[..., Any] | None:
+    """Return the program from the command's folder, if it may be kept there."""
+    if _shelf is None or jax.device_count() > 1 or is_transforming():
+        return None
+    if holds_users_code(arguments):
+        return None
+    program = _shelf.program(function, options, arguments)
+    return program and (lambda *args: program(*jax.tree.map(renewed, args)))

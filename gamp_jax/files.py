@@ -129,7 +129,7 @@ class ExclusiveFile:
 
 
 def check_version(path: str | os.PathLike[str], found: object, readable: int) -> None:
-    if found != readable:
+    if found not in range(1, readable + 1):
         raise ValueError(
             f"{path} has format version {found}, and this gamp_jax reads {readable}. Upgrade it."
         )

@@ -10,7 +10,6 @@ from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.iteration import State
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.vertex import At
-from gamp_jax.functions import captured
 from gamp_jax.models.base import Problem
 from gamp_jax.trajectory import checked, damping_for, stored_draws, stored_iteration
 
@@ -31,22 +30,22 @@ def init(problem: Problem, key: Array | None = None) -> State:
     """Return the state before the first step, after the spectral start if the model has one."""
     if getattr(problem, "count", None):
         raise ValueError("init and step take one right-hand side: use jax.vmap for several.")
-    return _init(*checked(problem, key), captured(problem.model))
+    return _init(*checked(problem, key))
 
 
 def step(problem: Problem, state: State, *, damping: ArrayLike | None = None) -> tuple[State, Info]:
     """Update every edge once. It never stops or raises: judge the run by `Info.change`."""
-    return _step(problem, state, damping_for(problem.model, damping), captured(problem.model))
+    return _step(problem, state, damping_for(problem.model, damping))
 
 
 @compiled
-def _init(problem: Problem, key: Array | None, _: Any) -> State:
+def _init(problem: Problem, key: Array | None) -> State:
     _, iteration = stored_iteration(problem, Damping())
     return begin(iteration, None, stored_draws(problem, iteration, key))[0]
 
 
 @compiled
-def _step(problem: Problem, state: State, damping: Damping, _: Any) -> tuple[State, Info]:
+def _step(problem: Problem, state: State, damping: Damping) -> tuple[State, Info]:
     model, iteration = stored_iteration(problem, damping)
     state, _ = iteration.step(state, None)
     view = iteration.view(state)

@@ -1,6 +1,6 @@
 """One run of a model on a transport, from its start to its measurements."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,6 @@ from gamp_jax.engine.loop import Progress, default_tolerance, iterate
 from gamp_jax.engine.start import Warm, begin
 from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.functions import captured
 from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
@@ -40,7 +39,6 @@ class Options(eqx.Module):
     record: Observable | None
     summary: Observable | None
     covariance: bool = eqx.field(static=True)
-    captured: tuple[Hashable, ...] = eqx.field(static=True)
     implicit: bool = eqx.field(static=True)
     """Whether gradients are those of the fixed point, and not of the steps that led to it."""
 
@@ -64,7 +62,6 @@ class Options(eqx.Module):
             checks.instance(name, function, Callable | None, "a function")
         self.record, self.summary = record, summary
         self.implicit = implicit and is_transforming()
-        self.captured = captured((model, record, summary))
         self.covariance = isinstance(model, Graph) if covariance is None else bool(covariance)
 
     @property

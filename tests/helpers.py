@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import jax
 import numpy as np
 from scipy import stats
@@ -54,3 +56,19 @@ def lasso_model(lam):
 
 def distance(received, expected):
     return np.linalg.norm(np.asarray(received) - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+@contextmanager
+def counting_compilations():
+    """A list that gets the name of each program that is compiled within the block."""
+    names = []
+
+    def listen(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled
-from gamp_jax.functions import captured
 from gamp_jax.gradients import with_plain_refusals
 from gamp_jax.learning.objectives import Objective, Runs
 from gamp_jax.learning.parameters import Parameters, Where
@@ -26,6 +26,7 @@ from gamp_jax.models.base import Problem
 from gamp_jax.numerics import cast, working_dtype
 from gamp_jax.progress import progress_bar
 from gamp_jax.results import ConvergenceWarning
+from gamp_jax.tracing.resolving import functions_held
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
 _UNUSED = {
@@ -109,7 +110,7 @@ def tune(
         loss = Runs(through, objective, options | {"size": size}, trials)
     parameters = Parameters(model, where or (lambda m: getattr(m, "denoiser", None)))
     key = jax.random.key(0) if key is None else checks.key(key)
-    with progress_bar(progress, desc="Tuning", total=iterations) as bar:
+    with progress_bar(progress, desc="Tuning", total=iterations) as bar, functions_held():
         tuned = _descend(parameters, loss, optimiser, iterations, key, bar)
     if isinstance(loss, Runs) and not callable(objective) and np.any(tuned.history[-1:] < 0):
         message = "The risk estimate is below 0: the denoiser fits the noise. Tune less of it."
@@ -148,14 +149,14 @@ def _descend(
     parameters: Parameters, loss: Any, optimiser: Any, iterations: int, key: Array, bar: Any
 ) -> Tuned:
     last = free = parameters.start(working_dtype(parameters.model))
-    state, history, fingerprint = optimiser.init(free), [], captured((parameters, loss))
+    state, history = optimiser.init(free), []
     optimiser = optimiser.__class__(None, optimiser.update)  # A new `init` need not compile again.
     status, message = "finished", f"Took {iterations} iterations."
     try:
         with _deferred_interrupt() as presses:
             for index in range(iterations):
                 count = np.array(index, np.uint32)
-                parts = parameters, loss, optimiser, free, state, key, count, fingerprint
+                parts = parameters, loss, optimiser, free, state, key, count
                 new, state, value, is_finite = with_plain_refusals(partial(_update, *parts))
                 value = float(value)
                 if presses:
@@ -203,6 +204,17 @@ def _deferred_interrupt() -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _losses(
+    parameters: Parameters, loss: Any, key: Array, free: list[Array]
+) -> tuple[Array, Array]:
+    """Return the loss at the `free` coordinates, and the objective that the history shows."""
+    return loss(parameters.at(free), key)
+
+
+def _value(*parts: Any) -> Array:
+    return _losses(*parts)[0]
+
+
 @compiled
 def _update(
     parameters: Parameters,
@@ -212,15 +224,12 @@ def _update(
     state: Any,
     key: Array,
     count: Any,
-    _: Any,
 ) -> tuple[list[Array], Any, Array, Array]:
-    def evaluate(free: list[Array]) -> tuple[Array, Array]:
-        return loss(parameters.at(free), jax.random.fold_in(key, count))
-
-    (value, shown), gradient = jax.value_and_grad(evaluate, has_aux=True)(free)
+    given = parameters, loss, jax.random.fold_in(key, count)
+    (value, shown), gradient = jax.value_and_grad(partial(_losses, *given), has_aux=True)(free)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         updates, state = optax.with_extra_args_support(optimiser).update(
-            gradient, state, free, value=value, grad=gradient, value_fn=lambda x: evaluate(x)[0]
+            gradient, state, free, value=value, grad=gradient, value_fn=Partial(_value, *given)
         )
     new: Any = optax.apply_updates(free, updates)
     moved = jax.tree.leaves(parameters.at(new))

@@ -3,6 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax import checks, devices
+from gamp_jax.compiling import compiled
 from gamp_jax.numerics import contract, divide, squared, working_dtype
 from gamp_jax.precision import keeping_precision
 
@@ -62,7 +64,7 @@ class AbstractMatrix(eqx.Module):
         return _some_rows(self, rows)
 
 
-@jax.jit
+@compiled
 def _some_rows(matrix: AbstractMatrix, indices: Array) -> Array:
     return matrix.transpose_times(jax.nn.one_hot(indices, matrix.shape[0], dtype=matrix.dtype).T).T
 
@@ -293,7 +295,7 @@ def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[Abstra
     return matrix, mean_square
 
 
-@jax.jit  # Not `compiled`: without fused sums, XLA would square a copy of the matrix.
+@partial(compiled, fuses_sums=True)
 def mean_square_of(matrix: AbstractMatrix) -> Float[Array, ""]:
     return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
 
@@ -309,7 +311,7 @@ def check_symmetric(name: str, matrix: AbstractMatrix) -> None:
         )
 
 
-@jax.jit
+@compiled
 def _asymmetry(matrix: AbstractMatrix) -> Float[Array, ""]:
     probe = jax.random.normal(jax.random.key(0), matrix.shape[:1], working_dtype(matrix))
     product = matrix.times(probe)

@@ -18,7 +18,6 @@ from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.functions import captured
 from gamp_jax.matrices.design import Design
 from gamp_jax.models.readouts import Readout
 from gamp_jax.numerics import cast, widest_dtype, working_dtype
@@ -130,7 +129,7 @@ class AbstractModel(eqx.Module):
         entries = resources.stored_entries(self.outline(), counts)
         job = f"Storing the matrices of size {total:g}"
         is_sharded = resources.should_shard(entries, working_dtype(self), job, shard)
-        links, instance = _draw(self, checks.key(key), counts, total, is_sharded, captured(self))
+        links, instance = _draw(self, checks.key(key), counts, total, is_sharded)
         is_plain = all(type(m.ensemble) is Independent for m in self.outline().matrices.values())
         return Problem(self, links, instance, "independent" if is_plain else "unchecked")
 
@@ -215,7 +214,6 @@ def _draw(
     counts: dict[Vertex, int],
     size: float,
     is_sharded: bool,
-    _: Any,
 ) -> Any:
     dtype = working_dtype(model)
     model = cast(model, dtype)

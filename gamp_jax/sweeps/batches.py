@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from gamp_jax import devices
-from gamp_jax.compiling import compiled
+from gamp_jax.compiling import compiled, result_shapes
 from gamp_jax.engine.status import status_code
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
@@ -45,7 +45,8 @@ class Settings(eqx.Module):
     tolerance: Any
     record: Observable | None
     history: bool
-    captured: Any = eqx.field(static=True)
+    fingerprint: str | None = eqx.field(static=True)
+    """That of the models, if `build` is the command's, which reads files and is traced once."""
 
     def observable(self, model: AbstractModel) -> Observable | None:
         return self.record or (_powers if isinstance(model, Graph) else None)
@@ -131,24 +132,21 @@ def run_batch(
     return multihost_utils.process_allgather(run(job, items, key, together, True), tiled=True)
 
 
-def blank_results(job: AbstractJob, items: Item, key: Any) -> dict[str, Any]:
-    """The shape of each result of one run."""
-    return eqx.filter_eval_shape(_one, job, jax.tree.map(lambda x: x[0], items), key)
-
-
-@eqx.filter_jit
-def _one(job: AbstractJob, item: Item, key: Any) -> dict[str, Array]:
-    return job(item, jax.random.wrap_key_data(key, impl="threefry2x32"))
+def blank_results(job: AbstractJob, items: Item, key: Any, together: int) -> dict[str, Any]:
+    """Return the shape of each result of one run."""
+    shapes = result_shapes(_run, job, items, key, together, False)
+    return {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in shapes.items()}
 
 
 def _run(job: AbstractJob, items: Item, key: Any, together: int, is_spread: bool) -> Any:
     def on_one_device(items: Item, key: Array) -> Any:
-        shapes = blank_results(job, items, key)
+        one = jax.jit(lambda item: job(item, jax.random.wrap_key_data(key, impl="threefry2x32")))
+        shapes = jax.eval_shape(one, jax.tree.map(lambda x: x[0], items))
 
         def run(item: Item) -> Any:
             return lax.cond(
                 any_in_batch(item.is_wanted),
-                lambda: _one(job, item, key),
+                lambda: one(item),
                 lambda: jax.tree.map(jnp.zeros_like, shapes),
             )
 

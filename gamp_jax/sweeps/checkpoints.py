@@ -34,6 +34,7 @@ class Checkpoint(ExitStack):
         def read(file: ExclusiveFile) -> tuple[int, dict[str, np.ndarray]]:
             if file.path.exists():
                 table.resume(file.path)
+            table.probe_functions()
             return table.trials, table.columns
 
         if found := self._on_first_process(read):

@@ -1,35 +1,36 @@
-"""A digest of models and functions that is the same in every process.
+"""A digest of a model's classes and numbers that is the same in every process.
 
 Like a saved model, it knows classes by their public names and fields by theirs. So a checkpoint
 still resumes after a class has moved, or its fields have a new order or a new one that is None.
 """
 
-import ast
+import dataclasses
 import hashlib
-import inspect
-import textwrap
-from functools import lru_cache
-from types import CodeType, FunctionType
+import numbers
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from gamp_jax import checks
-from gamp_jax.functions import reachable
 from gamp_jax.models.catalogue import public_name
 
+Behind = Callable[[Any], Iterable[Any]]
+"""It gives the plain values that stand for a function, a Module's code, or any other object."""
 
-def digest(root: Any) -> bytes:
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Yield the numbers in a pytree of another library. Its code is known by `probes` instead."""
+    if not isinstance(value, eqx.Module):
+        yield from filter(eqx.is_array_like, jax.tree.leaves(value))
+
+
+def digest(root: Any, behind: Behind = _leaves) -> bytes:
     found = hashlib.sha256()
-    for value, _ in reachable(root):
-        if isinstance(value, FunctionType):
-            value = _text(value.__code__)
-        elif isinstance(value, type):
-            value = public_name(value) or value.__name__
-        elif checks.is_key(value):
-            value = jax.random.key_data(value)
-        values = np.asarray(value)
+    for value in plain_values(root, behind):
+        values = np.asarray(jax.random.key_data(value) if checks.is_key(value) else value)
         if values.dtype.kind in "fc":
             # In float32, so that another machine's last bit is no change.
             values = values.astype(np.complex64 if values.dtype.kind == "c" else np.float32)
@@ -40,13 +41,19 @@ def digest(root: Any) -> bytes:
     return found.digest()
 
 
-@lru_cache(maxsize=256)
-def _text(code: CodeType) -> str:
-    """What a function does, whatever its place, its layout and its comments."""
-    try:
-        if code.co_name != "<lambda>":
-            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    except (OSError, SyntaxError):  # It has no file.
-        pass
-    constants = [_text(c) if inspect.iscode(c) else repr(c) for c in code.co_consts]
-    return repr((code.co_code, code.co_names, constants))
+def plain_values(value: Any, behind: Behind) -> Iterator[Any]:
+    """Yield each number, text and array in `value`, and the name of each Module's class."""
+    if isinstance(value, numbers.Number | str | np.ndarray | np.generic | jax.Array):
+        yield value
+    elif isinstance(value, dict):
+        yield from plain_values(sorted(value.items(), key=lambda item: repr(item[0])), behind)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from plain_values(item, behind)
+    elif isinstance(value, eqx.Module):
+        yield public_name(type(value)) or type(value).__name__
+        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        yield from plain_values({name: x for name, x in fields.items() if x is not None}, behind)
+        yield from behind(value)
+    elif value is not None:
+        yield from behind(value)

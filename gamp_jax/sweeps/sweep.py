@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,17 +15,17 @@ import xarray as xr
 from jaxtyping import Array
 
 from gamp_jax import checks
-from gamp_jax.functions import captured
+from gamp_jax.functions import is_users
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.progress import progress_bar
 from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_batch
 from gamp_jax.sweeps.checkpoints import Checkpoint
 from gamp_jax.sweeps.columns import NOT_RUN, THEORY
-from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import Grid
 from gamp_jax.sweeps.integers import SplitIntegers, joined
 from gamp_jax.sweeps.plan import Group, Plan
 from gamp_jax.sweeps.table import Table
+from gamp_jax.tracing.resolving import functions_held
 from gamp_jax.trajectory import Observable, Options
 
 
@@ -75,8 +76,7 @@ def sweep(
     checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
     plan = Plan(points, size, trials > 0, progress)
-    # Whatever `build` reads, a new model must never meet a program compiled for an old one.
-    baked = captured((build, record)), plan.fingerprint
+    baked = None if is_users(build) else plan.fingerprint
     settings = Settings(checked.steps, damping, checked.tolerance, record, bool(history), baked)
     configuration = {
         "grid": [[name, values.tolist()] for name, values in points.axes.items()],
@@ -90,11 +90,11 @@ def sweep(
         "tolerance": None if tolerance is None else float(tolerance),
         "samples": samples and checks.count("samples", samples, least=256),
         "precision": str(plan.dtype),
-        "record": digest(record).hex(),
+        "record": record is not None,
         "models": plan.fingerprint,
     }
-    table = Table(points, trials, configuration)
-    with Checkpoint(checkpoint) as file:
+    table = Table(points, trials, configuration, record)
+    with Checkpoint(checkpoint) as file, functions_held():
         file.resume(table)
         groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
         if trials:
@@ -120,7 +120,7 @@ def _fill(
     held = set(table.columns)
     for group in progress_bar(progress, iterable=groups, desc="Tracing", leave=False):
         first = plan.items(group, group.points[:1], np.zeros(1, int))
-        table.declare(joined(blank_results(group.job, first, seed)))
+        table.declare(joined(blank_results(group.job, first, seed, group.together)))
     # A result that the file lacks stays NaN for its trials, but the theory is computed again.
     if any(name.startswith(THEORY) for name in table.columns.keys() - held):
         table.forget_theory()
@@ -179,7 +179,7 @@ def _batches(
         try:
             flying: set[Future[Any]] = set()
             for runs in chunks(missing[1:], max(length, 1)):
-                flying.add(pool.submit(run, group, runs))
+                flying.add(pool.submit(copy_context().run, run, group, runs))
                 if len(flying) > group.threads:  # One waits, so that no core idles during a write.
                     done, flying = wait(flying, return_when=FIRST_COMPLETED)
                     yield from (future.result() for future in done)

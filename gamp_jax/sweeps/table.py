@@ -1,12 +1,14 @@
 """A sweep's results as an xarray Dataset, and their file.
 
-Version 1 is NetCDF 3. Its attributes are `format`, `format_version`, and two JSON strings:
-`configuration`, and `versions`, with an entry for each set of libraries that has added to it.
+Version 2 is NetCDF 3. Its attributes are `format`, `format_version`, and three JSON strings:
+`configuration`; `functions`, with what the user's functions give on probe rows; and `versions`,
+with an entry for each set of libraries that has added to it. `version1` migrates older files.
 """
 
 import importlib.metadata
 import json
 import struct
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,13 @@ import xarray as xr
 from gamp_jax import __version__
 from gamp_jax.engine.status import STATUS_NAMES
 from gamp_jax.files import check_version
+from gamp_jax.sweeps import version1
 from gamp_jax.sweeps.columns import CONVERGED, NOT_RUN, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Grid
+from gamp_jax.sweeps.probes import Probes, are_alike, probes
+from gamp_jax.trajectory import Observable
 
-_FORMAT, _VERSION = "gamp_jax sweep", 1
+_FORMAT, _VERSION = "gamp_jax sweep", 2
 _MOST_BYTES = 2**31 - 4
 """Of one variable, in NetCDF 3."""
 
@@ -27,8 +32,12 @@ _MOST_BYTES = 2**31 - 4
 class Table:
     """Results by name, with one row a point, as flat as the batches that fill them."""
 
-    def __init__(self, grid: Grid, trials: int, configuration: dict[str, Any]) -> None:
+    def __init__(
+        self, grid: Grid, trials: int, configuration: dict[str, Any], record: Observable | None
+    ) -> None:
         self.grid, self.trials, self.configuration = grid, trials, configuration
+        self.functions: Probes = {}
+        self._record, self._probes = record, cache(partial(probes, grid, record))
         self.columns: dict[str, np.ndarray] = {}
         self.versions = [_versions()]
 
@@ -54,6 +63,10 @@ class Table:
                 )
             blank = np.nan if like.dtype.kind == "f" else NOT_RUN
             self.columns[name] = np.full((*lead, *like.shape), blank, like.dtype)
+
+    def probe_functions(self) -> None:
+        """Note what the user's functions compute, for a later sweep to compare with its own."""
+        self.functions = self._probes(self.configuration["size"], self.configuration["steps"])
 
     def forget_theory(self) -> None:
         """Mark the prediction at every point as still to be computed."""
@@ -88,7 +101,8 @@ class Table:
             coordinates["step"] = np.arange(1, self.configuration["steps"] + 1, dtype=np.int32)
         attributes = {"format": _FORMAT, "format_version": _VERSION}
         attributes |= {
-            name: json.dumps(getattr(self, name)) for name in ("configuration", "versions")
+            name: json.dumps(getattr(self, name))
+            for name in ("configuration", "functions", "versions")
         }
         return xr.Dataset(variables, coordinates, attributes)
 
@@ -105,13 +119,18 @@ class Table:
             json.loads(stored.attrs["configuration"]),
             json.loads(json.dumps(self.configuration)),
         )
-        held = stored.sizes.get("trial", 0)
+        held, is_first_version = stored.sizes.get("trial", 0), stored.attrs["format_version"] == 1
+        if is_first_version:
+            theirs = version1.migrated(theirs, ours, self.grid, self._record)
         of_trials = ("seed", "size", "transport")
         if not self.trials:
             self.configuration = ours = ours | {name: theirs[name] for name in of_trials}
-        if changed := [
-            n for n in ours if theirs.get(n) != ours[n] and (held or n not in of_trials)
-        ]:
+        changed = [n for n in ours if theirs.get(n) != ours[n] and (held or n not in of_trials)]
+        if not (changed or is_first_version):
+            found = self._probes(theirs["size"], theirs["steps"])
+            if not are_alike(json.loads(stored.attrs["functions"]), found, self.grid.count):
+                changed = ["what a function of its models, or its record, computes"]
+        if changed:
             raise ValueError(
                 f"{path} is from another sweep, which differs in: {changed[0]}. It was left as it "
                 "is. Choose another file."
@@ -126,6 +145,8 @@ class Table:
             is_theory = str(name).startswith(THEORY)
             self.declare({str(name): values[0, ...] if is_theory else values[0, 0, ...]})
             self.columns[str(name)][np.s_[:] if is_theory else np.s_[:, :held]] = values
+        if is_first_version or theirs["size"] != ours["size"]:
+            self.forget_theory()
 
 
 def read(path: Path) -> xr.Dataset:

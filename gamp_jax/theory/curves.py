@@ -9,7 +9,6 @@ from jaxtyping import Array
 
 from gamp_jax import checks, sampling
 from gamp_jax.compiling import compiled
-from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.precision import in_double_precision
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map
@@ -18,9 +17,7 @@ from gamp_jax.theory.bayes import bayes_map, has_bayes_map
 def landscape(model: AbstractModel) -> tuple[np.ndarray, np.ndarray]:
     """Rising errors, and a potential at each whose stationary points are the fixed points."""
     model = _checked(model, "A free-energy landscape")
-    errors, energies = in_double_precision(
-        lambda dtype: _landscape(model, captured(model), dtype), np.float32
-    )
+    errors, energies = in_double_precision(lambda dtype: _landscape(model, dtype), np.float32)
     return np.asarray(errors), np.asarray(energies)
 
 
@@ -28,9 +25,7 @@ def block_errors(model: AbstractModel, steps: int) -> np.ndarray:
     """[steps, blocks]."""
     model, steps = _checked(model, "A wave"), checks.count("steps", steps)
     return np.asarray(
-        in_double_precision(
-            lambda dtype: _block_errors(model, steps, captured(model), dtype), np.float32
-        )
+        in_double_precision(lambda dtype: _block_errors(model, steps, dtype), np.float32)
     )
 
 
@@ -43,7 +38,7 @@ def _checked(model: AbstractModel, job: str) -> AbstractModel:
 
 
 @compiled
-def _landscape(model: AbstractModel, _: Any, dtype: Any) -> tuple[Array, Array]:
+def _landscape(model: AbstractModel, dtype: Any) -> tuple[Array, Array]:
     bayes = bayes_map(model, dtype)
     if len(bayes.start(False)) != 1 or bayes.carried() != [model.signal]:
         raise ValueError("A landscape needs one unknown error: a GLM with no profile, or a spike.")
@@ -54,7 +49,7 @@ def _landscape(model: AbstractModel, _: Any, dtype: Any) -> tuple[Array, Array]:
 
 
 @compiled
-def _block_errors(model: AbstractModel, steps: int, _: Any, dtype: Any) -> Array:
+def _block_errors(model: AbstractModel, steps: int, dtype: Any) -> Array:
     bayes = bayes_map(model, dtype)
 
     def advance(point: Array, _: None) -> tuple[Array, Array]:

@@ -14,7 +14,6 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
-from gamp_jax.functions import captured
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast, root, working_dtype
 from gamp_jax.precision import in_double_precision
@@ -47,9 +46,9 @@ def fixed_point(
     if samples is not None:
         checks.count("samples", samples, least=256)
     if has_bayes_map(model):
-        integrate = partial(_bayes_fixed_point, model, np.array(informed), captured(model))
+        integrate = partial(_bayes_fixed_point, model, np.array(informed))
     elif is_one_scalar_edge(network):
-        integrate = partial(_mismatched_fixed_point, model, informed, captured(model))
+        integrate = partial(_mismatched_fixed_point, model, informed)
     else:
         return sampled_fixed_point(model, informed, samples)
     return with_right_gradients(lambda: in_double_precision(integrate, dtype), model, _NODES)
@@ -88,7 +87,7 @@ def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Arra
     if network.is_complex or not is_chain(network):
         raise ValueError("A free energy needs a real model whose graph is a chain.")
     if has_bayes_map(model):
-        integrate = partial(_bayes_potentials, model, np.array(starts), captured(model))
+        integrate = partial(_bayes_potentials, model, np.array(starts))
         energies, informations = in_double_precision(integrate, working_dtype(model))
     elif all(type(matrix.ensemble) is Independent for matrix in network.matrices.values()):
         energies, informations = jnp.array([sampled_free_energy(model, s) for s in starts]).T
@@ -119,7 +118,7 @@ def _result(settled: Settled, metrics: dict[str, Array], layers: Any) -> FixedPo
 
 
 @compiled
-def _bayes_fixed_point(model: AbstractModel, informed: Any, _: Any, dtype: Any) -> FixedPoint:
+def _bayes_fixed_point(model: AbstractModel, informed: Any, dtype: Any) -> FixedPoint:
     bayes = bayes_map(model, dtype)
     settled = settle_implicitly(bayes.update, bayes.start(informed), *bayes.bounds)
     # An overlap at its lower bound is really 0, or faint enough to follow from 0 in one sweep.
@@ -139,9 +138,7 @@ def _bayes_fixed_point(model: AbstractModel, informed: Any, _: Any, dtype: Any) 
 
 
 @compiled
-def _bayes_potentials(
-    model: AbstractModel, informed: Any, _: Any, dtype: Any
-) -> tuple[Array, Array]:
+def _bayes_potentials(model: AbstractModel, informed: Any, dtype: Any) -> tuple[Array, Array]:
     bayes = bayes_map(model, dtype)
 
     def at_fixed_point(informed: Array) -> tuple[Array, Array]:
@@ -152,7 +149,7 @@ def _bayes_potentials(
 
 
 @compiled
-def _mismatched_fixed_point(model: AbstractModel, informed: bool, _: Any, dtype: Any) -> FixedPoint:
+def _mismatched_fixed_point(model: AbstractModel, informed: bool, dtype: Any) -> FixedPoint:
     model = cast(model, dtype)
     mismatched = MismatchedMap(model.network(), model.sizes())
     settled = settle_implicitly(mismatched.update, mismatched.start(informed), *mismatched.bounds)

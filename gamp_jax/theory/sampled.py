@@ -18,7 +18,6 @@ from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.structure import Full
 from gamp_jax.engine.vertex import At, Vertex
-from gamp_jax.functions import captured
 from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import add_to_diagonal, cast, contract, matrix_root, working_dtype
@@ -41,7 +40,7 @@ class _Plan(NamedTuple):
 def sampled_fixed_point(model: AbstractModel, informed: bool, samples: int | None) -> FixedPoint:
     plan = _plan(model, samples)
     return with_right_gradients(
-        lambda: _fixed_point(model, plan, informed, captured(model)),
+        lambda: _fixed_point(model, plan, informed),
         model,
         max(plan.counts.values()),
     )
@@ -109,7 +108,7 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
 
 
 @compiled
-def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool, _: Any) -> FixedPoint:
+def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     model, plan = cast((model, plan), working_dtype(model))
     iteration, progress = _run(model, plan, informed)
     view = iteration.view(progress.state)

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled, is_transforming
-from gamp_jax.functions import as_pytree, captured
+from gamp_jax.functions import as_pytree
 from gamp_jax.gradients import hoisted, jumping
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
@@ -58,7 +58,7 @@ def threshold(
     build = as_pytree(build)
 
     def search(dtype: Any) -> Array:
-        return _search(build, jnp.asarray(ends, dtype), kind, captured(build))
+        return _search(build, jnp.asarray(ends, dtype), kind)
 
     dtype = jax.dtypes.canonicalize_dtype(float)
     if is_transforming():
@@ -87,7 +87,7 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
 
 
 @compiled
-def _search(build: Build, ends: Array, kind: Kind, _: Any) -> Array:
+def _search(build: Build, ends: Array, kind: Kind) -> Array:
     def parameter(position: Array) -> Array:
         """Geometric if the bracket allows, since a noise level's may span decades."""
         is_positive = jnp.all(ends > 0)

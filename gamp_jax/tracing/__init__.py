@@ -1,0 +1,1 @@
+"""Users' functions are known by what they trace to, so a compiled run is never stale."""
