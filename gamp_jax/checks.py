@@ -22,26 +22,47 @@ def is_traced(value: Any) -> bool:
 
 
 def numeric_array(name: str, value: Any) -> Array:
-    """Return `value` as an array of real or complex floats, with no copy where it is one already.
+    """Return `value` as real or complex floats of 32 or 64 bits, with no copy if it is so already.
 
     Host data stays in NumPy: it is traced by `jit` like any array, keeps double precision until
     a run picks its dtype, and can be checked even while a transform is tracing.
     """
-    if np.ma.isMaskedArray(value):
-        value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
-    if hasattr(value, "to_numpy") and np.asarray(value).dtype == object:  # Mixed pandas columns.
-        for column, kind in getattr(value, "dtypes", {}).items() if value.ndim == 2 else ():
-            if kind.kind not in "biuf":
-                raise TypeError(f"{name} must hold numbers, but column {column!r} is {kind}.")
-        if value.ndim == 2 or value.dtype.kind in "biuf":
-            value = value.to_numpy(float, na_value=np.nan)
     if not isinstance(value, jax.Array):  # `outlines.renewed` says why it is a new view.
-        value = jnp.asarray(value) if is_traced(value) else np.asarray(value).view()
-    if jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype.itemsize >= 4:
-        return value
-    if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
+        value = jnp.asarray(value) if is_traced(value) else _host_array(name, value).view()
+    is_number = jnp.issubdtype(value.dtype, jnp.number) and value.dtype.kind != "m"
+    if not (is_number or value.dtype == bool):
         raise TypeError(f"{name} must hold numbers, not {value.dtype} values.")
-    return value.astype(float)
+    if value.dtype in (np.float32, np.float64, np.complex64, np.complex128):
+        return value
+    if value.dtype.kind == "c":
+        return value.astype(np.complex64 if value.dtype.itemsize == 8 else complex)
+    return value.astype(np.float32 if value.dtype.str[1:] == "f4" else float)
+
+
+def _host_array(name: str, value: Any) -> np.ndarray:
+    """Return a NumPy array, with NaN for the entries that are masked or missing."""
+    array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+    if array.dtype.names:
+        from numpy.lib.recfunctions import structured_to_unstructured
+
+        return _host_array(name, structured_to_unstructured(value))
+    if array.dtype == object and hasattr(value, "to_numpy"):  # Mixed columns of pandas.
+        for column, kind in getattr(value, "dtypes", {}).items() if array.ndim == 2 else ():
+            if kind.kind not in "biufc":
+                raise TypeError(f"{name} must hold numbers, but column {column!r} is {kind}.")
+        array = value.to_numpy(object, na_value=np.nan)
+    kinds = set(map(type, array.flat)) if array.dtype == object else {object}
+    if all(issubclass(kind, numbers.Number | np.bool_) for kind in kinds):
+        is_complex = any(issubclass(kind, complex | np.complexfloating) for kind in kinds)
+        array = array.astype(complex if is_complex else float)
+    if np.ma.is_masked(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, numeric_array(name, array))
+    return array
+
+
+def owned(tree: Any) -> Any:
+    """Return `tree` with a copy of each NumPy array, which its caller could change later."""
+    return jax.tree.map(lambda leaf: leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def real_array(name: str, value: Any) -> Array:
@@ -63,10 +84,10 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], wanted: str) -> 
 
 
 def finite(name: str, value: Any, allow_complex: bool = False) -> Array:
-    """Return `value` as an array with no NaN or infinity."""
+    """Return a copy of `value` as an array with no NaN or infinity."""
     value = (numeric_array if allow_complex else real_array)(name, value)
     require(name, value, np.isfinite, "finite")
-    return value
+    return owned(value)
 
 
 def number(

@@ -35,7 +35,7 @@ def init(problem: Problem, key: Array | None = None) -> State:
 
 def step(problem: Problem, state: State, *, damping: ArrayLike | None = None) -> tuple[State, Info]:
     """Update every edge once. It never stops or raises: judge the run by `Info.change`."""
-    return _step(problem, state, damping_for(problem.model, damping))
+    return _step(checked(problem, None)[0], state, damping_for(problem.model, damping))
 
 
 @compiled

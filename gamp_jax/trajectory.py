@@ -21,6 +21,7 @@ from gamp_jax.engine.start import Warm, begin
 from gamp_jax.engine.transports.explicit import Explicit
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.gradients import without_gradient
+from gamp_jax.matrices.matrix import check_unchanged
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast
@@ -75,6 +76,7 @@ def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
 
 def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array | None]:
     checks.instance("problem", problem, Problem, "from model.observe(...) or model.sample(...)")
+    check_unchanged(problem.links)
     return problem, None if key is None else checks.key(key)
 
 

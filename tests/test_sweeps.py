@@ -28,7 +28,7 @@ from gamp_jax.sweeps import batches
 from gamp_jax.sweeps import sweep as sweeping
 from gamp_jax.sweeps.fingerprints import digest
 from tests.disks import full_disk
-from tests.helpers import largest_deviation, sparse_recovery
+from tests.helpers import counting_compilations, largest_deviation, sparse_recovery
 from tests.sweeping import GRID, build, large_problems, small_sweep
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -55,10 +55,7 @@ def assert_follows(table, name):
 @pytest.mark.quick
 @pytest.mark.parametrize("transport", ["lazy", "stored"])
 def test_padded_trials_follow_their_theory_and_compile_once(optimised, transport):
-    traces = []
-
     def record(view):
-        traces.append(None)
         at = view["signal"]
         return {"absolute": at.mean(jnp.abs(at.message["output"] - at.truth))}
 
@@ -66,13 +63,15 @@ def test_padded_trials_follow_their_theory_and_compile_once(optimised, transport
         {"alpha": np.linspace(0.1, 0.9, 5), "rho": [0.3]},
         {"size": 600, "trials": 24, "steps": 4},
     )
-    table = gj.sweep(build, grid, KEY, record=record, history=True, transport=transport, **options)
+    options |= {"record": record, "history": True, "transport": transport}
+    with counting_compilations() as compilations:
+        table = gj.sweep(build, grid, KEY, **options)
     assert table["mse"].dims == ("alpha", "rho", "trial", "step")
     assert table["theory_mse"].sel(alpha=0.3).dims == ("rho", "step")
     assert_follows(table, "mse")
     assert_follows(table, "absolute")
     assert gj.plot.learning_curve(table, x="step", ax=Figure().subplots()).get_xlabel() == "step"
-    assert len(traces) <= 4  # For its shapes and in the loop, of the trial and of the theory.
+    assert compilations.count("jit(_run)") == 2  # For the trials, and for the theory.
 
 
 def test_a_graph_that_closes_over_its_parameter_is_swept_over_sizes():

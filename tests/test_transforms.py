@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gamp_jax as gj
-from tests.helpers import sparse_recovery
+from tests.helpers import counting_compilations, sparse_recovery
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -23,23 +23,18 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_new_parameter_value_does_not_retrace(name):
-    chex.clear_trace_counter()
-
-    def record(view):
-        traces.append(None)
-
-    traces, counts = [], []
+def test_a_new_parameter_value_or_record_does_not_compile(name):
     for value in (0.1, 0.2):
         alpha = 5 * value if name == "state_evolution" else 0.5
-        RUNS[name](
-            sparse_recovery(value, alpha, value),
-            damping=value,
-            tolerance=value / 100,
-            record=record,
-        )
-        counts.append(len(traces))
-    assert 0 < counts[0] == counts[1]
+        with counting_compilations() as compilations:
+            result = RUNS[name](
+                sparse_recovery(value, alpha, value),
+                damping=value,
+                tolerance=value / 100,
+                record=lambda view, value=value: value,
+            )
+        np.testing.assert_allclose(result.record, value, rtol=1e-6)
+    assert not compilations
 
 
 def test_a_model_is_traced_once_under_the_users_jit():

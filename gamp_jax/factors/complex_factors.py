@@ -20,6 +20,7 @@ from gamp_jax.factors.mixture import Component, average, tilt
 from gamp_jax.factors.priors import Discrete
 from gamp_jax.gradients import noise_deviation
 from gamp_jax.numerics import cast, root, squared, working_dtype
+from gamp_jax.quadrature import normal_log_density
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -27,6 +28,35 @@ class AbstractComplexPrior(AbstractPrior):
     @property
     def takes_complex(self) -> bool:
         return True
+
+
+class RealValued(AbstractComplexPrior):
+    """A prior of real numbers, for a real signal that a complex matrix measures.
+
+    For real x the tilt is exp(2 Re(B) x − a x²), which is the real one at 2 Re(B) and 2a.
+    """
+
+    prior: AbstractPrior
+
+    @property
+    def columns(self) -> int | None:
+        return self.prior.columns
+
+    @property
+    def normals(self) -> int:
+        return self.prior.normals
+
+    def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
+        mean, variance = self.prior.posterior(2 * field.real, 2 * precision)
+        return mean.astype(field.dtype), variance
+
+    def log_density(self, observed: Array, noise: Array) -> Array:
+        imaginary = normal_log_density(observed.imag, 0.0, noise / 2)
+        return self.prior.log_density(observed.real, noise / 2) + imaginary
+
+    def draw(self, normals: Array, weighted: bool) -> tuple[Array, Array | None]:
+        values, weights = self.prior.draw(normals, weighted)
+        return lax.complex(values, jnp.zeros_like(values)), weights
 
 
 class AbstractCircular(AbstractComplexPrior):

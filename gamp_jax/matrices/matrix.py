@@ -3,8 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax import checks, devices
-from gamp_jax.compiling import compiled
-from gamp_jax.numerics import contract, divide, squared, working_dtype
+from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax.numerics import contract, squared
 from gamp_jax.precision import keeping_precision
 
 Result = TypeVar("Result")
@@ -54,6 +53,10 @@ class AbstractMatrix(eqx.Module):
     def sum_of_squares(self) -> Float[Array, ""]:
         return self.column_squares().sum()
 
+    def row_squares(self) -> Float[Array, " n"]:
+        """Return the squared norm of each row, or if that is not known their mean."""
+        return jnp.full(self.shape[0], self.sum_of_squares() / self.shape[0])
+
     def to_array(self) -> Float[Array, "n d"]:
         if self.shape[0] < self.shape[1]:
             return self.transpose_times(jnp.eye(self.shape[0], dtype=self.dtype)).T
@@ -67,6 +70,39 @@ class AbstractMatrix(eqx.Module):
 @compiled
 def _some_rows(matrix: AbstractMatrix, indices: Array) -> Array:
     return matrix.transpose_times(jax.nn.one_hot(indices, matrix.shape[0], dtype=matrix.dtype).T).T
+
+
+class AbstractMutable(AbstractMatrix):
+    """A matrix whose entries stay with its user, who could change them after they were checked."""
+
+    imprint: eqx.AbstractVar[Array | None]
+    """Its product with a fixed vector, as it was then."""
+
+    def imprinted(self) -> Self:
+        """Return the matrix with the imprint of its present entries."""
+        imprint = None if is_transforming() else _imprint(self)
+        return eqx.tree_at(lambda m: m.imprint, self, imprint, is_leaf=lambda x: x is None)
+
+
+@compiled
+def _imprint(matrix: AbstractMatrix) -> Array:
+    places = jnp.arange(matrix.shape[1], dtype=np.uint32) * np.uint32(2654435761)
+    return matrix.times((1 + places.astype(np.float32) / 2**32).astype(matrix.dtype))
+
+
+@keeping_precision
+def check_unchanged(tree: Any) -> None:
+    """Raise a `ValueError` if a matrix in `tree` is not what it was when it was checked."""
+    for part in jax.tree.leaves(tree, lambda part: isinstance(part, AbstractMutable)):
+        if not isinstance(part, AbstractMutable) or part.imprint is None or is_transforming():
+            continue
+        old, new = jax.device_get((part.imprint, _imprint(part)))
+        if not np.all(np.abs(new - old) <= 32 * np.finfo(old.dtype).eps * np.abs(old).max()):
+            raise ValueError(
+                "The matrix has changed since observe checked it. Call observe again, or give it a "
+                "copy: a large NumPy array is read in place, and an operator's functions are "
+                "called anew."
+            )
 
 
 class Dense(AbstractMatrix):
@@ -106,7 +142,7 @@ class Dense(AbstractMatrix):
 
 
 class Transposed(AbstractMatrix):
-    matrix: "Dense | Borrowed"
+    matrix: AbstractMatrix
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -128,7 +164,7 @@ class Transposed(AbstractMatrix):
         return self.matrix.to_array().T
 
 
-class Borrowed(AbstractMatrix):
+class Borrowed(AbstractMutable):
     """A NumPy matrix read in place, from its first aligned entry, `offset` entries in.
 
     Row i of `body` is then A[i, offset:] followed by A[i + 1, :offset]. Products skip that
@@ -141,6 +177,7 @@ class Borrowed(AbstractMatrix):
     last_row: Dense
     """Laid out like a row of `body`, with zeros for the wrapped end."""
     offset: Array
+    imprint: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -223,7 +260,7 @@ def shard(matrix: Any) -> Sharded:
     share = -(-rows // count)
 
     def part(index: Any) -> np.ndarray:
-        block = np.asarray(values[index])
+        block = np.array(values[index])
         return block if len(block) == share else np.pad(block, ((0, share - len(block)), (0, 0)))
 
     padded = jax.make_array_from_callback((share * count, columns), devices.along(0), part)
@@ -258,62 +295,16 @@ def as_matrix(values: Any) -> Any:
         return Dense(values)
     values = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
     if jax.default_backend() != "cpu" or values.nbytes < _WORTH_BORROWING:
-        return Dense(jnp.array(values))
+        return Dense(jax.device_put(values.copy()))
     if values.flags.f_contiguous and not values.flags.c_contiguous:
         return Transposed(as_matrix(values.T))
     values = np.ascontiguousarray(values)
     (rows, columns), strip = values.shape, devices.ALIGNMENT // values.itemsize
     offset = -values.ctypes.data % devices.ALIGNMENT // values.itemsize
     if rows < 2 or columns < strip:
-        return Dense(jnp.array(values))
+        return Dense(jax.device_put(values.copy()))
     body = values.reshape(-1)[offset : offset + (rows - 1) * columns].reshape(-1, columns)
     first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
     last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
     parts = (Dense(jax.device_put(part)) for part in (body, first_columns, last_row))
-    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32))  # pyright: ignore[reportCallIssue]
-
-
-def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[AbstractMatrix, Array]:
-    """Check a user's matrix, and return it with the mean square of its entries. One pass."""
-    matrix, is_array = values, not isinstance(values, AbstractMatrix)
-    if is_array:
-        values = checks.numeric_array(name, values)
-        checks.shape(name, values, (None, None))
-        matrix = as_matrix(values)
-    if 0 in matrix.shape:
-        raise ValueError(f"{name} is empty: its shape is {matrix.shape}.")
-    if jnp.issubdtype(matrix.dtype, jnp.complexfloating) and not allow_complex:
-        raise TypeError(f"{name} is complex, and only a GLM takes complex data.")
-    mean_square = mean_square_of(matrix)
-    if not checks.is_traced(mean_square):
-        if not np.isfinite(mean_square) and is_array:
-            checks.finite(name, values, allow_complex)
-        if np.isnan(mean_square):
-            raise ValueError(f"{name} gives NaN when it is applied.")
-        if float(mean_square) != 0 or (is_array and np.any(values)):
-            checks.scale(name, float(mean_square) ** 0.5, mean_square.dtype)
-    return matrix, mean_square
-
-
-@partial(compiled, fuses_sums=True)
-def mean_square_of(matrix: AbstractMatrix) -> Float[Array, ""]:
-    return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
-
-
-def check_symmetric(name: str, matrix: AbstractMatrix) -> None:
-    """Compare the matrix with its transpose on a random vector, which needs no copy."""
-    if checks.is_traced(matrix) or checks.is_traced(gap := _asymmetry(matrix)):
-        return
-    if float(gap) > 1e-4:
-        raise ValueError(
-            f"{name} must be symmetric, but it differs from its transpose by about "
-            f"{float(gap):.2g} of its norm."
-        )
-
-
-@compiled
-def _asymmetry(matrix: AbstractMatrix) -> Float[Array, ""]:
-    probe = jax.random.normal(jax.random.key(0), matrix.shape[:1], working_dtype(matrix))
-    product = matrix.times(probe)
-    gap = jnp.linalg.norm(product - matrix.transpose_times(probe))
-    return divide(gap, jnp.linalg.norm(product))
+    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32)).imprinted()  # pyright: ignore[reportCallIssue]

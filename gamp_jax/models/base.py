@@ -19,6 +19,7 @@ from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.matrices.design import Design
+from gamp_jax.matrices.matrix import check_unchanged
 from gamp_jax.models.readouts import Readout
 from gamp_jax.numerics import cast, widest_dtype, working_dtype
 from gamp_jax.precision import portable
@@ -172,6 +173,7 @@ class Problem(eqx.Module):
     @property
     def matrices(self) -> dict[Edge, Array]:
         """The matrix of one edge of each opposite pair, first layer first."""
+        check_unchanged(self.links)
         edges = self.model.outline().edges
         with jax.enable_x64(jax.enable_x64.value or (self.is_double and not is_transforming())):
             arrays = [(e, self.links[e].matrix.to_array()) for e in edges if e in self.links]

@@ -26,7 +26,7 @@ from gamp_jax.factors.base import (
     AbstractPenalty,
     AbstractPrior,
 )
-from gamp_jax.factors.complex_factors import Modulus
+from gamp_jax.factors.complex_factors import Modulus, RealValued
 from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
 from gamp_jax.factors.losses import Square
@@ -35,7 +35,7 @@ from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
 from gamp_jax.functions import as_pytree
-from gamp_jax.matrices.matrix import mean_square_of
+from gamp_jax.matrices.measuring import mean_square_of
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import cosine, score_surprise, training_metrics
@@ -69,7 +69,7 @@ class GLM(AbstractModel):
 
     prior: AbstractPrior | None = None
     channel: AbstractChannel | None = None
-    alpha: Ratio | None = None
+    alpha: Ratio | None = eqx.field(default=None, converter=checks.owned)
     denoiser: Denoiser | None = eqx.field(default=None, kw_only=True, converter=as_pytree)
     loss: AbstractOutput | None = eqx.field(default=None, kw_only=True)
     columns: int | None = eqx.field(default=None, kw_only=True, static=True)
@@ -117,7 +117,7 @@ class GLM(AbstractModel):
     @property
     def input(self) -> Any:
         """The student's input side."""
-        return self.prior if self.denoiser is None else self.denoiser
+        return self._lifted(self.prior if self.denoiser is None else self.denoiser)
 
     @property
     def output(self) -> Any:
@@ -160,7 +160,7 @@ class GLM(AbstractModel):
         Args:
             matrix: an array or a data frame, a SciPy sparse matrix, an operator of this library,
                 lineax or SciPy, or the pair of functions (x → A x, y → Aᴴ y). A large NumPy matrix
-                is read in place, so leave it unchanged while the problem is in use.
+                is read in place, so if it changes, `solve` asks for a new `observe`.
             y: [n], or [n, k] for k separate problems, unless the model joins its columns.
             truth: serves only the metrics.
         """
@@ -223,7 +223,7 @@ class GLM(AbstractModel):
     def network(self) -> Network:
         laws = []
         if self.prior is not None and self.channel is not None:
-            laws = [with_columns(self.prior, self.column_count), self.channel]
+            laws = [with_columns(self._lifted(self.prior), self.column_count), self.channel]
         network = self._chain().network(
             [RandomMatrix(ensemble=self.ensemble)], laws, self.column_count
         )
@@ -296,8 +296,15 @@ class GLM(AbstractModel):
                 )
         return self
 
+    def _lifted(self, side: Any) -> Any:
+        """Return a factor, but a real prior as a law of complex numbers if `Modulus` needs one."""
+        is_real = isinstance(side, AbstractPrior) and not side.takes_complex
+        needs_complex = self.is_complex and isinstance(self.output, Modulus)
+        is_lifted = is_real and needs_complex and not isinstance(side, Examples)
+        return RealValued(side) if is_lifted else side
+
     def _check_complex(self) -> None:
-        factors = self.prior, self.channel, self.denoiser, self.loss
+        factors = self._lifted(self.prior), self.channel, self.input, self.loss
         if not self.is_complex:
             return
         for factor in factors:
@@ -325,7 +332,10 @@ class GLM(AbstractModel):
                 "that are not correlated."
             )
         if isinstance(self.output, Modulus) and not self.is_complex:
-            raise TypeError("Modulus needs a complex prior. For a real signal use Abs.")
+            raise TypeError(
+                "Modulus needs a complex prior or a complex matrix, which is_complex=True draws. "
+                "If both are real, use Abs."
+            )
         if isinstance(student, AbstractPrior):
             student = with_columns(student, columns)
         output = Output(

@@ -18,7 +18,7 @@ from gamp_jax.engine.rules import Rule, as_rule
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
 from gamp_jax.functions import as_pytree
-from gamp_jax.matrices.matrix import check_symmetric
+from gamp_jax.matrices.measuring import check_symmetric, transposed
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.observing import observed_link, worst
 from gamp_jax.models.readouts import Readout
@@ -72,7 +72,7 @@ class Graph(AbstractModel):
         ensembles: Mapping[Any, Independent] | None = None,
     ) -> None:
         _check_edges(sizes, rules)
-        self.shares = dict(sizes)
+        self.shares = {vertex: checks.owned(ratio) for vertex, ratio in sizes.items()}
         self.rules = {edge: as_rule(rule) for edge, rule in rules.items()}
         starts = _by_edge("start", start, rules)
         if missing := [edge for edge in rules if edge not in starts]:
@@ -83,7 +83,9 @@ class Graph(AbstractModel):
             else checks.finite(f"The start of edge {edge}", x)
             for edge, x in starts.items()
         }
-        self.data = {vertex: as_pytree(source) for vertex, source in (data or {}).items()}
+        self.data = {
+            vertex: as_pytree(checks.owned(source)) for vertex, source in (data or {}).items()
+        }
         if strangers := [vertex for vertex in self.data if vertex not in sizes]:
             raise ValueError(f"data names the vertex {strangers[0]!r}, which is not in sizes.")
         self.columns = tuple(
@@ -121,7 +123,7 @@ class Graph(AbstractModel):
         for (source, target), values in matrices.items():
             name = f"The matrix of edge {source, target}"
             if (source, target) not in self.ensembles:
-                values, source, target = checks.real_array(name, values).T, target, source
+                values, source, target = transposed(name, values), target, source
             edge = source, target
             measured[edge], designs[edge] = observed_link(name, values, self.ensembles[edge])
             matrix = measured[edge].matrix

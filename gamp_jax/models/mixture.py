@@ -23,7 +23,8 @@ from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.factors.cross_entropy import CrossEntropy, one_hot
 from gamp_jax.factors.penalties import L2
 from gamp_jax.factors.row_priors import OneHot
-from gamp_jax.matrices.matrix import Dense, measure
+from gamp_jax.matrices.matrix import Dense
+from gamp_jax.matrices.measuring import measure
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import training_metrics
@@ -86,7 +87,10 @@ class GaussianMixture(AbstractModel):
         self.covariances = _covariances(covariances, *self.means.shape)
         if alpha is not None:
             checks.positive("alpha", alpha)
-        self.alpha, self.labels = alpha, OneHot(checks.probabilities("weights", weights, count))
+        self.alpha, self.labels = (
+            checks.owned(alpha),
+            OneHot(checks.probabilities("weights", weights, count)),
+        )
         self.denoiser, self.loss = (
             denoiser or L2(checks.positive("lam", 1.0)),
             loss or CrossEntropy(),

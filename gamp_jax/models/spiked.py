@@ -20,7 +20,8 @@ from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.matrices.design import LEAST_SIDE, Design
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense, check_symmetric, measure
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense
+from gamp_jax.matrices.measuring import check_symmetric, measure
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL

@@ -15,7 +15,7 @@ from gamp_jax.engine.loop import checkpointed_scan, spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.gradients import without_gradient
-from gamp_jax.matrices.operators import Functions
+from gamp_jax.matrices.functions import Functions
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start

@@ -13,8 +13,9 @@ from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.loop import default_tolerance
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractInput, AbstractPrior
+from gamp_jax.matrices.functions import Functions
 from gamp_jax.matrices.matrix import AbstractMatrix, Sharded, kept_with_its_matrix
-from gamp_jax.matrices.operators import AbstractFast, AbstractOperator, Functions, Sparse
+from gamp_jax.matrices.operators import AbstractFast, AbstractOperator, Sparse
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start

@@ -142,9 +142,10 @@ def traced_call(call: Outline, functions: list[Any]) -> tuple[Trace, list[Any]]:
     """Trace one recorded `call` of users' code, as that code is now."""
 
     def run(*parts: Any) -> Any:
-        owner, name, args, kwargs = restored(parts, functions)
-        member = owner if name is None else getattr(owner, name)
-        return member if args is None else member(*args, **kwargs)
+        owner, name, args, kwargs, is_wide = restored(parts, functions)
+        with jax.enable_x64(is_wide):
+            member = owner if name is None else getattr(owner, name)
+            return member if args is None else member(*args, **kwargs)
 
     with _recording_in(None):
         return trace(run, call)
@@ -217,7 +218,7 @@ def _recording_in(recorder: Recorder | None) -> Iterator[None]:
 def _recorded(owner: Any, name: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
     if (recorder := current_recorder()) is None:
         raise RuntimeError("A user's function was called after its program had been traced.")
-    return recorder.call(owner, name, args, kwargs)
+    return recorder.call(owner, name, args, kwargs, jax.enable_x64.value)
 
 
 def record(
