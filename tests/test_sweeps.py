@@ -24,7 +24,7 @@ import gamp_jax as gj
 from gamp_jax import channels, files, models, priors, resources
 from gamp_jax.cli import app
 from gamp_jax.models.catalogue import public_classes
-from gamp_jax.sweeps import batches
+from gamp_jax.sweeps import batches, version1
 from gamp_jax.sweeps import sweep as sweeping
 from gamp_jax.sweeps.fingerprints import digest
 from tests.disks import full_disk
@@ -276,8 +276,9 @@ class Scaled:
         lambda gain: (lambda whole: lambda r, _: whole * r)(np.int64(gain)),
     ],
 )
-def test_a_number_hidden_in_a_function_tells_models_apart(make):
-    first, same, other = (digest(sparse_recovery(denoiser=make(gain))) for gain in (1.0, 1.0, 3.0))
+def test_a_number_hidden_in_a_function_tells_files_of_version_1_apart(make):
+    students = (sparse_recovery(denoiser=make(gain)) for gain in (1.0, 1.0, 3.0))
+    first, same, other = map(version1._digest, students)
     assert first == same != other
 
 

@@ -31,7 +31,7 @@ def test_a_new_parameter_value_or_record_does_not_compile(name):
                 sparse_recovery(value, alpha, value),
                 damping=value,
                 tolerance=value / 100,
-                record=lambda view, value=value: value,
+                record=lambda view, value=value: jnp.asarray(value),
             )
         np.testing.assert_allclose(result.record, value, rtol=1e-6)
     assert not compilations

@@ -8,7 +8,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gamp_jax.trajectory import Observable
@@ -17,20 +16,16 @@ _LOW = "__low_bits"
 _MASK = 2**24 - 1
 
 
-class SplitIntegers(eqx.Module):
-    """A `record` whose integers of 32 or 64 bits come as their high and their low bits."""
-
-    record: Observable
-
-    def __call__(self, view: Any) -> Any:
-        found = self.record(view)
-        named = dict(found) if isinstance(found, dict) else {"record": found}
-        for name, value in list(named.items()):
-            is_integer = eqx.is_array(value) and jnp.issubdtype(value.dtype, np.integer)
-            if is_integer and value.dtype.itemsize >= 4 and isinstance(name, str):
-                low = value & _MASK
-                named[name], named[name + _LOW] = value - low, low
-        return named
+def with_split_integers(record: Observable, view: Any) -> dict[str, Any]:
+    """Return `record(view)` by name, with integers of 32 or 64 bits as their high and low bits."""
+    found = record(view)
+    named = dict(found) if isinstance(found, dict) else {"record": found}
+    for name, value in list(named.items()):
+        is_integer = eqx.is_array(value) and jax.dtypes.issubdtype(value.dtype, np.integer)
+        if is_integer and value.dtype.itemsize >= 4 and isinstance(name, str):
+            low = value & _MASK
+            named[name], named[name + _LOW] = (value - low).astype(float), low
+    return named
 
 
 def joined(results: dict[str, Any]) -> dict[str, Any]:

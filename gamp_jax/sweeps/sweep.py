@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -22,7 +23,7 @@ from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_
 from gamp_jax.sweeps.checkpoints import Checkpoint
 from gamp_jax.sweeps.columns import NOT_RUN, THEORY
 from gamp_jax.sweeps.grid import Grid
-from gamp_jax.sweeps.integers import SplitIntegers, joined
+from gamp_jax.sweeps.integers import joined, with_split_integers
 from gamp_jax.sweeps.plan import Group, Plan
 from gamp_jax.sweeps.table import Table
 from gamp_jax.tracing.resolving import functions_held
@@ -98,7 +99,7 @@ def sweep(
         file.resume(table)
         groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
         if trials:
-            exact = replace(settings, record=None if record is None else SplitIntegers(record))
+            exact = replace(settings, record=record and partial(with_split_integers, record))
             groups += plan.trials(exact, transport, trials)
         _fill(table, file, plan, groups, trials, seed, progress)
     found = table.dataset()
