@@ -11,10 +11,10 @@ from .engine.rules import Rule as Rule
 from .engine.status import Status as Status
 from .engine.vertex import At as At
 from .gradients import GradientError as GradientError
-from .learning.evidence import Learned as Learned
 from .learning.evidence import learn as learn
-from .learning.evidence import recover as recover
 from .learning.images import tune_on_images as tune_on_images
+from .learning.learned import Learned as Learned
+from .learning.recovery import recover as recover
 from .learning.tuning import Tuned as Tuned
 from .learning.tuning import tune as tune
 from .matrices.matrix import shard as shard

@@ -1,4 +1,4 @@
-"""`learn` and `recover`: a prior and a noise level from the data alone, by EM.
+"""`learn`: a prior and a noise level from the data alone, by EM.
 
 The expectation step is a few steps of the solver. It leaves each factor with a cavity, under which
 the factor's rows are independent observations. The maximisation step is one Fisher scoring step on
@@ -6,9 +6,7 @@ their likelihood, which has the fixed points of the textbook update and needs no
 for each prior or channel.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from itertools import repeat
 from typing import Any
 
 import equinox as eqx
@@ -16,21 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax import channels, checks
 from gamp_jax.compiling import compiled
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
-from gamp_jax.factors.losses import Square
-from gamp_jax.factors.penalties import L2
-from gamp_jax.learning.guesses import Fit, dense_rescue, first_guess, least_squares
+from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.parameters import Parameters, Where, of_same_type
+from gamp_jax.learning.tables import fit_table, is_affordable
+from gamp_jax.matrices.design import SUITED
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import GLM, OUTPUT
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity
 from gamp_jax.numerics import add_to_diagonal, cast, contract, divide
+from gamp_jax.precision import keeping_precision
 from gamp_jax.progress import progress_bar
-from gamp_jax.results import ConvergenceWarning, Solution
+from gamp_jax.results import ConvergenceWarning
 from gamp_jax.solvers.complaints import complain
 from gamp_jax.solvers.ladder import solve
 
@@ -44,22 +43,8 @@ _CAUTION = 0.01
 _SETTLED = 2e-3
 """The gain in log-likelihood, in nats over all rows, below which parameters stand still."""
 _NEAR = 1.0
-
-
-class Learned(eqx.Module):
-    model: GLM
-    solution: Solution
-    """With that model."""
-    history: np.ndarray
-    """The log-likelihood that each iteration gained, in nats."""
-    converged: bool = eqx.field(static=True)
-    """Whether the parameters had come within their own uncertainty of standing still."""
-    intercept: Any = None
-    """The constant b of y = A x + b, or one for each right-hand side. None if none was fitted."""
-
-    @property
-    def estimate(self) -> Array:
-        return self.solution.estimate
+_SLACK = 1.3
+"""The factor by which one mean square may pass another that should bound it."""
 
 
 def learn(
@@ -86,85 +71,134 @@ def learn(
     ):
         raise TypeError("learn needs a GLM with a prior and one column. For a penalty use tune.")
     checks.instance("The output side", model.output, AbstractChannel, "a channel, not a loss")
+    parameters = parameters_of(model, where)
+    learned = expect_and_maximise(problem, parameters, iterations, progress)
+    if not learned.converged and _is_table(problem):
+        other = _from_table(problem, parameters, iterations)
+        if other.converged or not np.sum(learned.test_error - other.test_error) < 0:
+            learned = other
+    return reported(learned, problem) if throw else learned
+
+
+def parameters_of(model: GLM, where: Where | None) -> Parameters:
+    """Return the parts of the student that `where` picks, or by default all of them."""
     parameters = student = Parameters(model, lambda m: (m.input, m.output))
     if where and not set((parameters := Parameters(model, where)).chosen) <= set(student.chosen):
         raise ValueError("where= must pick from the student: denoiser and loss, if they are given.")
-    learned = expect_and_maximise(problem, parameters, iterations, progress)
-    return _reported(problem, learned) if throw else learned
+    return parameters
 
 
-def _reported(problem: Problem, learned: Learned) -> Learned:
-    if not learned.converged:
-        gains = learned.history
+def reported(learned: Learned, problem: Problem) -> Learned:
+    """Return `learned`, after a warning or an error if it has not converged."""
+    gains, message = learned.history, None
+    if not gains[-1] < _NEAR:
         is_broken = np.isnan(gains[-1])
         cause = "met NaN or infinity" if is_broken else f"was still gaining {gains[-1]:.3g} nats"
         message = f"Learning {cause} after {len(gains)} iterations. Try more, or another start."
+    elif not learned.converged and np.all(learned.solution.converged):
+        message = (
+            "Learning settled, but its noise variance and its residuals do not fit the error that "
+            "it estimates on new rows, so do not trust it. For a table use gj.recover."
+        )
+    if message:
         checks.warn(message, ConvergenceWarning)
     complain(replace(problem, model=learned.model), learned.solution, problem.design, None)
     return learned
 
 
 def expect_and_maximise(
-    problem: Problem,
-    parameters: Parameters,
-    iterations: int,
-    progress: bool | None,
-    revise: Callable[[GLM, Solution], GLM] = lambda model, _: model,
+    problem: Problem, parameters: Parameters, iterations: int, progress: bool | None
 ) -> Learned:
-    """`revise` updates whatever is not among the `parameters`."""
+    """Alternate a few steps of the solver with one update of the `parameters`."""
     model, solution, gains = parameters.model, None, []
-    rounds, is_broken = range(checks.count("iterations", iterations)), False
-    for _ in progress_bar(progress, iterable=rounds, desc="Learning", delay=1):
+    for _ in progress_bar(
+        progress, iterable=range(checks.count("iterations", iterations)), desc="Learning", delay=1
+    ):
         solution = solve(problem.with_model(model), start=solution, steps=_STEPS, throw=False)
-        if is_broken := bool(np.any(solution.diverged)):
-            solution = None
+        if np.any(solution.diverged):
+            solution, gains = None, [*gains, np.nan]
             break
-        with jax.enable_x64(jax.enable_x64.value or problem.is_double):
-            parameters = eqx.tree_at(lambda p: p.model, parameters, model)
-            y, dtype = problem.instance.data[OUTPUT], problem.dtype
-            new, gain = jax.device_get(_maximise(parameters, solution.cavity, y, dtype))
-        if is_broken := not np.isfinite(gain):
+        model, gain = _updated(problem, parameters, model, solution.cavity)
+        if _has_ended(gains := [*gains, gain]):
             break
-        model = revise(jax.tree.map(of_same_type, model, new), solution)
-        gains.append(float(gain))
-        is_still = all(
-            map(np.allclose, *map(jax.tree.leaves, (new, model)), repeat(1e-3), repeat(0))
-        )
-        if len(gains) > 3 and max(gains[-3:]) < _SETTLED and is_still:
-            break
-    gains += [np.nan] * is_broken
-    final = solve(problem.with_model(model), start=solution, throw=False)
-    return Learned(model, final, np.array(gains), gains[-1] < _NEAR)
+    return _checked(problem, parameters, model, solution, gains)
 
 
-def recover(
-    matrix: Any, y: ArrayLike, *, intercept: bool = False, components: int = 3, **options: Any
+def _updated(
+    problem: Problem, parameters: Parameters, model: GLM, cavity: Any
+) -> tuple[GLM, float]:
+    """Return the model after one scoring step, and the gain. A step that fails is not taken."""
+    with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+        parameters = eqx.tree_at(lambda p: p.model, parameters, model)
+        y, dtype = problem.instance.data[OUTPUT], problem.dtype
+        new, gain = jax.device_get(_maximise(parameters, cavity, y, dtype))
+    if not np.isfinite(gain):
+        return model, np.nan
+    return jax.tree.map(of_same_type, model, new), float(gain)
+
+
+def _has_ended(gains: list[float]) -> bool:
+    return np.isnan(gains[-1]) or (len(gains) > 3 and max(gains[-3:]) < _SETTLED)
+
+
+def _checked(
+    problem: Problem, parameters: Parameters, model: GLM, start: Any, gains: list[float]
 ) -> Learned:
-    """Recover a sparse signal from y = A x + noise, knowing neither its law nor the noise.
+    """Solve with the learned model, and check it against its error on new rows.
 
-    The prior is `SparseMixture` with this many components, or for complex data
-    `ComplexGaussBernoulli`. `options` are those of `learn`.
+    A cavity's mean predicts each row from the others, so it estimates that error. With a Gaussian
+    channel, the error must be no worse than that of predicting 0, and neither the residuals nor
+    a learned noise variance may be much larger than it.
     """
-    if intercept:
-        matrix, y = checks.finite("The matrix", matrix, True), checks.finite("y", y, True)
-        means, level = matrix.mean(axis=0), y.mean(axis=0)
-        learned = recover(matrix - means, y - level, components=components, **options)
-        return replace(learned, intercept=level - means @ np.asarray(learned.estimate))
-    problem = GLM(denoiser=L2(checks.non_negative("lam", 0.0)), loss=Square()).observe(matrix, y)
-    throw, fit = options.pop("throw", True), least_squares(problem)
-    guess = first_guess(problem, fit, components)
-    learned = learn(problem.with_model(guess), throw=False, **options)
-    learned = rescued(problem, fit, learned, components)
-    return _reported(problem, learned) if throw else learned
+    solution = solve(problem.with_model(model), start=start, throw=False)
+    is_good, error = bool(gains[-1] < _NEAR and np.all(solution.converged)), None
+    if isinstance(model.output, channels.Gaussian) and solution.cavity is not None:
+        y, matrix = np.asarray(problem.y), problem.links[SIGNAL, OUTPUT].matrix
+        guesses = np.asarray(solution.cavity.mean).T, _fitted(matrix, solution.estimate), 0
+        with np.errstate(all="ignore"):
+            held_out, training, power = (
+                np.mean(np.abs(y - np.asarray(guess)) ** 2, axis=0) for guess in guesses
+            )
+        noise = float(model.output.variance)
+        noise *= noise != float(parameters.model.output.variance)
+        exact = np.finfo(problem.dtype).eps ** 0.5 * power.mean()
+        largest = max(training.mean(), noise, exact)
+        is_good &= bool(largest <= _SLACK * max(held_out.mean(), exact) or not power.any())
+        is_good &= bool(max(held_out.mean(), largest) <= _SLACK * power.mean() or not power.any())
+        error = np.maximum(held_out, training)
+    return Learned(model, solution, np.array(gains), is_good, test_error=error)
 
 
-def rescued(problem: Problem, fit: Fit | None, learned: Learned, components: int) -> Learned:
-    """`learned`, or on a table a dense fit if that is far better."""
-    if fit is None or (model := dense_rescue(problem, fit, learned.solution, components)) is None:
-        return learned
-    # On so ill-conditioned a table, rounding keeps the change above the usual tolerance.
-    solution = solve(problem.with_model(model), tolerance=1e-5, throw=False)
-    return Learned(model, solution, learned.history, True)
+def _is_table(problem: Problem) -> bool:
+    """Say whether a real linear model has a matrix on which the fit to a table may do better."""
+    model: Any = problem.model
+    is_linear = isinstance(model.output, channels.Gaussian) and not model.is_complex
+    shape = problem.links[SIGNAL, OUTPUT].matrix.shape
+    return is_linear and problem.design not in SUITED and is_affordable(shape, is_dense=False)
+
+
+def _from_table(problem: Problem, parameters: Parameters, iterations: int) -> Learned:
+    """Learn the parameters from the weights and the noise that the fit to a table finds.
+
+    On linked columns the solver's cavities can be far off, and EM then runs away with them.
+    """
+    matrix, y = np.asarray(problem.matrix), np.asarray(problem.y)
+    table = fit_table(matrix, y, np.ones(len(y)), False, 3, iterations)[0]
+    weights, noise = np.asarray(table.estimate).T, float(table.model.output.variance)
+    residual, squares = y.T - weights @ matrix.T, np.sum(matrix**2, axis=0)
+    field = (squares * weights + residual @ matrix) / noise
+    mean = y.T - residual * (noise / (np.mean(residual**2) or 1.0)) ** 0.5
+    precision, variance = np.broadcast_to(squares / noise, field.shape), np.zeros_like(mean)
+    cavity = Cavity(field, precision, mean, variance, None, None, None)  # pyright: ignore[reportArgumentType]
+    model, gains = parameters.model, []
+    for _ in range(iterations):
+        model, gain = _updated(problem, parameters, model, cavity)
+        if _has_ended(gains := [*gains, gain]):
+            break
+    return _checked(problem, parameters, model, table.estimate, gains)
+
+
+_fitted = keeping_precision(compiled(lambda matrix, x: matrix.times(x)))
 
 
 @compiled

@@ -1,85 +1,108 @@
-"""The sparse prior and the noise from which EM starts, read off the data."""
+"""A linear model stated for the library's solvers, and the prior and noise that EM starts from."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
-from gamp_jax import channels, checks, priors
+from gamp_jax import channels, priors
 from gamp_jax.compiling import compiled
-from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
-from gamp_jax.matrices.design import SUITED
+from gamp_jax.factors.losses import Square
+from gamp_jax.factors.penalties import L2
+from gamp_jax.learning.learned import Learned
+from gamp_jax.learning.passing import first_slabs
+from gamp_jax.learning.standardised import merged_copies
+from gamp_jax.matrices.centred import Centred
+from gamp_jax.matrices.design import SUITED, design_of
+from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.precision import keeping_precision
-from gamp_jax.results import Solution
-from gamp_jax.theory.donoho_tanner import greatest_density
-
-_MOST_FLOPS, _MOST_ENTRIES = 1e10, 2**25
-_MOST_EXCESS = 10
-"""In the residual's χ², for each weight. Dropping one that is only noise adds about 1."""
-_column_squares = keeping_precision(compiled(lambda matrix: matrix.column_squares()))
 
 
-class Fit(NamedTuple):
-    squares: np.ndarray
-    """Of each weight, plus its own variance."""
-    noise: float
-    spare: int
-    """The residual's degrees of freedom."""
+class Stated:
+    """`problem` is y = A x + b with b taken out, and with columns of one size if they were not."""
 
-    def model(self, rho: float, variances: np.ndarray) -> GLM:
-        weights = np.full(len(variances), 1 / len(variances))
-        prior = priors.SparseMixture(rho, weights, 0.0, variances)
-        return GLM(prior, channels.Gaussian(self.noise))
+    def __init__(self, matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: bool) -> None:
+        model, self._scales, self._means = GLM(denoiser=L2(0.0), loss=Square()), None, None
+        if is_array := isinstance(matrix, np.ndarray):
+            rows, weights = merged_copies(matrix, y, weights)
+            weights = weights[np.argsort(rows)]
+            if len(rows) < len(y):
+                matrix, y = matrix[np.sort(rows)], y[np.sort(rows)]
+        if intercept and y.ndim:
+            self._level = np.average(y, 0, weights)
+            y = (y - self._level).astype(y.dtype)
+        if intercept and is_array:
+            first, matrix = matrix[0], matrix - matrix[0]  # So that a constant column vanishes.
+            matrix -= (rest := (weights / len(y)).astype(matrix.dtype) @ matrix)
+            self._means = first + rest.astype(np.result_type(rest, float))
+        if is_array and np.ptp(weights):
+            matrix, y = ((part.T * weights**0.5).T.astype(part.dtype) for part in (matrix, y))
+        if (is_array or sparse.issparse(matrix)) and design_of(matrix) not in SUITED:
+            norm = np.linalg.norm if is_array else sparse.linalg.norm
+            self._scales = np.where((norms := norm(matrix, axis=0)) > 0, norms, 1) / len(y) ** 0.5
+            matrix = matrix * (1 / self._scales)
+        self.problem = self._given = model.observe(matrix, y)
+        given = self._given.links[SIGNAL, OUTPUT].matrix
+        self.shape = given.shape
+        if intercept and not is_array:
+            centred = _centred(given)
+            self._means = np.asarray(centred.shift) * (1 if self._scales is None else self._scales)
+            self.problem = model.observe(centred, y)
+
+    def as_array(self) -> np.ndarray:
+        """Return the entries of an operator."""
+        return np.asarray(self._given.matrix)
+
+    def restored(self, learned: Learned) -> tuple[Learned, AbstractPrior]:
+        """Return the result in the user's units, and the prior for standardised columns."""
+        deviation = float(self.problem.links[SIGNAL, OUTPUT].variance) ** 0.5
+        standard, solution = _times(learned.model.input, deviation or 1.0), learned.solution
+        if self._scales is not None:
+            estimate, variance = (
+                (np.asarray(part).T / self._scales**power).T.astype(part.dtype)
+                for part, power in ((solution.estimate, 1), (solution.approximate_variance, 2))
+            )
+            solution = replace(
+                solution, estimate=estimate, approximate_variance=variance, cavity=None
+            )
+            prior = _times(learned.model.input, np.mean(self._scales.astype(float) ** -2) ** 0.5)
+            learned = replace(learned, model=replace(learned.model, prior=prior), solution=solution)
+        if self._means is not None:
+            intercept = self._level - self._means @ np.asarray(solution.estimate)
+            learned = replace(learned, intercept=intercept)
+        return learned, standard
 
 
-def first_guess(problem: Problem, fit: Fit | None, components: int) -> GLM:
-    """As many non-zeros as L1 minimisation could recover, at 20 dB (Vila and Schniter)."""
+def first_guess(problem: Problem, components: int) -> GLM:
+    """Return a sparse prior that explains the power of y, with noise 20 dB below it."""
     link, observed = problem.links[SIGNAL, OUTPUT], np.asarray(problem.y)
-    (rows, size), is_complex = link.matrix.shape, getattr(problem.model, "is_complex", False)
-    power, gain = np.mean(np.abs(observed) ** 2) or 1.0, float(link.variance) * size
-    checks.count("components", components)
-    if gain and problem.design not in SUITED:
-        if fit is not None:
-            return fit.model(0.5, np.quantile(fit.squares, 1 - np.arange(components) / components))
-        squares = np.asarray(_column_squares(link.matrix))  # A few may dwarf the rest.
-        gain = np.median(squares[squares > 0]) * np.count_nonzero(squares) / rows
-    rho = np.clip(greatest_density(rows / size), 1 / size, 0.5)
-    variance, channel = power / ((gain or 1.0) * rho), channels.Gaussian(power / 100)
-    if is_complex:
-        return GLM(ComplexGaussBernoulli(rho, variance), channel)
-    places = np.arange(components) - (components - 1) / 2
-    means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
-    weights = np.full(components, 1 / components)
-    return GLM(priors.SparseMixture(rho, weights, means, variance - means.var()), channel)
+    (rows, size), power = link.matrix.shape, np.mean(np.abs(observed) ** 2) or 1.0
+    square, channel = power / (float(link.variance) * size or 1.0), channels.Gaussian(power / 100)
+    if getattr(problem.model, "is_complex", False):
+        rho, _, variance = first_slabs(rows, size, square, 1)
+        return GLM(ComplexGaussBernoulli(rho.item(), variance.item()), channel)
+    return GLM(first_slabs(rows, size, square, components).prior(), channel)
 
 
-def dense_rescue(problem: Problem, fit: Fit, solution: Solution, components: int) -> GLM | None:
-    """An all but flat prior, if `solution` has not settled or least squares beats it by far.
-
-    Where columns nearly cancel, each alone explains nothing, and EM can drop them all.
-    """
-    residual = np.asarray(problem.y) - np.dot(np.asarray(problem.matrix, float), solution.estimate)
-    excess = np.sum(residual**2) / fit.noise - fit.spare
-    is_settled = not np.any(solution.status == Status.out_of_steps)
-    if is_settled and excess <= _MOST_EXCESS * fit.squares.size:
-        return None
-    return fit.model(1.0, np.full(components, 100 * fit.squares.max()))
+@keeping_precision
+@compiled
+def _centred(matrix: AbstractMatrix) -> Centred:
+    rows, size = matrix.shape
+    ones = jnp.ones(rows, matrix.dtype)
+    return Centred(matrix, ones, matrix.transpose_times(ones) / float(rows), size)
 
 
-def least_squares(problem: Problem) -> Fit | None:
-    """For a real table with rows to spare, whose units can put the weights anywhere."""
-    rows, size = problem.links[SIGNAL, OUTPUT].matrix.shape
-    is_table = problem.design not in SUITED and not getattr(problem.model, "is_complex", False)
-    is_affordable = rows * size <= _MOST_ENTRIES and rows * size**2 <= _MOST_FLOPS
-    if not (is_table and is_affordable and rows >= 2 * size):
-        return None
-    matrix, y = np.asarray(problem.matrix, float), np.asarray(problem.y, float)
-    rows, norms = np.count_nonzero(matrix.any(axis=1)), np.linalg.norm(matrix, axis=0)
-    matrix, norms = matrix[:, norms > 0] / norms[norms > 0], norms[norms > 0]
-    if not 0 < 2 * len(norms) <= rows or not y.any():
-        return None
-    scaled, spare = np.linalg.lstsq(matrix, y)[0], (rows - len(norms)) * (y.size // len(y))
-    noise = max(np.sum((y - matrix @ scaled) ** 2) / spare, 1e-10 * np.mean(y**2))
-    return Fit((scaled.T**2 + noise) / norms**2, float(noise), int(spare))
+def _times(prior: Any, factor: float) -> AbstractPrior:
+    """Return the law of `factor` times a draw from a `SparseMixture` or its complex relative."""
+    if isinstance(prior, ComplexGaussBernoulli):
+        return ComplexGaussBernoulli(prior.rho, prior.variance * factor**2)
+    slab = prior.slab
+    return priors.SparseMixture(
+        prior.rho, slab.weights, slab.means * factor, slab.variances * factor**2
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax.matrices.matrix import AbstractMatrix, as_matrix
-from gamp_jax.numerics import by_row, contract
+from gamp_jax.numerics import by_row, contract, squared
 
 
 class Centred(AbstractMatrix):
@@ -45,7 +45,7 @@ class Centred(AbstractMatrix):
 
     def _moved(self) -> Array:
         """What the shift adds to each column's squared norm."""
-        squares = contract(self.ones, self.ones) * self.shift**2
+        squares = squared(self.ones).sum() * squared(self.shift)
         return squares.at[: self.stored_columns].multiply(-1)
 
 

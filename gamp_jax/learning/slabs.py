@@ -1,0 +1,66 @@
+"""A mixture of Gaussians for the non-zero weights, and EM's update of it, on the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from gamp_jax import priors
+from gamp_jax.learning.folds import Fit
+
+MANY_WEIGHTS = 20
+"""From so many non-zeros on, the data can tell the shape of their law as well as its scale."""
+_ITERATIONS, _TINY = 30, 1e-300
+
+
+class Slabs(NamedTuple):
+    """The Gaussian parts of a sparse prior, as columns. What `shares` leave of 1 belongs to 0."""
+
+    shares: np.ndarray
+    means: np.ndarray
+    variances: np.ndarray
+
+    @classmethod
+    def spread(cls, rho: float, variance: float, components: int) -> "Slabs":
+        """Place equal slabs side by side, so that together they have this share and variance."""
+        places = np.arange(components)[:, None] - (components - 1) / 2
+        means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
+        return cls(rho / components + 0 * means, means, variance - means.var() + 0 * means)
+
+    @classmethod
+    def fitted(cls, shares: np.ndarray, means: np.ndarray, variances: np.ndarray) -> "Slabs":
+        """Take EM's step, given each weight's posterior share, mean and variance in each slab."""
+        totals = shares.sum(axis=1, keepdims=True) + _TINY
+        centres = np.sum(shares * means, axis=1, keepdims=True) / totals
+        spreads = np.sum(shares * ((means - centres) ** 2 + variances), axis=1, keepdims=True)
+        return cls(totals / shares.shape[1], centres, spreads / totals + _TINY)
+
+    def log_densities(self, values: np.ndarray, noise: float = 0.0) -> np.ndarray:
+        """Return log(share · density) of each slab plus noise at each value, up to a constant."""
+        total = self.variances + noise
+        return np.log(self.shares) - (np.log(total) + (values - self.means) ** 2 / total) / 2
+
+    def prior(self, unit: float = 1.0) -> priors.SparseMixture:
+        """Return the library's prior for the weights times `unit`."""
+        shares, means, variances = (part[:, 0] for part in self)
+        rho = min(shares.sum(), 1.0)
+        return priors.SparseMixture(rho, shares / shares.sum(), means * unit, variances * unit**2)
+
+
+def law_of(fits: list[Fit], components: int) -> priors.SparseMixture:
+    """Fit a sparse prior to the posterior of these weights, in whatever units they have."""
+    inclusion = np.concatenate([fit.inclusion for fit in fits]).clip(1e-12, 1)
+    weights = np.concatenate([fit.weights for fit in fits])
+    deviations = np.concatenate([fit.deviations for fit in fits])
+    unit = max(np.abs(weights).max(), deviations.max()) or 1.0
+    # These are the moments of each weight given that it is not 0.
+    means, squares = weights / unit / inclusion, np.hypot(weights / unit, deviations / unit) ** 2
+    squares /= inclusion
+    means = means.clip(-(squares**0.5), squares**0.5) * (inclusion.sum() >= MANY_WEIGHTS)
+    variances = np.maximum(squares - means**2, 1e-6 * squares)
+    slabs = Slabs.spread(1.0, np.average(squares, weights=inclusion) or 1.0, components)
+    for _ in range(_ITERATIONS):
+        logs = slabs.log_densities(means) - variances / (2 * slabs.variances)
+        slabs = Slabs.fitted(inclusion * special.softmax(logs, axis=0), means, variances)
+        slabs = slabs._replace(variances=np.maximum(slabs.variances, 1e-30))
+    return slabs.prior(unit)

@@ -1,0 +1,116 @@
+"""From a table to what is learned from it, by fits on the host that compile no JAX program."""
+
+import math
+
+import jax
+import numpy as np
+
+from gamp_jax import channels, priors, resources
+from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractPrior
+from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
+from gamp_jax.learning.blend import Blender
+from gamp_jax.learning.folds import Fit
+from gamp_jax.learning.learned import Learned
+from gamp_jax.learning.slabs import law_of
+from gamp_jax.learning.standardised import Table
+from gamp_jax.models.glm import GLM
+from gamp_jax.progress import progress_bar
+from gamp_jax.results import Solution
+from gamp_jax.solvers.working_set import blas_threads
+
+_MOST_FLOPS, _MOST_DENSIFIED = 2e11, 2**25
+_COPIES = 6
+"""The fit holds about this many copies of a table, beside the headroom that `resources` keeps."""
+_LEAST_ROWS = 3
+"""With fewer rows than this, beside one for an intercept, no fit can be checked."""
+
+
+def is_affordable(shape: tuple[int, ...], is_dense: bool) -> bool:
+    """Say whether the host has the time to factorise such a matrix, and the room to copy it."""
+    entries = math.prod(shape)
+    is_quick = entries * min(shape) <= _MOST_FLOPS and (is_dense or entries <= _MOST_DENSIFIED)
+    return is_quick and (entries < 2**16 or resources.fits(_COPIES * entries, float))
+
+
+def fit_table(
+    matrix: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+    intercept: bool,
+    components: int,
+    iterations: int,
+    progress: bool | None = False,
+) -> tuple[Learned, AbstractPrior]:
+    """Return what is learned, and the prior of the slopes times their columns' deviations."""
+    table = Table(matrix, y.reshape(len(y), -1), weights, intercept)
+    with blas_threads(matrix):
+        fits, errors = _fits(table, components, iterations, progress)
+    standard = [fit.times(unit) for fit, unit in zip(fits, table.units, strict=True)]
+    given = [fit.times(1 / table.scales) for fit in standard]
+    real = matrix.real.dtype
+    dtype = np.result_type(real, np.complex64) if table.is_complex else real
+    slopes = table.by_column(np.column_stack([fit.weights for fit in given])).astype(dtype)
+    slopes, intercepts = table.completed(slopes)
+    deviations = table.by_column(np.column_stack([fit.deviations for fit in given]))
+    methods, is_checked = {fit.method for fit in fits}, len(table.data.matrix) >= _LEAST_ROWS
+
+    def shaped(values: np.ndarray) -> np.ndarray:
+        return values.reshape(values.shape[:-1] + y.shape[1:])[()]
+
+    def placed(values: np.ndarray) -> np.ndarray | jax.Array:
+        return jax.device_put(shaped(values)) if real == np.float32 else shaped(values)
+
+    variances = placed((np.abs(deviations) ** 2).astype(real))
+    solution = Solution.of_glm(
+        metrics={},
+        status=jax.tree.map(
+            lambda code: np.full(y.shape[1:], code),
+            Status.converged if is_checked else Status.misfit,
+        ),
+        steps=np.full(y.shape[1:], iterations, np.int32),
+        estimate=placed(slopes),
+        approximate_variance=variances if methods <= {"gibbs", "vamp"} else None,
+        method="blend" if len(methods) > 1 else min(methods),
+        design=table.data.design,
+    )
+    powers = (1 + table.is_complex) * table.units**2
+    noise = np.mean(powers * [fit.noise for fit in fits])
+    channel = channels.Gaussian(max(noise, np.finfo(float).tiny))
+    learned = Learned(
+        GLM(_prior(given, components, table.is_complex), channel),
+        solution,
+        -len(table.data.matrix) / 2 * np.diff(np.log(np.maximum(errors, 1e-30))).sum(axis=0),
+        is_checked,
+        None if intercepts is None else shaped(intercepts),
+        shaped(powers * errors[:, -1]),
+    )
+    return learned, _prior(standard, components, table.is_complex)
+
+
+def _fits(
+    table: Table, components: int, iterations: int, progress: bool | None
+) -> tuple[list[Fit], np.ndarray]:
+    """Return each right-hand side's fit, and its error with no fit, a convex one and the last."""
+    (rows, size), fits, errors = table.data.matrix.shape, [], []
+    blender = Blender(table.data, table.scales, components, iterations) if size and rows else None
+    columns = range(len(table.units))
+    for column in progress_bar(progress, iterable=columns, desc="Learning", delay=1):
+        y = table.data.targets[:, column]
+        power = y @ y / max(rows, 1)
+        if blender and power and rows > 1:
+            fit, convex = blender(column)
+            errors.append([power, convex, fit.error])
+        else:  # There is nothing to explain, or nothing to explain it with.
+            fit = Fit("ridge", np.zeros(size), y, np.zeros(size), np.zeros(size), power)
+            errors.append([power] * 3)
+        fits.append(fit)
+    return fits, np.array(errors)
+
+
+def _prior(fits: list[Fit], components: int, is_complex: bool) -> AbstractPrior:
+    law: priors.SparseMixture = law_of(fits, components)
+    if not is_complex:
+        return law
+    squares = law.slab.weights @ (law.slab.means**2 + law.slab.variances)
+    return ComplexGaussBernoulli(law.rho, 2 * squares)
