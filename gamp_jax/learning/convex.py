@@ -39,7 +39,7 @@ def lasso(data: Regression, column: int) -> tuple[Fit, list[np.ndarray]]:
     """Choose the penalty by cross-validation. Return the fit, and the weights of every fold."""
     (rows, size), y = data.matrix.shape, data.targets[:, column]
     descents = [Descent(WorkingSet(f.matrix), f.targets[:, column]) for f in data.folds]
-    top, best, least, waited = np.abs(y @ data.matrix).max() / rows, [], np.inf, 0
+    top, best, least, waited = np.abs(y @ data.matrix).max() / rows or 1.0, [], np.inf, 0
     for penalty in top * _RATIO ** np.arange(np.log(_DEPTH) // np.log(_RATIO)):
         found = [
             descent.minimise(penalty * fold.rows, 0.0, _GAP, _SWEEPS).weights

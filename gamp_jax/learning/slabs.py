@@ -10,7 +10,7 @@ from gamp_jax.learning.folds import Fit
 
 MANY_WEIGHTS = 20
 """From so many non-zeros on, the data can tell the shape of their law as well as its scale."""
-_ITERATIONS, _TINY = 30, 1e-300
+_ITERATIONS, _LEAST_INCLUSION, _TINY = 30, 1e-12, 1e-300
 
 
 class Slabs(NamedTuple):
@@ -49,16 +49,17 @@ class Slabs(NamedTuple):
 
 def law_of(fits: list[Fit], components: int) -> priors.SparseMixture:
     """Fit a sparse prior to the posterior of these weights, in whatever units they have."""
-    inclusion = np.concatenate([fit.inclusion for fit in fits]).clip(1e-12, 1)
+    inclusion = np.concatenate([fit.inclusion for fit in fits]).clip(_LEAST_INCLUSION, 1)
     weights = np.concatenate([fit.weights for fit in fits])
     deviations = np.concatenate([fit.deviations for fit in fits])
-    unit = max(np.abs(weights).max(), deviations.max()) or 1.0
+    if not (unit := np.hypot(weights, deviations).max(initial=0)):  # Every weight is 0.
+        return Slabs.spread(_LEAST_INCLUSION, 1.0, components).prior()
     # These are the moments of each weight given that it is not 0.
     means, squares = weights / unit / inclusion, np.hypot(weights / unit, deviations / unit) ** 2
     squares /= inclusion
     means = means.clip(-(squares**0.5), squares**0.5) * (inclusion.sum() >= MANY_WEIGHTS)
     variances = np.maximum(squares - means**2, 1e-6 * squares)
-    slabs = Slabs.spread(1.0, np.average(squares, weights=inclusion) or 1.0, components)
+    slabs = Slabs.spread(1.0, np.average(squares, weights=inclusion), components)
     for _ in range(_ITERATIONS):
         logs = slabs.log_densities(means) - variances / (2 * slabs.variances)
         slabs = Slabs.fitted(inclusion * special.softmax(logs, axis=0), means, variances)

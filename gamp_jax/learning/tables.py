@@ -1,11 +1,13 @@
 """From a table to what is learned from it, by fits on the host that compile no JAX program."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
 
 from gamp_jax import channels, priors, resources
+from gamp_jax.audits import Audit, Review
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
@@ -14,7 +16,10 @@ from gamp_jax.learning.folds import Fit
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.slabs import law_of
 from gamp_jax.learning.standardised import Table
+from gamp_jax.matrices.flaws import Flaw, flaw_of
+from gamp_jax.matrices.matrix import as_matrix
 from gamp_jax.models.glm import GLM
+from gamp_jax.precision import keeping_precision
 from gamp_jax.progress import progress_bar
 from gamp_jax.results import Solution
 from gamp_jax.solvers.working_set import blas_threads
@@ -62,6 +67,7 @@ def fit_table(
         return jax.device_put(shaped(values)) if real == np.float32 else shaped(values)
 
     variances = placed((np.abs(deviations) ** 2).astype(real))
+    has_variances = methods <= {"gibbs", "vamp"} and table.data.design == "independent"
     solution = Solution.of_glm(
         metrics={},
         status=jax.tree.map(
@@ -70,7 +76,8 @@ def fit_table(
         ),
         steps=np.full(y.shape[1:], iterations, np.int32),
         estimate=placed(slopes),
-        approximate_variance=variances if methods <= {"gibbs", "vamp"} else None,
+        approximate_variance=variances if has_variances else None,
+        audit=Audit(review=Review(partial(_flaw, table.data.matrix))) if has_variances else Audit(),
         method="blend" if len(methods) > 1 else min(methods),
         design=table.data.design,
     )
@@ -106,6 +113,11 @@ def _fits(
             errors.append([power] * 3)
         fits.append(fit)
     return fits, np.array(errors)
+
+
+@keeping_precision
+def _flaw(matrix: np.ndarray) -> Flaw:
+    return Flaw(int(flaw_of(as_matrix(matrix), True)))
 
 
 def _prior(fits: list[Fit], components: int, is_complex: bool) -> AbstractPrior:

@@ -38,11 +38,11 @@ def sweep_posterior(
         field, top = (pull + squares[j] * weights[j]) / noise, 0.0
         for k in range(slabs):
             spreads[k] = 1 / (squares[j] / noise + 1 / variances[k])
-            top = max(top, field * field * spreads[k] / 2)
+            shares[k] = field * field * spreads[k] / 2  # Stored, so that it cancels exactly below.
+            top = max(top, shares[k])
         total = np.exp(-top)
         for k in range(slabs):
-            likelihood = np.exp(field * field * spreads[k] / 2 - top)
-            shares[k] = odds[k] * np.sqrt(spreads[k] / variances[k]) * likelihood
+            shares[k] = odds[k] * np.sqrt(spreads[k] / variances[k]) * np.exp(shares[k] - top)
             total += shares[k]
         left, new = uniforms[j], 0.0
         for k in range(slabs):
