@@ -11,6 +11,8 @@ from gamp_jax.learning.slabs import MANY_WEIGHTS
 
 _RELUCTANCE = {"ridge": 12.0, "descent": 30.0, "gibbs": 4.0}
 """A method's squared share in a blend costs as much as the squared residuals of so many rows."""
+_SURE = 0.25
+"""A sampler is sure of the support if it expects to misjudge fewer than this share of it."""
 _ALIKE = 1.5
 """Columns whose scales differ by less than this factor gain nothing from a fit in raw units."""
 _LIKE_UNITS = 100.0
@@ -49,25 +51,33 @@ class Blender:
 
 def _blended(fits: list[Fit], y: np.ndarray) -> Fit:
     """Return the posterior mean if the data bear it out, and else a mixture of all the fits."""
-    posterior = _best([fit for fit in fits if fit.method == "gibbs"])
-    dense, best = _best([fit for fit in fits if fit.method == "ridge"]), _best(fits)
-    is_only = best is posterior and sum(fit.method == "gibbs" for fit in fits) == 1
-    is_sparse = is_only and _is_clearly_lower(posterior.misses, dense.misses)
+    posteriors = [fit for fit in fits if fit.method == "gibbs"]
+    posterior, dense = _best(posteriors), _best([fit for fit in fits if fit.method == "ridge"])
+    shares = _stacked(fits)
+    misses = shares @ [fit.misses for fit in fits]
+    inclusion = posterior.inclusion
+    is_sure = np.minimum(inclusion, 1 - inclusion).sum() < _SURE * inclusion.sum()
+    is_unbeaten = (
+        is_sure and inclusion.mean() < 0.5 and not _is_clearly_lower(misses, posterior.misses)
+    )
+    has_won = posterior is _best(fits) and _is_clearly_lower(posterior.misses, dense.misses)
     # Where rows say nothing of each other, as those of an identity, only the prior can judge.
     is_blind = np.allclose(posterior.misses, y, rtol=0, atol=1e-6 * np.abs(y).max())
-    if is_sparse or is_blind:
-        return posterior._replace(noise=min(posterior.noise, posterior.error))
-    # This is stacking: the shares are non-negative, sum to 1 and minimise the held-out error.
-    misses = np.column_stack([fit.misses for fit in fits])
+    fit = posterior
+    if not (is_blind or (len(posteriors) == 1 and (is_unbeaten or has_won))):
+        is_dense = shares @ [fit.method == "ridge" for fit in fits] > 0.5
+        weights = shares @ [fit.weights for fit in fits]
+        fit = (dense if is_dense else fit)._replace(method="blend", weights=weights, misses=misses)
+    return fit._replace(noise=min(posterior.noise, fit.error))
+
+
+def _stacked(fits: list[Fit]) -> np.ndarray:
+    """Return the shares, at least 0 and with sum 1, whose mixture has the least held-out error."""
+    misses = np.column_stack([fit.misses for fit in fits]) / (_best(fits).error ** 0.5 or 1.0)
     costs = np.diag(np.sqrt([_RELUCTANCE[fit.method] for fit in fits]))
-    system = np.vstack([misses / (best.error**0.5 or 1.0), costs]) / len(y) ** 0.5
+    system = np.vstack([misses, costs]) / len(misses) ** 0.5
     shares = optimize.nnls(np.vstack([system, np.ones(len(fits))]), np.r_[0 * system[:, 0], 1])[0]
-    shares /= shares.sum()
-    is_dense = shares @ [fit.method == "ridge" for fit in fits] > 0.5
-    blend = (dense if is_dense else posterior)._replace(
-        method="blend", weights=shares @ [fit.weights for fit in fits], misses=misses @ shares
-    )
-    return blend._replace(noise=min(posterior.noise, blend.error))
+    return shares / shares.sum()
 
 
 def _best(fits: list[Fit]) -> Fit:
