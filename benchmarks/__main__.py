@@ -13,6 +13,7 @@ from benchmarks import (
     command,
     engine,
     learning,
+    longevity,
     real_data,
     recovery,
     regression,
@@ -47,6 +48,7 @@ OTHERS = (
     sweeps.diagram,
     sweeps.sweep_memory,
     sweeps.finite_size,
+    longevity.longevity,
 )
 SUITES = {suite.__name__: suite for suite in PEERS + OTHERS}
 

@@ -62,12 +62,16 @@ class Gauge:
 
     def __init__(self):
         device = jax.local_devices()[0].memory_stats()
-        self.before = device["bytes_in_use"] if device else _resident("VmRSS")
+        self.before = device["bytes_in_use"] if device else resident_bytes()
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
 
     def added(self):
         return peak_bytes() - self.before
+
+
+def resident_bytes():
+    return _resident("VmRSS")
 
 
 def _resident(name):
