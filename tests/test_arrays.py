@@ -15,6 +15,8 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import gamp_jax as gj
 from gamp_jax import channels, checks, ensembles, losses, models, operators, penalties, priors
+from gamp_jax.engine.onsager import message_and_slope, probe_signs
+from gamp_jax.engine.vertex import Rows
 from gamp_jax.matrices import matrix as matrices
 from tests.helpers import distance, lasso_model
 
@@ -220,3 +222,27 @@ def test_a_real_signal_is_retrieved_from_the_moduli_of_complex_measurements():
     model = models.GLM(priors.Gaussian(), channels.Modulus())
     estimate = gj.solve(model.observe(matrix := real + 1j * imaginary, abs(matrix @ x))).estimate
     assert min(distance(estimate, x), distance(estimate, -x)) < 1e-4
+
+
+def test_a_complex_denoiser_may_mix_entries():
+    def shrink_pairs(r, variance):
+        pairs = jnp.stack([r[::2] + r[1::2], r[::2] - r[1::2]]) / 2**0.5
+        pairs *= jnp.maximum(1 - jnp.sqrt(variance / (pairs.real**2 + pairs.imag**2 + 1e-20)), 0)
+        return jnp.stack([pairs[0] + pairs[1], pairs[0] - pairs[1]], axis=1).ravel() / 2**0.5
+
+    rng = np.random.default_rng(0)
+    x, mask = (
+        np.repeat(rng.standard_normal(512) * (rng.random(512) < 0.1), 2),
+        rng.random(1024) < 0.5,
+    )
+    model = models.GLM(denoiser=shrink_pairs, loss=losses.Square())
+    problem = model.observe(operators.FFT(1024, mask), np.fft.fft(x, norm="ortho")[mask])
+    assert distance(gj.solve(problem, steps=40).estimate, x) < 0.1
+
+
+def test_the_onsager_term_of_a_complex_rule_counts_both_directions():
+    """For r ↦ Re r, half the trace of each entry's real Jacobian is 1/2."""
+    x, rule = jnp.ones(8, complex), gj.Rule(jnp.real)
+    signs, noise = probe_signs(jax.random.key(0), 0, x), jnp.ones(())
+    _, slope = message_and_slope(lambda r, _: r.real + 0j, rule, x, noise, Rows(8), signs)
+    assert slope == pytest.approx(0.5)

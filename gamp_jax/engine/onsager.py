@@ -125,7 +125,8 @@ class _Probe(eqx.Module):
 
     @property
     def direction(self) -> Array:
-        return jnp.outer(self.signs, self.column) if self.column.ndim else self.signs
+        signs = self.signs.astype(self.x.dtype)
+        return jnp.outer(signs, self.column) if self.column.ndim else signs * self.column
 
     def summarise(self, each: Array, signed: bool = True) -> _Slopes:
         if jnp.iscomplexobj(each):
