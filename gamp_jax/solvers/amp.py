@@ -11,17 +11,20 @@ from jaxtyping import Array
 from gamp_jax.compiling import compiled, has_kernels
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.start import Warm
+from gamp_jax.engine.status import Status
 from gamp_jax.engine.transports.anchored import Anchored
 from gamp_jax.engine.vertex import Edge
+from gamp_jax.gradients import without_gradient
 from gamp_jax.matrices.coarse import Coarse
 from gamp_jax.matrices.matrix import kept_with_its_matrix
 from gamp_jax.matrices.streamed import streamed
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start
-from gamp_jax.numerics import cast
+from gamp_jax.numerics import cast, root
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import judged
+from gamp_jax.solvers.certificates import has_exploded, judged
+from gamp_jax.solvers.duality import Geometry
 from gamp_jax.trajectory import Options, follow, stored_draws, stored_iteration
 
 _LEAST_STEPS = 16
@@ -38,8 +41,11 @@ def run_amp(problem: Problem, start: Start | None, key: Array | None, options: O
 
 
 def _coarse_matrices(problem: Problem, options: Options) -> dict[Edge, Coarse]:
-    """Only for a model that settles, when nothing but its metrics looks at the way there."""
-    is_watched = options.keeps_path or options.record is not None
+    """Return 8-bit copies of the large matrices, if the run settles and nothing watches its way.
+
+    Errors against a truth are compared with state evolution, so they must be AMP's own.
+    """
+    is_watched = options.keeps_path or options.record is not None or bool(problem.instance.truth)
     if is_watched or options.steps < _LEAST_STEPS or not has_kernels():
         return {}
     is_batched = (problem.count or 1) >= _LEAST_BATCH
@@ -93,10 +99,18 @@ def _run(
         model, iteration, memory, draws, options, assess=model.assess, warm=warm
     )
     view = iteration.view(progress.state)
-    readout: Any = jax.tree.map(lambda x: spoil(progress.diverged, x), model.readout(view))
-    measures = next((c.matrix for c in coarse.values() if c.knows_columns), None)
-    answer = readout.estimate, readout.cavity
-    status, gap = judged(progress.status, model, problem, view, *answer, measures)
+    readout: Any = model.readout(view)
+    status, geometry = progress.status, None
+    if isinstance(model, GLM):
+        link = problem.links[SIGNAL, OUTPUT]
+        norms = jnp.full(link.matrix.shape[1], root(link.matrix.shape[0] * link.variance))
+        is_wild = has_exploded(model, view[OUTPUT].data, norms, readout.estimate, None)
+        status = Status.where(is_wild & (status == Status.out_of_steps), Status.diverged, status)
+        if model.is_convex:
+            matrix = next((c.matrix for c in coarse.values() if c.knows_columns), link.matrix)
+            geometry = Geometry(root(without_gradient(matrix.column_squares)))
+    readout = jax.tree.map(partial(spoil, status == Status.diverged), readout)
+    status, gap = judged(status, model, problem, view, readout.estimate, readout.cavity, geometry)
     layers = tuple(
         metrics | {"estimate": layer.estimate, "variance": layer.variance}
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)

@@ -60,9 +60,12 @@ def _explain_divergence(problem: Problem, solution: Solution, doubt: str) -> str
         )
     elif solution.method == "amp":
         cause = (
-            f"the estimate grew to over {BLOW_UP:,.0f} times its first size. Plain AMP needs "
+            f"the estimate grew over {BLOW_UP:,.0f}-fold. Plain AMP needs "
             "matrices whose entries are close to independent, centred and of one variance."
         )
     else:
-        cause = "NaN or infinity appeared. Check the model against the data."
+        cause = (
+            "the estimate grew far beyond the size of the data, or is not finite. Check the model "
+            "against the data."
+        )
     return f"The run diverged at step {np.max(solution.steps)}: {cause}{doubt}"

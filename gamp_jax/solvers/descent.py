@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gamp_jax.solvers.certificates import ACCEPTED_GAP
+from gamp_jax.solvers.duality import ACCEPTED_GAP
+from gamp_jax.solvers.gap_scale import gap_scale
 from gamp_jax.solvers.working_set import MOST_COLUMNS, WorkingSet, blas_threads, shifted_factor
 
 _FIRST_COLUMNS = 128
@@ -22,7 +23,7 @@ _NEAR = 0.96
 class Descended(NamedTuple):
     weights: np.ndarray
     gap: Any
-    """The duality gap, relative to the objective."""
+    """The duality gap, relative to `gap_scale`."""
     steps: Any
     converged: Any
 
@@ -33,10 +34,11 @@ class Descent:
     def __init__(self, columns: WorkingSet, y: np.ndarray, start: Any = None) -> None:
         self._columns, self._y = columns, np.asarray(y, float)
         self._weights = np.zeros(columns.matrix.shape[1])
-        new = np.setdiff1d(np.flatnonzero(0 if start is None else start), columns.indices)
-        if start is not None and len(new) + len(columns.indices) <= MOST_COLUMNS // 2:
-            columns.add(new)
-            self._weights[:] = start
+        if start is not None:  # Of a dense start, only the largest weights find room.
+            room = max(MOST_COLUMNS // 2 - len(columns.indices), 0)
+            new = np.setdiff1d(np.flatnonzero(start), columns.indices)
+            columns.add(np.sort(new[np.argsort(-np.abs(np.asarray(start)[new]))[:room]]))
+            self._weights[columns.indices] = np.asarray(start)[columns.indices]
         self._measure()
 
     def minimise(
@@ -74,10 +76,14 @@ class Descent:
         """Against the residual, shrunk until it is feasible for the dual problem."""
         weights, pulls = self._weights, self._pulls - l2 * self._weights
         share = l1 / max(np.abs(pulls).max(), l1)
-        smooth = (self.residual @ self.residual + l2 * weights @ weights) / 2
-        norm = np.abs(weights).sum()
-        gap = (1 - share) ** 2 * smooth + l1 * norm - share * pulls @ weights
-        return float(abs(gap) / (smooth + l1 * norm)) if gap else 0.0
+        losses, ridge = self.residual**2 / 2, l2 * weights**2 / 2
+        smooth, norms = losses.sum() + ridge.sum(), l1 * np.abs(weights)
+        fitted = self._y - self.residual
+        scale = gap_scale(losses, norms + ridge, fitted @ fitted, np.count_nonzero(weights))
+        # The first part is in proportion to the loss, however large that is.
+        shrinking = (1 - share) ** 2 * smooth / (smooth + norms.sum()) if share < 1 else 0.0
+        slack = abs(np.sum(norms - share * pulls * weights))
+        return float(shrinking + slack / scale if slack else shrinking)
 
     def _admit(self, l1: float) -> float | None:
         """Grow the set. Return the largest excess pull that is left out, or None if it is full."""

@@ -27,6 +27,7 @@ from gamp_jax.results import Solution
 from gamp_jax.solvers import lasso, sturdy
 from gamp_jax.solvers.amp import run_amp
 from gamp_jax.solvers.complaints import complain
+from gamp_jax.solvers.histories import History, after
 from gamp_jax.solvers.variances import audited
 from gamp_jax.trajectory import Observable, Options, checked
 
@@ -36,8 +37,8 @@ MakeOptions = Callable[..., Options]
 _STEPS = 500
 _MOST_EP_FLOPS, _MOST_EP_FIRST = 2e9, 128
 """For one step of EP; and the unknowns up to which it is preferred to VAMP."""
-_RETRIES = (0.5, 0.8)
-"""The dampings that a model with no other method falls back on."""
+_RETRIES = (0.5, 0.8, 0.95)
+"""The dampings with which a run is tried again when every method has diverged."""
 
 
 def solve(
@@ -66,7 +67,8 @@ def solve(
         start: for a GLM, an earlier `Solution` or an estimate from which to go on.
         steps: the most steps to take. By default as many as it takes to converge, within limits.
         damping: the share of its old value that each variable keeps, from 0 to below 1. By
-            default AMP has none, until a model's estimate starts to flip between two states.
+            default AMP has none, until a model's estimate starts to flip between two states. The
+            other methods choose their own, but for descent, which cannot be damped.
         tolerance: stop once the estimate's relative change is below this; 0 never stops. The
             default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules read the step
             or a key stops early only if a tolerance is given. For descent it is the duality gap.
@@ -123,11 +125,12 @@ def _methods(
     suits_ep = is_bayesian and not (model.column_count or model.is_complex)
     if method == "ep" and not suits_ep:
         raise ValueError("EP needs a prior and a channel, on one real column.")
-    may_descend = not is_transforming() and options.record is None and lasso.suits(problem)
+    is_plain = options.record is None and options.damping.adaptive
+    may_descend = is_plain and not is_transforming() and lasso.suits(problem)
     if method == "descent" and not may_descend:
         raise ValueError(
             "Descent needs Square with a positive L1 or ElasticNet, on a real array or a sparse "
-            "matrix. It takes no record=, and runs under no transform."
+            "matrix. It takes no record= or damping=, and runs under no transform."
         )
     if method != "auto":
         return (method,)
@@ -173,9 +176,8 @@ def _transformed(
     def run() -> Solution:
         if method == "amp":
             return run_amp(problem, start, key, options)
-        return sturdy.one_stretch(
-            problem, sturdy.spectrum_of(problem, method), start, options, method
-        )
+        spectrum = sturdy.spectrum_of(problem, method)
+        return sturdy.one_stretch(problem, spectrum, start, key, options, method)
 
     rows = max(rows.count for rows in problem.instance.rows.values())
     return with_right_gradients(run, (problem, options), rows)
@@ -191,32 +193,44 @@ def _climb(
     may_factorise: bool,
     may_damp: bool,
 ) -> Solution:
-    """Try `methods` in turn. If all fail, return the first result that is at least finite."""
+    """Try `methods` in turn, and then more damping. If all fail, return the least bad result."""
+
+    def attempt(methods: tuple[str, ...], retry: float | None = None) -> Solution:
+        if methods[0] == "amp":
+            return _by_amp(problem, start, key, options(retry=retry), steps)
+        if methods[0] == "descent":
+            return _readable(lasso.run_descent(problem, start, steps, options().tolerance))
+        given = options(sturdy.STRETCH, retry)
+        return _sturdy(problem, methods, start, key, given, steps, may_factorise)
+
     failures: list[Solution] = []
     for index, method in enumerate(methods):
-        if method in ("admm", "multipliers") and index > 0:  # They went on from VAMP.
+        if steps is None and method == "admm" and index > 0:  # The rest went on from VAMP.
             break
-        if method == "amp":
-            solution = _readable(run_amp(problem, start, key, options()))
-            if steps is None and _stopped_too_soon(solution, options()):
-                usual = eqx.tree_at(lambda options: options.tolerance, options(), None)
-                solution = _readable(_continued(problem, solution, key, usual))
-            if steps is None and _can_be_refined(problem, solution):
-                solution = _refined(problem, solution, key, options())
-        elif method == "descent":
-            solution = _readable(lasso.run_descent(problem, start, steps, options().tolerance))
-        else:
-            solution = _sturdy(problem, methods[index:], start, options, steps, may_factorise)
+        solution = attempt(methods[index:])
         if not _has_failed(problem, solution, steps):
             return solution
         failures.append(solution)
         if solution.gap is not None and np.all(solution.gap < 1):
             start = Start(solution.estimate, solution.cavity)
-    if may_damp and methods == ("amp",) and not isinstance(problem.model, Graph):
-        for damping in _RETRIES:
-            if np.any(failures[-1].diverged):
-                failures.append(run_amp(problem, start, key, options(retry=damping)))
-    return min(failures, key=_badness)
+    for damping in _RETRIES if may_damp and not isinstance(problem.model, Graph) else ():
+        if all(np.any(failure.diverged) for failure in failures):
+            failures.append(attempt(("vamp",) if "vamp" in methods else methods, damping))
+    # Gaps of 1 or more say nothing, and then the sturdiest method has the best answer.
+    return min(failures if failures[0].gap is None else failures[::-1], key=_badness)
+
+
+def _by_amp(
+    problem: Problem, start: Start | None, key: Array | None, options: Options, steps: int | None
+) -> Solution:
+    """Run AMP. With no limit on `steps`, go on if the tolerance or float32 denies a certificate."""
+    solution = _readable(run_amp(problem, start, key, options))
+    if steps is None and _stopped_too_soon(solution, options):
+        options = eqx.tree_at(lambda options: options.tolerance, options, None)
+        solution = _continued(problem, solution, key, options)
+    if steps is None and _can_be_refined(problem, solution):
+        solution = _refined(problem, solution, key, options)
+    return solution
 
 
 def _readable(solution: Solution) -> Solution:
@@ -233,8 +247,10 @@ def _stopped_too_soon(solution: Solution, options: Options) -> bool:
 
 
 def _continued(problem: Problem, last: Solution, key: Array | None, options: Options) -> Solution:
+    """Go on from `last`. Its summary and covariances stand, since they are of AMP's own path."""
     solution = run_amp(problem, Start(last.estimate, last.cavity), key, options)
-    return replace(solution, steps=solution.steps + last.steps)
+    solution = replace(solution, summary=last.summary, covariance=last.covariance)
+    return _readable(after([History.of(last)], solution))
 
 
 def _can_be_refined(problem: Problem, solution: Solution) -> bool:
@@ -257,7 +273,7 @@ def _rounded(solution: Solution, dtype: Any) -> Solution:
 
 def _badness(solution: Solution) -> tuple[float, float]:
     gap = 0.0 if solution.gap is None else float(np.nan_to_num(solution.gap, nan=np.inf).max())
-    return float(np.sum(solution.diverged)), gap
+    return float(np.sum(solution.diverged)), gap if np.isinf(gap) else min(gap, 1)
 
 
 def _has_failed(problem: Problem, solution: Solution, steps: int | None) -> bool:
@@ -265,14 +281,16 @@ def _has_failed(problem: Problem, solution: Solution, steps: int | None) -> bool
         getattr(problem.model, "input", None), AbstractInput
     )
     is_short = should_settle and np.any(solution.status == Status.out_of_steps)
-    return bool(is_short or np.any(solution.diverged))
+    is_wild = solution.gap is not None and np.any(np.isinf(solution.gap))
+    return bool(is_short or is_wild or np.any(solution.diverged))
 
 
 def _sturdy(
     problem: Problem,
     methods: tuple[str, ...],
     start: Start | None,
-    options: MakeOptions,
+    key: Array | None,
+    options: Options,
     steps: int | None,
     may_factorise: bool,
 ) -> Solution:
@@ -283,10 +301,10 @@ def _sturdy(
     with jax.enable_x64(was_wide or spectrum.norms.dtype.itemsize == 8):
         if steps is None:
             solution, dtype = sturdy.persevere(
-                problem, spectrum, start, options(sturdy.STRETCH), methods, dtype
+                problem, spectrum, start, key, options, methods, dtype
             )
         else:
-            solution = sturdy.one_stretch(problem, spectrum, start, options(), methods[0])
+            solution = sturdy.one_stretch(problem, spectrum, start, key, options, methods[0])
         return _rounded(solution, dtype)
 
 

@@ -28,6 +28,7 @@ from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import cast
 from gamp_jax.results import Solution
 from gamp_jax.solvers.descent import Descent
+from gamp_jax.solvers.duality import ACCEPTED_GAP
 from gamp_jax.solvers.working_set import WorkingSet
 
 
@@ -52,11 +53,14 @@ def _strengths(model: Any) -> tuple[float, float]:
 def run_descent(problem: Problem, start: Start | None, steps: int | None, aim: Any) -> Solution:
     """`steps` counts sweeps, and `aim` is the duality gap at which to stop."""
     (l1, l2), y = _strengths(problem.model), np.asarray(problem.instance.data[OUTPUT])
+    if aim is not None and steps is None:  # Like AMP, it goes on until it has a certificate.
+        aim = min(float(aim), ACCEPTED_GAP)
     columns, fits = WorkingSet(_on_host(problem.links[SIGNAL, OUTPUT].matrix)), []
     starts = [None] * y.size if start is None else np.atleast_2d(start.estimate)
     for target, first in zip(np.atleast_2d(y), starts, strict=False):
         descent = Descent(columns, target, first)
-        fits.append((*descent.minimise(l1, l2, aim, steps), descent.residual))
+        weights, gap, sweeps, _ = descent.minimise(l1, l2, aim, steps)
+        fits.append((weights, gap, sweeps, gap <= ACCEPTED_GAP, descent.residual))
     parts = [np.reshape(part, y.shape[:-1] + np.shape(part[0])) for part in zip(*fits, strict=True)]
     return _as_solution(replace(problem, links={}), *cast(parts, problem.dtype, np))
 

@@ -31,6 +31,7 @@ _PROXIMAL = 1e-6
 """A share of curvature that is added on both sides, so that each system has a solution."""
 
 Table = Float[Array, "rows q"]
+"""A row holds the columns of a variable, or the real and imaginary parts of a complex one."""
 
 
 class _Round(NamedTuple):
@@ -54,13 +55,23 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Star
     values, penalty, cavity = matrix.to_array(), splitting.model.input, splitting.cavity(state)
     variance = 1 / splitting.begin(None).output.precision
     tight = or_one(spectrum.norms)[:, None] ** 2 / variance
-    loose = tight / spectrum.leeway()[:, None] ** 2
+    loose = tight / spectrum.apparent_leeway()[:, None] ** 2
 
     def as_table(array: Array) -> Table:
+        if jnp.iscomplexobj(array):
+            return jnp.stack([array.real, array.imag], 1)
         return array.reshape(len(array), -1)
 
+    def as_array(table: Table) -> Array:
+        if splitting.model.is_complex:
+            return lax.complex(*table.T)
+        return table.reshape(len(table), *splitting.y.shape[1:])
+
+    def times(matrix: Array, table: Table) -> Table:
+        return as_table(contract(matrix, as_array(table)))
+
     def shrunk(at: _Round, weights: Table) -> Table:
-        field = (at.precision * weights + at.gradient).reshape(state.estimate.shape)
+        field = as_array(at.precision * weights + at.gradient)
         return as_table(
             penalty.shrink(field, at.precision if field.ndim == 2 else at.precision[:, 0])
         )
@@ -69,17 +80,17 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Star
         return at.gradient + at.precision * (weights - shrunk(at, weights))
 
     def score(at: _Round, z: Table) -> Table:
-        mean = (z - at.variance * at.score).reshape(splitting.y.shape)
+        mean = as_array(z - at.variance * at.score)
         return as_table(splitting.score(mean, at.variance))
 
     def step(carry: tuple[_Round, Any, Any]) -> tuple[_Round, Any, Any]:
         at, _, count = carry
-        weights, z = at.weights, contract(values, at.weights)
-        slope = gradient(at, weights) - contract(values.T, score(at, z))
+        weights, z = at.weights, times(values, at.weights)
+        slope = gradient(at, weights) - times(jnp.conj(values.T), score(at, z))
         outer = _jacobians(lambda z: _PROXIMAL / variance * z - score(at, z), z)
         inner = _jacobians(lambda w: _PROXIMAL * loose * w + gradient(at, w), weights)
         direction = -_solve(values, outer, inner, slope)
-        image = contract(values, direction)
+        image = times(values, direction)
 
         def rises(length: Array) -> Array:
             pull = jnp.sum(score(at, z + length * image) * image)
@@ -101,7 +112,7 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Star
         return _Round(
             at.weights,
             gradient(at, at.weights),
-            score(at, contract(values, at.weights)),
+            score(at, times(values, at.weights)),
             jnp.clip(growth * at.precision, loose, _STIFFEST * tight),
             jnp.maximum(at.variance / 3, variance / _STIFFEST),
         )
@@ -110,7 +121,7 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Star
     weights, pull, answer = map(as_table, given)
     found = lax.fori_loop(0, _ROUNDS, advance, _Round(weights, pull, answer, loose, variance))
     ends = shrunk(found._replace(precision=tight), found.weights), found.gradient, found.score
-    estimate, pull, answer = (new.reshape(old.shape) for new, old in zip(ends, given, strict=True))
+    estimate, pull, answer = map(as_array, ends)
     # With no precisions, splitting takes its usual ones. Those with which it stalled are extreme.
     blank = replace(cavity, precision=0 * cavity.precision, variance=0 * cavity.variance)
     better = Start(estimate, replace(blank, gradient=pull, score=answer))
@@ -126,8 +137,12 @@ def _jacobians(function: Callable[[Table], Table], x: Table) -> Float[Array, "ro
 def _solve(matrix: Array, outer: Array, inner: Array, target: Table) -> Table:
     """Divide `target` by Aᵀ `outer` A + `inner`, by a QR factorisation of that sum's root."""
     outer, inner = (jax.vmap(matrix_root)(blocks) for blocks in (outer, inner))
-    parts = [(matrix, outer), (jnp.eye(len(inner)), inner)]
-    stacked = jnp.concatenate([left[:, None, :, None] * right[:, :, None] for left, right in parts])
+    parts = [(matrix.real, outer), (jnp.eye(len(inner)), inner)]
+    blocks = [left[:, None, :, None] * right[:, :, None] for left, right in parts]
+    if jnp.iscomplexobj(matrix):  # The imaginary part turns each pair by a right angle.
+        turned = jnp.stack([outer[..., 1], -outer[..., 0]], -1)
+        blocks[0] += matrix.imag[:, None, :, None] * turned[:, :, None]
+    stacked = jnp.concatenate(blocks)
     upper = jnp.linalg.qr(stacked.reshape(-1, target.size), "r")
     return cho_solve((upper, False), target.ravel()).reshape(target.shape)
 

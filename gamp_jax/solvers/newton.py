@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from gamp_jax.solvers.certificates import ACCEPTED_GAP
 from gamp_jax.solvers.descent import Descended, Descent
+from gamp_jax.solvers.duality import ACCEPTED_GAP
+from gamp_jax.solvers.gap_scale import gap_scale, typical
 from gamp_jax.solvers.working_set import MOST_COLUMNS, WorkingSet, blas_threads, shifted_factor
 
 _AIM = 1e-18
@@ -23,18 +24,23 @@ _MOST_STEPS, _MOST_PRODUCTS = 100, 1000
 class Expansion(NamedTuple):
     """Of a loss about some scores."""
 
-    value: float
+    terms: np.ndarray
+    """The loss on each row."""
     slopes: np.ndarray
     curvatures: np.ndarray
     shares: np.ndarray | None = None
     """If classes compete, a row's Hessian is diag(`curvatures`) − `curvatures` · `shares`ᵀ."""
+
+    @property
+    def value(self) -> float:
+        return float(self.terms.sum())
 
 
 Loss = Callable[[np.ndarray], Expansion]
 
 
 def square(y: np.ndarray) -> Loss:
-    return lambda z: Expansion(float(np.vdot(z - y, z - y)) / 2, z - y, np.ones((len(y), 1)))
+    return lambda z: Expansion(np.sum((z - y) ** 2, axis=1) / 2, z - y, np.ones((len(y), 1)))
 
 
 def logistic(y: np.ndarray, weights: np.ndarray) -> Loss:
@@ -42,13 +48,13 @@ def logistic(y: np.ndarray, weights: np.ndarray) -> Loss:
     weights = weights[:, None]
 
     def binary(z: np.ndarray) -> Expansion:
-        miss, value = special.expit(-y * z), -np.vdot(weights, special.log_expit(y * z))
-        return Expansion(float(value), -weights * y * miss, weights * miss * special.expit(y * z))
+        miss, terms = special.expit(-y * z), -weights * special.log_expit(y * z)
+        return Expansion(terms[:, 0], -weights * y * miss, weights * miss * special.expit(y * z))
 
     def multinomial(z: np.ndarray) -> Expansion:
         shares = np.exp(logs := special.log_softmax(z, axis=1))
-        value = float(-np.vdot(weights * y, logs))
-        return Expansion(value, weights * (shares - y), weights * shares, shares)
+        terms = -np.sum(weights * y * logs, axis=1)
+        return Expansion(terms, weights * (shares - y), weights * shares, shares)
 
     return binary if y.shape[1] == 1 else multinomial
 
@@ -77,11 +83,15 @@ class Newton:
         with blas_threads(self._matrix), np.errstate(over="ignore", divide="ignore"):
             is_direct = is_square and self._is_dense and min(self._matrix.shape) <= MOST_COLUMNS
             solve = self._factorised(l2) if is_direct else None
+            origin = loss(np.zeros((len(self._ones), self.weights.shape[1])))
+            usual = 0.0 if is_square else typical(origin.terms)
             while True:
                 at = loss(scores := self._scores(self.weights))
                 value, gradient = at.value + self._penalty(l1, l2), self._pulls(at.slopes)
                 gradient += l2 * self._is_penalised * self.weights
-                before, gap = gap, self._gap(at, value, gradient, l1, l2)
+                rise = abs(np.vdot(at.slopes - origin.slopes, scores))
+                scale = gap_scale(at.terms, self._terms(l1, l2), rise, len(gradient), usual)
+                before, gap = gap, self._gap(at, scale, gradient, l1, l2)
                 is_stalled = before / 2 < gap < 1e-3 * ACCEPTED_GAP
                 if before / 2 < gap < 0.1 and not is_stalled and self._widen():
                     gap = np.inf
@@ -124,22 +134,30 @@ class Newton:
         return (values.T.copy() @ matrix.T).T if self._is_dense else matrix @ values
 
     def _penalty(self, l1: float, l2: float, step: Any = 0.0) -> float:
+        return float(self._terms(l1, l2, step).sum())
+
+    def _terms(self, l1: float, l2: float, step: Any = 0.0) -> np.ndarray:
+        """Return the penalty on each row of the weights, after a `step`."""
         weights = (self.weights + step)[:-1]
-        return float(l1 * np.abs(weights).sum() + l2 * np.vdot(weights, weights) / 2)
+        return np.sum(l1 * np.abs(weights) + l2 * weights**2 / 2, axis=1)
 
     def _gap(
-        self, at: Expansion, value: float, gradient: np.ndarray, l1: float, l2: float
+        self, at: Expansion, scale: float, gradient: np.ndarray, l1: float, l2: float
     ) -> float:
         """From the least subgradient, and for the intercepts from their curvature."""
         weights, slopes = self.weights[:-1], gradient[:-1]
         excess = np.where(
             weights == 0, np.maximum(np.abs(slopes) - l1, 0), slopes + l1 * np.sign(weights)
         )
-        by_l2 = np.vdot(excess, excess) / (2 * l2) if l2 else np.inf
-        by_l1 = 2 * value / l1 * np.abs(excess).max() if l1 else np.inf
         curvatures = self._ones**2 @ at.curvatures
         free = np.sum(gradient[-1] ** 2 / np.maximum(curvatures, np.finfo(float).tiny))
-        return float((min(by_l1, by_l2) + free) / value) if value else 0.0
+
+        def relative(excess: float) -> float:
+            return excess / np.float64(scale) if excess else 0.0
+
+        by_l2 = relative(np.vdot(excess, excess) / (2 * l2)) if l2 else np.inf
+        by_l1 = 2 / l1 * np.abs(excess).max() if l1 else np.inf
+        return float(min(by_l1, by_l2) + relative(free))
 
     def _advance(
         self, loss: Loss, scores: np.ndarray, step: np.ndarray, value: float, l1: float, l2: float

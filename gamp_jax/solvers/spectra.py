@@ -48,7 +48,7 @@ class Spectrum(eqx.Module):
         return None
 
     def leeway(self) -> Array | None:
-        """How many times as far as z each entry of u may have to move."""
+        """Return how many times as far as z each entry of u may have to move, if that is known."""
         return None
 
 
@@ -106,13 +106,19 @@ class AbstractShared(Spectrum):
         added = sent[0] * divide(taken, columns), sent[1] * rows / taken
         return self.correct(u, z, ratio, guess), added
 
-    def leeway(self) -> Array:
+    def leeway(self) -> Array | None:
+        return self.apparent_leeway()
+
+    def apparent_leeway(self) -> Array:
         """A wide matrix's eigenvalues miss the columns that cancel, but their size shows them."""
-        least = jnp.min(self.eigenvalues, where=self.counts > 0, initial=1)
+        null = (4 * jnp.finfo(self.norms.dtype).eps) ** 2 * self.eigenvalues.max()
+        least = jnp.min(
+            self.eigenvalues, where=(self.counts > 0) & (self.eigenvalues > null), initial=1
+        )
         typical = jnp.exp(
             divide(jnp.log(or_one(self.norms)).sum(), jnp.sum(self.norms > 0, dtype=least.dtype))
         )
-        return jnp.maximum(lax.rsqrt(least + 1e-32), self.norms / typical)
+        return jnp.maximum(lax.rsqrt(least), self.norms / typical)
 
 
 class Factorised(AbstractShared):
@@ -197,6 +203,9 @@ class Iterative(AbstractApplied):
 
         values, counts = jax.vmap(nodes, 1)(diagonals, lengths)
         return cls(norms, bare.live_rows, values.ravel(), counts.ravel(), matrix)
+
+    def leeway(self) -> None:
+        """A few of Lanczos's steps miss the least eigenvalues."""
 
     @property
     def is_wide(self) -> bool:

@@ -22,11 +22,20 @@ from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPenalty, AbstractPrior
-from gamp_jax.factors.losses import AbstractKinked
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity, Start
-from gamp_jax.numerics import by_row, complex_of, divide, or_one, root, select, squared
+from gamp_jax.numerics import (
+    by_row,
+    complex_of,
+    derivative_of_sum,
+    divide,
+    or_one,
+    root,
+    select,
+    squared,
+)
+from gamp_jax.solvers.gap_scale import typical
 from gamp_jax.solvers.spectra import Entrywise, Spectrum
 
 _LEAST_SHARE = 1e-3
@@ -61,12 +70,17 @@ class Control(NamedTuple):
     """For ADMM, how far the precisions move after the stretch, from 0 to 1."""
     taken: Any
     """The steps before this stretch."""
+    is_polished: Any
+    """Whether the method of multipliers has run."""
 
     @classmethod
-    def of(cls, damping: Any, is_vamp: bool, rebalancing: float, taken: int) -> "Control":
+    def of(
+        cls, damping: Any, is_vamp: bool, rebalancing: float, taken: int, is_polished: bool = False
+    ) -> "Control":
         """As arrays, so that a new setting does not compile again."""
         damping = checks.real_array("damping", damping)
-        return cls(damping, np.array(is_vamp), np.array(rebalancing), np.array(taken, np.int32))
+        settings = is_vamp, rebalancing, np.int32(taken), is_polished
+        return cls(damping, *map(np.array, settings))
 
 
 class Splitting(eqx.Module):
@@ -74,11 +88,14 @@ class Splitting(eqx.Module):
     y: Array
     truth: Array | None
     spectrum: Spectrum
+    key: Array
+    """For a random start, and for the probes of a denoiser's trace."""
 
     @classmethod
-    def of(cls, problem: Problem, spectrum: Spectrum) -> "Splitting":
+    def of(cls, problem: Problem, spectrum: Spectrum, key: Array | None = None) -> "Splitting":
         model: Any = problem.model
-        return cls(model.unstructured(), problem.instance.data[OUTPUT], problem.truth, spectrum)
+        y, key = problem.instance.data[OUTPUT], jax.random.key(0) if key is None else key
+        return cls(model.unstructured(), y, problem.truth, spectrum, key)
 
     def begin(self, start: Start | None) -> Split:
         spectrum, student = self.spectrum, self.model.source().student
@@ -90,20 +107,14 @@ class Splitting(eqx.Module):
             variance = jnp.mean(jnp.diag(jnp.atleast_2d(variance)))
             estimate += jax.lax.broadcast_to_rank(mean, len(shape))
             if getattr(self.model.output, "may_be_even", False):
-                noise = jax.random.normal(jax.random.key(0), shape, estimate.dtype)
+                noise = jax.random.normal(self.key, shape, estimate.dtype)
                 estimate += 0.3 * root(variance) * noise
             slope = jnp.asarray(1e-6, dtype)
             precision = slope / or_one(variance * self._columns.mean(spectrum.norms**2))
             output_precision = 1 / or_one(variance * per_row)
         else:
-            is_kinked = isinstance(
-                getattr(self.model.output, "loss", self.model.output), AbstractKinked
-            )
-            size = jnp.mean(jnp.abs(self.y)) if is_kinked else jnp.ones((), dtype)
-            slope, precision = jnp.zeros((), dtype), 1 / or_one(size)
+            slope, precision = jnp.zeros((), dtype), self._first_precision()
             output_precision = precision
-            if isinstance(self.model.output, AbstractChannel):
-                output_precision = precision = 1 / or_one(jnp.nanmean(squared(self.y)))
         estimate = estimate if start is None else start.estimate
         u = by_row(spectrum.norms, estimate) * estimate
         z, multiplier = spectrum.times(u), jnp.zeros_like(u)
@@ -233,6 +244,17 @@ class Splitting(eqx.Module):
         )
         return select(control.rebalancing > 0, new, last)
 
+    def _first_precision(self) -> Array:
+        """Return a guess at the output's curvature. No outlier in y moves that of a loss."""
+        y, output = self.y, self.model.output
+        if isinstance(output, AbstractChannel):
+            return 1 / or_one(jnp.nanmean(squared(y)))
+        if output.regularity == "smooth":
+            return jnp.ones((), self.dtype)
+        slopes = derivative_of_sum(partial(output.value, y), jnp.zeros_like(y))
+        slope, size = (or_one(typical(jnp.abs(x).ravel(), xp=jnp)) for x in (slopes, y))
+        return jax.lax.stop_gradient(slope / size)
+
     @property
     def _columns(self) -> Rows:
         return _live(self.spectrum.norms > 0, self.dtype)
@@ -332,7 +354,7 @@ class Splitting(eqx.Module):
     ) -> tuple[Array, Array]:
         if self.is_entrywise:
             return jax.jvp(function, (x,), (jnp.ones_like(x),))
-        signs = probe_signs(jax.random.key(0), count, x)
+        signs = probe_signs(self.key, count, x)
         value, slope = message_and_slope(
             lambda x, _: function(x), rule, x, self._square(variance), rows, signs
         )

@@ -21,7 +21,8 @@ from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import any_in_batch, cast, select
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import judged
+from gamp_jax.solvers.certificates import has_exploded, judged
+from gamp_jax.solvers.duality import Geometry
 from gamp_jax.solvers.spectra import Spectrum
 from gamp_jax.solvers.splitting import Control, Split, Splitting
 from gamp_jax.trajectory import Options, as_floats
@@ -31,8 +32,6 @@ class Stretch(NamedTuple):
     solution: Solution
     state: Split
     change: Array
-    is_wild: Array
-    """Whether a convex model's objective is far above its value at the origin."""
 
 
 class _Carry(NamedTuple):
@@ -43,14 +42,21 @@ class _Carry(NamedTuple):
 
 
 @compiled
-def first_state(problem: Problem, spectrum: Spectrum, start: Start | None) -> Split:
+def first_state(
+    problem: Problem, spectrum: Spectrum, start: Start | None, key: Array | None
+) -> Split:
     problem, start = cast((problem, start), spectrum.norms.dtype)
-    return problem.for_each(lambda one, start: Splitting.of(one, spectrum).begin(start), start)
+    return problem.for_each(lambda one, start: Splitting.of(one, spectrum, key).begin(start), start)
 
 
 @compiled
 def run_stretch(
-    problem: Problem, spectrum: Spectrum, state: Split, control: Control, options: Options
+    problem: Problem,
+    spectrum: Spectrum,
+    state: Split,
+    control: Control,
+    key: Array | None,
+    options: Options,
 ) -> Stretch:
     """Up to `options.steps` steps. `options.tolerance` must be set."""
     links = problem.links
@@ -58,14 +64,19 @@ def run_stretch(
     if isinstance(links[SIGNAL, OUTPUT].matrix, Functions):  # They take only their own dtype.
         problem = replace(problem, links=links)
     return problem.for_each(
-        partial(_run, spectrum=spectrum, control=control, options=options), state
+        partial(_run, spectrum=spectrum, control=control, key=key, options=options), state
     )
 
 
 def _run(
-    problem: Problem, first: Split, spectrum: Spectrum, control: Control, options: Options
+    problem: Problem,
+    first: Split,
+    spectrum: Spectrum,
+    control: Control,
+    key: Array | None,
+    options: Options,
 ) -> Stretch:
-    splitting = Splitting.of(problem, spectrum)
+    splitting = Splitting.of(problem, spectrum, key)
     model, dtype, tolerance = splitting.model, splitting.dtype, jnp.asarray(options.tolerance)
 
     def record(state: Split, count: Array) -> Any:
@@ -96,17 +107,20 @@ def _run(
     if options.implicit:
         state = implicit(lambda state: splitting.step(state, control, count)[0], state, is_settled)
         records = jax.tree.map(partial(ending_in, count), records, record(state, count))
+    is_wild = splitting.is_wild(state.estimate) if model.is_convex else jnp.array(True)
+    fitted = spectrum.times(state.signal.point)
+    has_grown = has_exploded(model, splitting.y, spectrum.norms, state.estimate, fitted)
+    diverged |= control.is_vamp & is_wild & has_grown & ~is_settled  # ADMM always comes back.
     status = Status.where(is_settled, Status.converged, Status.out_of_steps)
     status = Status.where(diverged, Status.diverged, status)
     view, cavity = splitting.view(state, count), splitting.cavity(state)
-    status, gap = judged(
-        status, model, problem, view, state.estimate, cavity, None, spectrum.leeway()
-    )
-    is_wild = jnp.array(False)
+    geometry = Geometry(spectrum.norms, spectrum.leeway(), control.is_polished)
+    status, gap = judged(status, model, problem, view, state.estimate, cavity, geometry)
     if gap is not None:  # It is relative to the objective, and stays small in a run that explodes.
-        is_wild = splitting.is_wild(state.estimate)
         status = Status.where(is_wild & (status == Status.converged), Status.out_of_steps, status)
-        gap = jnp.where(is_wild, jnp.maximum(gap, 1), gap)
+        gap = jnp.where(is_wild, jnp.inf, gap)
+    is_lost = diverged & (jnp.arange(options.steps, dtype=count.dtype) >= count - 1)
+    records = jax.tree.map(lambda series: jax.vmap(spoil)(is_lost, series), records)
     is_bayesian = isinstance(model.input, AbstractPrior)
     solution = Solution.of_glm(
         metrics=records[0],
@@ -119,4 +133,4 @@ def _run(
         cavity=cavity,
         method="vamp",
     )
-    return Stretch(solution, splitting.rebalanced(first, state, control), change, is_wild)
+    return Stretch(solution, splitting.rebalanced(first, state, control), change)

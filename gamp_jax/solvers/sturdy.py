@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from gamp_jax import resources
 from gamp_jax.compiling import compiled, is_transforming
@@ -22,9 +23,9 @@ from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import cast
 from gamp_jax.results import Solution
 from gamp_jax.solvers import multipliers
-from gamp_jax.solvers.certificates import ACCEPTED_GAP, ROUNDING, accepted_gap
+from gamp_jax.solvers.duality import accepted_gap
+from gamp_jax.solvers.histories import History, after
 from gamp_jax.solvers.spectra import (
-    AbstractShared,
     Diagonalised,
     Entrywise,
     Factorised,
@@ -40,11 +41,12 @@ _MOST_STRETCHES = {"vamp": 50, "admm": 300}
 _DAMPINGS = (0.3, 0.6, 0.8, 0.9, 0.95)
 _RELAXED = 0.2
 """ADMM's damping, which is over-relaxation by 1.6."""
-_CANCELLING, _MOST_LEAP_FLOPS = 1e3, 1e10
+_STILL = 8
+"""A run whose relative change is below this many roundings has nothing more to gain."""
+_CANCELLING, _MOST_LEAP_FLOPS = 1e3, 2e11
 _MOST_FLOPS, _MOST_DENSIFIED = 5e11, 2**24
 _factorise, _diagonalise = compiled(Factorised.of), compiled(Diagonalised.of)
 _survey, _scale = compiled(Iterative.of), compiled(Entrywise.of)
-_leeway = compiled(AbstractShared.leeway)
 _kept_factors = kept_with_its_matrix(_factorise)
 """So that a path of penalties needs them once."""
 
@@ -58,17 +60,28 @@ def can_widen(problem: Problem) -> bool:
 
 def factorisation_flops(problem: Problem) -> int:
     """Of a step that factorises a GLM's matrix afresh, for all its right-hand sides."""
-    model: Any = problem.model
     rows, size = problem.links[SIGNAL, OUTPUT].matrix.shape
-    return (rows + size) * size**2 * (model.column_count or 1) ** 3 * (problem.count or 1)
+    return (rows + size) * size**2 * _width(problem) ** 3 * (problem.count or 1)
+
+
+def _width(problem: Problem) -> int:
+    """Return how many real numbers a row of a GLM's signal has."""
+    model: Any = problem.model
+    return 2 if model.is_complex else model.column_count or 1
+
+
+def _leap_cost(problem: Problem) -> float:
+    """Return about how many steps of ADMM take as long as the method of multipliers."""
+    shape = problem.links[SIGNAL, OUTPUT].matrix.shape
+    step = shape[0] * min(shape) * _width(problem) * (problem.count or 1)
+    return factorisation_flops(problem) / (4 * step)
 
 
 def can_leap(problem: Problem) -> bool:
     """Whether the method of multipliers can take a convex problem."""
-    model: Any = problem.model
-    if model.is_complex or factorisation_flops(problem) > _MOST_LEAP_FLOPS:
+    if factorisation_flops(problem) > _MOST_LEAP_FLOPS:
         return False
-    entries = math.prod(problem.links[SIGNAL, OUTPUT].matrix.shape) * (model.column_count or 1) ** 2
+    entries = math.prod(problem.links[SIGNAL, OUTPUT].matrix.shape) * _width(problem) ** 2
     return can_widen(problem) and resources.fits(entries * (problem.count or 1), float)
 
 
@@ -102,17 +115,18 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
 
 
 def one_stretch(
-    problem: Problem, spectrum: Spectrum, start: Start | None, options: Options, method: str
+    problem: Problem,
+    spectrum: Spectrum,
+    start: Start | None,
+    key: Array | None,
+    options: Options,
+    method: str,
 ) -> Solution:
-    """All of `options.steps` at one setting."""
-    usual = {"vamp": _DAMPINGS[0], "ep": _DAMPINGS[1], "admm": _RELAXED}[method]
-    share = options.damping.share
-    damping = usual if options.damping.adaptive else 0.0 if share is None else share
-    control = Control.of(
-        damping, method != "admm", 0.0, int(start is not None and start.cavity is not None)
-    )
-    state = first_state(problem, spectrum, start)
-    stretch = run_stretch(problem, spectrum, state, control, _tolerant(options, problem.dtype))
+    """Take all of `options.steps` at one setting."""
+    taken = int(start is not None and start.cavity is not None)
+    control = Control.of(_dampings(method, options)[0], method != "admm", 0.0, taken)
+    state, options = first_state(problem, spectrum, start, key), _tolerant(options, problem.dtype)
+    stretch = run_stretch(problem, spectrum, state, control, key, options)
     return replace(stretch.solution, method=method)
 
 
@@ -120,66 +134,77 @@ def persevere(
     problem: Problem,
     spectrum: Spectrum,
     start: Start | None,
+    key: Array | None,
     options: Options,
     methods: tuple[str, ...],
     dtype: Any,
 ) -> tuple[Solution, Any]:
-    """Stretch after stretch, until the run is done or nothing helps. `dtype` is the data's.
+    """Take stretch after stretch, until the run is done or nothing helps. `dtype` is the data's.
 
     Also return the dtype for the answer: if columns cancel, rounding the weights would spoil it.
     """
     model: Any = problem.model
-    course = _Course(problem, spectrum, start, _tolerant(options, dtype))
+    course = _Course(problem, spectrum, start, key, _tolerant(options, dtype))
     if not isinstance(model.input, AbstractInput):  # It may never settle.
-        course.take("vamp", _DAMPINGS[0])
+        course.take("vamp", _dampings("vamp", options)[0])
     elif not model.is_convex:
-        dampings = _DAMPINGS[methods[0] == "ep" :]
-        _settle(
-            course,
-            methods[0],
-            dampings if options.damping.adaptive else [options.damping.share or 0.0],
-        )
+        _settle(course, methods[0], _dampings(methods[0], options))
     else:
-        _minimise(course, methods, min(1e-3 * accepted_gap(dtype), 1e-7))
+        aim = min(1e-3 * accepted_gap(dtype), 1e-7)
+        for method in methods:  # ADMM finishes for the method of multipliers.
+            if method == "multipliers":
+                course.leap()
+            if _minimise(course, method, options, aim, is_last=method == methods[-1]):
+                break
     return course.solution(), spectrum.norms.dtype if course.cancellation() > _CANCELLING else dtype
+
+
+def _dampings(method: str, options: Options) -> tuple[Any, ...]:
+    """Return the user's damping, or else those that the method tries in turn."""
+    if not options.damping.adaptive:
+        return (0.0 if options.damping.share is None else options.damping.share,)
+    return {"vamp": _DAMPINGS, "ep": _DAMPINGS[1:]}.get(method, (_RELAXED,))
 
 
 class _Course:
     """The stretches so far."""
 
     def __init__(
-        self, problem: Problem, spectrum: Any, start: Start | None, options: Options
+        self,
+        problem: Problem,
+        spectrum: Any,
+        start: Start | None,
+        key: Array | None,
+        options: Options,
     ) -> None:
-        self.problem, self.spectrum, self.options = problem, spectrum, options
-        self.state, self.taken = first_state(problem, spectrum, start), 0
+        self.problem, self.spectrum, self.key, self.options = problem, spectrum, key, options
+        self.state, self.taken = first_state(problem, spectrum, start, key), 0
         self.last: Any = None
-        self._histories: list[Any] = []
+        self._histories: list[History] = []
+        self._is_polished = False
 
     def take(self, method: str, damping: Any, rebalancing: float = 0.0) -> Stretch:
-        control = Control.of(damping, method in ("vamp", "ep"), rebalancing, self.taken)
-        stretch = run_stretch(self.problem, self.spectrum, self.state, control, self.options)
+        is_vamp = method in ("vamp", "ep")
+        control = Control.of(damping, is_vamp, rebalancing, self.taken, self._is_polished)
+        parts = self.problem, self.spectrum, self.state, control, self.key, self.options
+        stretch = run_stretch(*parts)
         if self.last is not None and not np.any(self.last.diverged):
-            self._histories.append(_history(self.last))
+            self._histories.append(History.of(self.last))
         self.last = replace(stretch.solution, method=method)
         if not np.any(self.last.diverged):
             self.state, self.taken = stretch.state, self.taken + int(np.max(self.last.steps))
         return stretch
 
     def leap(self) -> None:
-        """To where the method of multipliers ends."""
+        """Move the state to where the method of multipliers ends."""
         start = multipliers.minimiser(self.problem, self.spectrum, self.state)
-        self.state = first_state(self.problem, self.spectrum, start)
+        self.state = first_state(self.problem, self.spectrum, start, self.key)
+        self._is_polished = True
 
     def cancellation(self) -> float:
-        """How many times as large as their sum the columns' terms are."""
+        """Return how many times as large as their sum the columns' terms are."""
         terms, total = (np.linalg.norm(s.point) for s in (self.state.signal, self.state.output))
         return float(terms / total) if total else 0.0
-
-    def is_blurred(self) -> bool:
-        """Whether the slope that the certificate puts down to rounding could hide a real fall."""
-        if (cancellation := self.cancellation()) < _CANCELLING:
-            return False
-        return bool(ROUNDING * cancellation * np.max(_leeway(self.spectrum)) > ACCEPTED_GAP**0.5)
 
     def tighten(self) -> None:
         self.options = eqx.tree_at(
@@ -187,73 +212,68 @@ class _Course:
         )
 
     def solution(self) -> Solution:
-        """The last stretch's, with the history of all that counted."""
-        steps, series = zip(*self._histories, _history(self.last), strict=True)
-        metrics, record = jax.tree.map(
-            lambda *parts: np.concatenate(parts, np.ndim(steps[0])), *series
-        )
-        return replace(self.last, metrics=metrics, record=record, steps=sum(steps))
+        """Return the last stretch's solution, with the history of all that counted."""
+        return after(self._histories, self.last)
 
 
-def _history(solution: Solution) -> Any:
-    steps, series = jax.device_get((solution.steps, (solution.metrics, solution.record)))
-    return steps, jax.tree.map(lambda x: np.take(x, range(np.max(steps)), np.ndim(steps)), series)
-
-
-def _settle(course: _Course, method: str, dampings: Any) -> None:
-    """Damp more whenever a stretch leaves the change large, or hardly smaller."""
+def _settle(course: _Course, method: str, dampings: tuple[Any, ...]) -> None:
+    """Damp more whenever a stretch explodes, or leaves the change large or hardly smaller."""
     level, before = 0, np.inf
     for _ in range(_MOST_STRETCHES["vamp"]):
         change = np.max(course.take(method, dampings[level]).change)
-        if not np.any((course.last.status == Status.out_of_steps) | course.last.diverged):
+        has_diverged = np.any(course.last.diverged)
+        if not (has_diverged or np.any(course.last.status == Status.out_of_steps)):
             return
-        if not change < min(0.7 * before, 0.03):
+        if has_diverged or not change < min(0.7 * before, 0.03):
             level, change = level + 1, np.inf
             if level == len(dampings):
                 return
         before = change
 
 
-def _minimise(course: _Course, methods: tuple[str, ...], aim: float) -> None:
-    """Each method while it keeps halving the gap. ADMM finishes for the method of multipliers."""
-    for method in methods:
-        if method == "multipliers":
-            course.leap()
-        is_done = _descend(course, method, aim, is_last=method == methods[-1])
-        if is_done and not ("multipliers" in methods and course.is_blurred()):
-            return
+def _minimise(course: _Course, method: str, given: Options, aim: float, is_last: bool) -> bool:
+    """Run a method while it makes progress, and return whether the run has its verdict.
 
+    If it has none, the course is left at its best state. `given` are the user's options.
+    """
+    gaps, changes, best, is_vamp = [np.inf], [np.inf], course.state, method == "vamp"
+    damping, patience = _dampings(method, given)[0], 1 if is_vamp else 10
+    tolerance = np.inf if given.tolerance is None else given.tolerance
 
-def _descend(course: _Course, method: str, aim: float, is_last: bool) -> bool:
-    """Return whether the run has its verdict. If not, leave the course at its best state."""
-    gaps, best, is_vamp = [np.inf], course.state, method == "vamp"
+    def has_fallen(values: list[float], factor: float) -> bool:
+        return min(values[-patience:]) < min(values[:-patience], default=np.inf) / factor
+
     for index in range(_MOST_STRETCHES["vamp" if is_vamp else "admm"]):
-        settings = (_DAMPINGS[0], 0.0) if is_vamp else (_RELAXED, 0.5 * 0.9**index)
-        is_wild = np.asarray(course.take(method, *settings).is_wild)
-        last, patience = course.last, 1 if is_vamp else 10
-        if np.any(is_wild) and is_vamp:
-            break
-        if np.all(last.converged & (last.gap <= aim) | (last.status == Status.unbounded)):
+        stretch = course.take(method, damping, 0.0 if is_vamp else 0.5 * 0.9**index)
+        last, gap, change = course.last, float(np.max(course.last.gap)), np.max(stretch.change)
+        is_done = last.converged & (last.gap <= aim) & (change < tolerance)
+        if np.all(is_done | (last.status == Status.unbounded)):
             return True
+        if np.isnan(gap) or (is_vamp and np.isinf(gap)):
+            break
         if np.max(last.steps) < STRETCH:  # Settled too soon for the certificate.
             course.tighten()
-        gaps.append(float(np.max(last.gap)))
-        best = course.state if gaps[-1] <= min(gaps[:-1]) and not np.any(is_wild) else best
-        is_stalled = not min(gaps[-patience:]) < min(gaps[:-patience], default=np.inf) / 2
-        if is_stalled and gaps[-1] <= accepted_gap(last.gap.dtype):
+        best = course.state if gap <= min(gaps) and np.isfinite(gap) else best
+        gaps.append(gap)
+        changes.append(float(change))
+        # Towards an exact fit the gap is relative to an objective that falls as fast.
+        is_stalled = not (has_fallen(gaps, 2) or has_fallen(changes, 10))
+        is_still = change < _STILL * np.finfo(last.gap.dtype).eps
+        if (is_stalled or is_still) and gap <= accepted_gap(last.gap.dtype):
             is_short = last.status == Status.out_of_steps
             course.last = replace(
                 last, status=Status.where(is_short, Status.converged, last.status)
             )
             return True
-        if np.isnan(gaps[-1]) or (is_stalled and (is_vamp or not is_last)):
+        should_leap = not is_last and course.taken > _leap_cost(course.problem)
+        if is_stalled and (is_vamp or is_still or should_leap):
             break
     course.state = best
     return False
 
 
 def _tolerant(options: Options, dtype: Any) -> Options:
-    """With a tolerance, and with the damping left to `Control`."""
+    """Return the options with the default tolerance, if they have none."""
     tolerance = (
         np.asarray(default_tolerance(dtype)) if options.tolerance is None else options.tolerance
     )
