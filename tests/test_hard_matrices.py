@@ -258,7 +258,7 @@ def test_weights_that_cancel_are_not_rounded_to_float32(unoptimised):
 
 def test_a_small_penalty_in_float32_is_finished_by_amp_in_float64(unoptimised):
     matrix, _, _, y, _ = measured("gaussian")
-    lam, narrow = np.abs(y @ matrix).max() / 1000, matrix.astype(np.float32)
+    lam, narrow = np.abs(y @ matrix).max() / 2000, matrix.astype(np.float32)
     problem = lasso_model(lam).observe(narrow, y)
     assert not gj.solve(problem, steps=500).converged
     result = gj.solve(problem)

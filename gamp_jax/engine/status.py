@@ -16,9 +16,10 @@ class Status(eqx.Enumeration):
     diverged = "diverged"
     misfit = "settled, but the residuals do not fit the model"
     unbounded = "no finite optimum exists"
+    ambiguous = "settled, but other signals fit the data as well"
 
 
-STATUS_NAMES = ("converged", "out_of_steps", "diverged", "misfit", "unbounded")
+STATUS_NAMES = ("converged", "out_of_steps", "diverged", "misfit", "unbounded", "ambiguous")
 """Files store a status as its place here, so new ones go at the end."""
 
 

@@ -20,6 +20,11 @@ _MISFIT = (
     "The run settled, but its residuals are far larger than the model allows, so do not trust the "
     "estimate. The noise may be larger than stated, or the prior wrong: gj.learn fits both."
 )
+_AMBIGUOUS = (
+    "The run settled on one of several signals that fit the data about as well, since columns of "
+    "the matrix are all but equal. Its fitted values may be good, but do not trust the weights of "
+    "such columns. Merge them, or use a penalty with an L2 term."
+)
 
 
 def complain(problem: Problem, solution: Solution, design: Any, steps: int | None) -> None:
@@ -31,6 +36,7 @@ def complain(problem: Problem, solution: Solution, design: Any, steps: int | Non
         (Status.diverged, partial(_explain_divergence, problem, solution, doubt)),
         (Status.unbounded, lambda: _UNBOUNDED),
         (Status.misfit, lambda: _MISFIT + doubt),
+        (Status.ambiguous, lambda: _AMBIGUOUS),
     ]
     if steps is None:
         gap = "" if solution.gap is None else f" Its duality gap is {np.max(solution.gap):.1e}."

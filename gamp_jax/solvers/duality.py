@@ -126,6 +126,7 @@ class Planes(eqx.Module):
         usual = typical(_by_rows(losses(0 * z)), xp=jnp) if loss.classifies else 0.0
         terms = _heights(losses, z), _heights(penalty.value, estimate)
         scale = gap_scale(*terms, rise, len(estimate), usual, jnp)
+        sizes = root(_by_rows(squared(estimate)))
         moves = norm(norms * (estimate - shrunk))
         ordinary = root(capped_sum(_by_rows(squared(score) + squared(first)), 0.9, xp=jnp))
         return cls(
@@ -135,7 +136,7 @@ class Planes(eqx.Module):
             pull,
             slopes=jnp.abs(divide(tilt, norms)),
             above_loss=_above(losses, z, near, -score, blur).sum(),
-            above_penalty=_above(penalty.value, estimate, shrunk, pull + tilt, 0.0),
+            above_penalty=_above(penalty.value, estimate, shrunk, pull + tilt, excused * sizes),
             heights=(terms[0].sum(), terms[1]),
             scale=scale,
             radius=reach + moves + jnp.minimum(divide(scale, norm(score)), norm(y)),

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPrior
 from gamp_jax.factors.weighted import WeightedPenalty
-from gamp_jax.matrices.design import SUITED
+from gamp_jax.matrices.design import DOUBTS, SUITED
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, SIGNAL
 from gamp_jax.models.graph import Graph
@@ -25,6 +25,7 @@ from gamp_jax.numerics import cast, complex_of
 from gamp_jax.precision import portable
 from gamp_jax.results import Solution
 from gamp_jax.solvers import lasso, sturdy
+from gamp_jax.solvers.ambiguity import checked_for_ambiguity
 from gamp_jax.solvers.amp import run_amp
 from gamp_jax.solvers.complaints import complain
 from gamp_jax.solvers.histories import History, after
@@ -39,6 +40,14 @@ _MOST_EP_FLOPS, _MOST_EP_FIRST = 2e9, 128
 """For one step of EP; and the unknowns up to which it is preferred to VAMP."""
 _RETRIES = (0.5, 0.8, 0.95)
 """The dampings with which a run is tried again when every method has diverged."""
+
+
+class _Policy(NamedTuple):
+    """What the user's options and the matrix's design allow or call for."""
+
+    may_factorise: bool
+    may_damp: bool
+    may_be_ambiguous: bool
 
 
 def solve(
@@ -96,10 +105,13 @@ def solve(
     problem, first = replace(problem, design="unchecked"), _start(problem, start)
     if is_transforming():
         return _finished(_transformed(problem, methods[0], first, key, given), problem, design)
-    may_factorise = design != "independent" or method != "auto"
-    may_damp = method == "auto" and damping is None
+    policy = _Policy(
+        may_factorise=design != "independent" or method != "auto",
+        may_damp=method == "auto" and damping is None,
+        may_be_ambiguous=design in DOUBTS and _suits_ep(problem.model),
+    )
     with jax.enable_x64(jax.enable_x64.value or problem.is_double):
-        solution = _climb(problem, methods, first, key, options, steps, may_factorise, may_damp)
+        solution = _climb(problem, methods, first, key, options, steps, policy)
         solution = _finished(solution, problem, design)
     solution = portable(solution)
     if throw:
@@ -119,10 +131,7 @@ def _methods(
         return ("amp",)
     if method == "admm" and not model.is_convex:
         raise ValueError("ADMM needs a convex problem: a penalty and a loss.")
-    is_bayesian = isinstance(model.input, AbstractPrior) and isinstance(
-        model.output, AbstractChannel
-    )
-    suits_ep = is_bayesian and not (model.column_count or model.is_complex)
+    suits_ep = _suits_ep(model)
     if method == "ep" and not suits_ep:
         raise ValueError("EP needs a prior and a channel, on one real column.")
     is_plain = options.record is None and options.damping.adaptive
@@ -150,6 +159,13 @@ def _methods(
     # With columns, AMP's step for a free coordinate can be singular.
     is_awkward = model.column_count and isinstance(model.input, WeightedPenalty)
     return ("amp", *others) if problem.design in SUITED and not is_awkward else others
+
+
+def _suits_ep(model: Any) -> bool:
+    """Return whether the model is a GLM with a prior and a channel, on one real column."""
+    if not isinstance(model, GLM) or model.column_count or model.is_complex:
+        return False
+    return isinstance(model.input, AbstractPrior) and isinstance(model.output, AbstractChannel)
 
 
 def _start(problem: Problem, start: Solution | ArrayLike | None) -> Start | None:
@@ -190,18 +206,21 @@ def _climb(
     key: Array | None,
     options: MakeOptions,
     steps: int | None,
-    may_factorise: bool,
-    may_damp: bool,
+    policy: _Policy,
 ) -> Solution:
     """Try `methods` in turn, and then more damping. If all fail, return the least bad result."""
 
     def attempt(methods: tuple[str, ...], retry: float | None = None) -> Solution:
+        solution = run(methods, retry)
+        return checked_for_ambiguity(problem, solution) if policy.may_be_ambiguous else solution
+
+    def run(methods: tuple[str, ...], retry: float | None) -> Solution:
         if methods[0] == "amp":
             return _by_amp(problem, start, key, options(retry=retry), steps)
         if methods[0] == "descent":
             return _readable(lasso.run_descent(problem, start, steps, options().tolerance))
         given = options(sturdy.STRETCH, retry)
-        return _sturdy(problem, methods, start, key, given, steps, may_factorise)
+        return _sturdy(problem, methods, start, key, given, steps, policy.may_factorise)
 
     failures: list[Solution] = []
     for index, method in enumerate(methods):
@@ -213,7 +232,7 @@ def _climb(
         failures.append(solution)
         if solution.gap is not None and np.all(solution.gap < 1):
             start = Start(solution.estimate, solution.cavity)
-    for damping in _RETRIES if may_damp and not isinstance(problem.model, Graph) else ():
+    for damping in _RETRIES if policy.may_damp and not isinstance(problem.model, Graph) else ():
         if all(np.any(failure.diverged) for failure in failures):
             failures.append(attempt(("vamp",) if "vamp" in methods else methods, damping))
     # Gaps of 1 or more say nothing, and then the sturdiest method has the best answer.
@@ -280,7 +299,8 @@ def _has_failed(problem: Problem, solution: Solution, steps: int | None) -> bool
     should_settle = steps is None and isinstance(
         getattr(problem.model, "input", None), AbstractInput
     )
-    is_short = should_settle and np.any(solution.status == Status.out_of_steps)
+    is_open = (solution.status == Status.out_of_steps) | (solution.status == Status.ambiguous)
+    is_short = should_settle and np.any(is_open)
     is_wild = solution.gap is not None and np.any(np.isinf(solution.gap))
     return bool(is_short or is_wild or np.any(solution.diverged))
 

@@ -1,0 +1,82 @@
+"""Whether a Bayesian fixed point has picked one of several signals that fit the data alike.
+
+AMP and VAMP give all coordinates one precision. Where columns are all but equal, they can then be
+sure of one column though its neighbour would serve as well, and the estimate is not the posterior
+mean. One step of expectation propagation from the fixed point gives each coordinate the precision
+that it really has, and shows the error that the shared one hides.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from gamp_jax import resources
+from gamp_jax.compiling import compiled
+from gamp_jax.engine.status import Status
+from gamp_jax.models.base import Problem
+from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.models.readouts import Cavity
+from gamp_jax.numerics import add_to_diagonal, cast, contract, divide, root
+from gamp_jax.results import Solution
+
+_MOST_FLOPS = 2e11
+_UNDERSTATED = 4
+"""An error counts only if it is this many times the stated one."""
+_LEAST_DOUBT, _LEAST_MOVE = 0.02, 0.1
+"""Shares of the signal's power, below which more variance and a move of the mean are harmless."""
+
+
+def checked_for_ambiguity(problem: Problem, solution: Solution) -> Solution:
+    """Return the solution of a GLM with a prior and a channel, with its status after the check."""
+    rows, size = problem.links[SIGNAL, OUTPUT].matrix.shape
+    count = problem.count or 1
+    is_cheap = rows * size * min(rows, size) * count <= _MOST_FLOPS
+    is_open = solution.method != "ep" and solution.converged.any()
+    if not (is_open and is_cheap and resources.fits(3 * rows * size * count, float)):
+        return solution
+    with jax.enable_x64():
+        is_ambiguous = jax.device_get(_for_each(problem, solution.cavity))
+    status = Status.where(is_ambiguous & solution.converged, Status.ambiguous, solution.status)
+    return replace(solution, status=status)
+
+
+@compiled
+def _for_each(problem: Problem, cavity: Cavity) -> Array:
+    values = cast(problem.links[SIGNAL, OUTPUT].matrix.to_array(), float)
+    return cast(problem, float).for_each(partial(_hides_error, values), cast(cavity, float))
+
+
+def _hides_error(values: Array, problem: Problem, cavity: Cavity) -> Bool[Array, ""]:
+    model: Any = problem.model
+    score = partial(model.output.score, problem.instance.data[OUTPUT], variance=cavity.variance)
+    curvature = -jnp.mean(jax.jvp(score, (cavity.mean,), (jnp.ones_like(cavity.mean),))[1])
+    noise = jnp.maximum(divide(1, curvature) - jnp.mean(cavity.variance), 0)
+    mean, variance = model.input.posterior(cavity.field, cavity.precision)
+    # The variance of the Gaussian prior that would give each coordinate the same posterior.
+    spreads = variance / jnp.maximum(1 - cavity.precision * variance, 1e-3)
+    floor = 1e-12 * jnp.sum(spreads * jnp.sum(values**2, axis=0)) + 1e-200  # For noiseless data.
+    own = _own_precisions(values, spreads, noise + floor)
+    moved = model.input.denoise(own * mean + cavity.gradient / (1 + floor * curvature), own)
+    # The doubt that remains if the data's pull stays as many standard errors as it was.
+    own = jnp.minimum(own, cavity.precision)
+    field = own * mean + root(divide(own, cavity.precision)) * cavity.gradient
+    doubt, power = model.input.posterior(field, own)[1].sum(), jnp.sum(variance + mean**2)
+    errors, least = jnp.stack([doubt, jnp.sum((moved - mean) ** 2)]), (_LEAST_DOUBT, _LEAST_MOVE)
+    return jnp.any((errors > _UNDERSTATED * variance.sum()) & (errors > jnp.array(least) * power))
+
+
+def _own_precisions(
+    values: Float[Array, "n d"], spreads: Float[Array, " d"], noise: Array
+) -> Float[Array, " d"]:
+    """Return aⱼᵀ (`noise` + Σ spreadsₖ aₖ aₖᵀ)⁻¹ aⱼ for each column, with k ≠ j in the sum."""
+    if values.shape[0] > values.shape[1]:
+        values = jnp.linalg.qr(values, "r")
+    covariance = contract(values * spreads[None], values.T)
+    factor = jnp.linalg.cholesky(add_to_diagonal(covariance, noise))
+    shared = jnp.sum(solve_triangular(factor, values, lower=True) ** 2, axis=0)
+    return shared / jnp.maximum(1 - spreads * shared, 1e-12)
