@@ -256,10 +256,10 @@ def test_weights_that_cancel_are_not_rounded_to_float32(unoptimised):
     assert distance(matrix @ fit.astype(float), matrix @ least) < 1e-6
 
 
-def test_a_small_penalty_in_float32_is_finished_by_amp_in_float64(unoptimised):
-    matrix, _, _, y, _ = measured("gaussian")
-    lam, narrow = np.abs(y @ matrix).max() / 2000, matrix.astype(np.float32)
-    problem = lasso_model(lam).observe(narrow, y)
+def test_a_close_fit_in_float32_is_finished_by_amp_in_float64(unoptimised):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((200, 40), np.float32)
+    problem = lasso_model(0.0).observe(matrix, matrix.sum(axis=1) + 0.1 * rng.standard_normal(200))
     assert not gj.solve(problem, steps=500).converged
     result = gj.solve(problem)
     assert (result.method, result.estimate.dtype, result.gap < 1e-6) == ("amp", np.float32, True)

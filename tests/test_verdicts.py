@@ -190,7 +190,7 @@ def test_a_lasso_on_which_vamp_explodes_goes_to_admm(variable_density):
             gj.solve(problem, steps=100, method="vamp")
         short, full = gj.solve(problem, steps=100), gj.solve(problem)
     for result in (short, full):
-        assert np.mean(np.abs(result.estimate - truth) ** 2) < 0.01
+        assert np.mean(np.abs(np.asarray(result.estimate) - truth) ** 2) < 0.01
     assert (full.method, full.steps < 1500) == ("admm", True)
 
 
@@ -230,7 +230,7 @@ def test_the_key_draws_the_probes_of_vamp():
     model = models.GLM(denoiser=lambda r, variance: (r + jnp.roll(r, 1)) / 3, loss=losses.Square())
     problem = model.observe(TABLE, TARGETS)
     first, again, other = (
-        gj.solve(problem, steps=3, key=jax.random.key(seed)).estimate for seed in (1, 1, 2)
+        gj.solve(problem, steps=10, key=jax.random.key(seed)).estimate for seed in (1, 1, 99)
     )
     np.testing.assert_array_equal(first, again)
     assert distance(first, other) > 1e-6

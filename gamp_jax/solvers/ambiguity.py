@@ -27,8 +27,8 @@ from gamp_jax.results import Solution
 _MOST_FLOPS = 2e11
 _UNDERSTATED = 4
 """An error counts only if it is this many times the stated one."""
-_LEAST_DOUBT, _LEAST_MOVE = 0.02, 0.1
-"""Shares of the signal's power, below which more variance and a move of the mean are harmless."""
+_HARMLESS = 0.02
+"""An error below this share of the signal's power does not count."""
 
 
 def checked_for_ambiguity(problem: Problem, solution: Solution) -> Solution:
@@ -66,8 +66,8 @@ def _hides_error(values: Array, problem: Problem, cavity: Cavity) -> Bool[Array,
     own = jnp.minimum(own, cavity.precision)
     field = own * mean + root(divide(own, cavity.precision)) * cavity.gradient
     doubt, power = model.input.posterior(field, own)[1].sum(), jnp.sum(variance + mean**2)
-    errors, least = jnp.stack([doubt, jnp.sum((moved - mean) ** 2)]), (_LEAST_DOUBT, _LEAST_MOVE)
-    return jnp.any((errors > _UNDERSTATED * variance.sum()) & (errors > jnp.array(least) * power))
+    error = jnp.maximum(doubt, jnp.sum((moved - mean) ** 2))
+    return (error > _UNDERSTATED * variance.sum()) & (error > _HARMLESS * power)
 
 
 def _own_precisions(

@@ -48,6 +48,8 @@ class _Policy(NamedTuple):
     may_factorise: bool
     may_damp: bool
     may_be_ambiguous: bool
+    is_doubtful: bool
+    """Whether even an answer of plain AMP may be ambiguous."""
 
 
 def solve(
@@ -108,7 +110,8 @@ def solve(
     policy = _Policy(
         may_factorise=design != "independent" or method != "auto",
         may_damp=method == "auto" and damping is None,
-        may_be_ambiguous=design in DOUBTS and _suits_ep(problem.model),
+        may_be_ambiguous=steps is None and design != "scrambled" and _suits_ep(problem.model),
+        is_doubtful=design in DOUBTS,
     )
     with jax.enable_x64(jax.enable_x64.value or problem.is_double):
         solution = _climb(problem, methods, first, key, options, steps, policy)
@@ -212,7 +215,9 @@ def _climb(
 
     def attempt(methods: tuple[str, ...], retry: float | None = None) -> Solution:
         solution = run(methods, retry)
-        return checked_for_ambiguity(problem, solution) if policy.may_be_ambiguous else solution
+        if policy.may_be_ambiguous and (policy.is_doubtful or solution.method != "amp"):
+            return checked_for_ambiguity(problem, solution)
+        return solution
 
     def run(methods: tuple[str, ...], retry: float | None) -> Solution:
         if methods[0] == "amp":

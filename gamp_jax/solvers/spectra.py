@@ -149,6 +149,26 @@ class Factorised(AbstractShared):
         return Correction(self.right.adjoint_times(root(eigenvalues) * dual), leftover)
 
 
+class FromFactors(AbstractMatrix):
+    """The matrix that a factorisation stands for, in the factors' precision."""
+
+    factors: Factorised
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.factors.live_rows), len(self.factors.norms)
+
+    def times(self, x: Array) -> Array:
+        return self.factors.times(by_row(self.factors.norms, x) * x)
+
+    def transpose_times(self, x: Array) -> Array:
+        along = by_row(root(self.factors.eigenvalues), x) * self.factors.left.transpose_times(x)
+        return by_row(self.factors.norms, x) * self.factors.right.transpose_times(along)
+
+    def column_squares(self) -> Array:
+        return self.factors.norms**2
+
+
 class AbstractApplied(AbstractShared):
     matrix: Any
 

@@ -23,7 +23,7 @@ from gamp_jax.numerics import any_in_batch, cast, select
 from gamp_jax.results import Solution
 from gamp_jax.solvers.certificates import has_exploded, judged
 from gamp_jax.solvers.duality import Geometry
-from gamp_jax.solvers.spectra import Spectrum
+from gamp_jax.solvers.spectra import Factorised, FromFactors, Spectrum
 from gamp_jax.solvers.splitting import Control, Split, Splitting
 from gamp_jax.trajectory import Options, as_floats
 
@@ -61,7 +61,9 @@ def run_stretch(
     """Up to `options.steps` steps. `options.tolerance` must be set."""
     links = problem.links
     problem, control, options = cast((problem, control, options), spectrum.norms.dtype)
-    if isinstance(links[SIGNAL, OUTPUT].matrix, Functions):  # They take only their own dtype.
+    if isinstance((link := links[SIGNAL, OUTPUT]).matrix, Functions):  # They keep their own dtype.
+        if isinstance(spectrum, Factorised):  # Its products are precise enough for a certificate.
+            links = {(SIGNAL, OUTPUT): replace(link, matrix=FromFactors(spectrum))}
         problem = replace(problem, links=links)
     return problem.for_each(
         partial(_run, spectrum=spectrum, control=control, key=key, options=options), state
