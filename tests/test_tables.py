@@ -153,6 +153,8 @@ def test_values_of_every_kind(read, text, options, values):
         ("y;a\n1;2\n#¡VALOR!;1\n1,5;2", "line 3: value 1 .y. '#¡VALOR!'"),
         ("y\n1\n########\n2", "line 3"),
         ("y\n1.5x\n1\n2", "line 2"),
+        ("y\nabout 1.5\n1\n2", "line 2"),
+        ('y\n""\n1\n2', "line 2: value 1 .y. is empty"),
         ("y note\n1 a\n######## b\n2 c", "line 3"),
         ("y,a\n1,2\n#N/A,#DIV/0!\n3,4", "line 3"),
         ("y,a\n1,########\n2,########", "line 2: value 2"),

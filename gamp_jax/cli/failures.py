@@ -34,8 +34,10 @@ def reporting(programs: Path | None = None) -> Iterator[None]:
                 keep_programs_in(programs)
             try:
                 yield
-            finally:
-                print(end="", flush=True)  # A full disk or a closed pipe may show only here.
+            except typer.Exit:
+                sys.stdout.flush()  # A full disk or a closed pipe may show only here.
+                raise
+            sys.stdout.flush()
     except (typer.Exit, typer.BadParameter):
         raise
     except Exception as error:
@@ -54,7 +56,8 @@ def explained(error: Exception) -> tuple[int, str]:
         return 2, "The input is nested too deeply, or chains too many terms."
     if isinstance(error, OverflowError):
         return 2, f"A number is too large: {message}."
-    if isinstance(error, _BAD_INPUT):
+    is_full = "No usable temporary directory" in message  # Python calls that a missing file.
+    if isinstance(error, _BAD_INPUT) and not is_full:
         return 2, message
     if isinstance(error, ArithmeticError | OSError):
         return 3 if isinstance(error, ArithmeticError) else 1, message

@@ -67,7 +67,7 @@ def records(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
             raise UnicodeError
         if text.count('"') % 2 and not text.startswith("#"):
             text = _closed(line, text, lines, delimiter)
-        if text.strip(blank):
+        if text.strip(blank) or text.strip() == '""':  # So pandas writes a gap in a lone column.
             yield line, text.rstrip("\n")
 
 
@@ -106,7 +106,9 @@ def layout_of(
         k for k in range(width) if _holds_numbers([cells[k] for cells in tail if len(cells) > k])
     ] or [0]
     comments = {line[0]: line[1] for line in found if is_comment(line, delimiter, width)}
-    rows = [row for row in rows if row.line not in comments and any(row.cells)]
+    rows = [
+        row for row in rows if row.line not in comments and (any(row.cells) or row.text == '""')
+    ]
     first = next((i for i, row in enumerate(rows) if _is_data(row.cells, numeric)), len(rows))
     names, start = _header(rows, first, numeric, width, header, target)
     if start == len(rows):
@@ -286,8 +288,8 @@ def _header(
 
 
 def _are_units(cells: list[str]) -> bool:
-    """Return whether no cell is a number, or starts as a mistyped one would."""
-    return not any(is_number(cell) or re.match(r"[-+<>~]?\d(?!/)", cell) for cell in cells)
+    """Return whether no cell is a number, or has one among its words as a mistyped value does."""
+    return not any(is_number(cell) or re.search(r"(^|\s)[-+<>~]?\d(?!/)", cell) for cell in cells)
 
 
 def _lacks_name_of_index(row: Row, below: list[Row], width: int) -> bool:
