@@ -98,7 +98,7 @@ def written_table(folder, draw):
     text.write(rng.choice(["", "", "\ufeff", "# made on 3 May\n", "Survey\n\n"]))
     quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     writer = csv.writer(text, delimiter=delimiter, quoting=int(quoting))
-    writer.writerows([row + spare for row in rows] + [[""] * len(rows[0])] * len(spare))
+    writer.writerows([row + spare for row in rows] + [[""] * len(rows[0] + spare)] * len(spare))
     try:
         table = _table(folder, text.getvalue(), target="Y", decimal=mark if shape[1] == 1 else None)
     except ValueError as error:
@@ -219,7 +219,7 @@ def _limited(seconds):
 TARGETS = scrambled_table, written_table, model, experiment
 
 
-def fuzz(target, examples, most_seconds=None):
+def fuzz(target, examples, most_seconds=20):
     """Return how many inputs were answered and refused, and the failures."""
     outcomes, failures = Counter(), []
     options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -228,7 +228,7 @@ def fuzz(target, examples, most_seconds=None):
     @given(st.data())
     def attempt(data):
         try:
-            with _limited(most_seconds) if most_seconds else contextlib.nullcontext():
+            with _limited(most_seconds):
                 target(Path(folder), data.draw)
             outcomes["answered"] += 1
         except Exception as error:
@@ -246,7 +246,7 @@ def fuzz(target, examples, most_seconds=None):
 def main():
     has_failed = False
     for target in TARGETS:
-        outcomes, failures = fuzz(target, int(sys.argv[1]) if sys.argv[1:] else 5000, 20)
+        outcomes, failures = fuzz(target, int(sys.argv[1]) if sys.argv[1:] else 5000)
         print(f"{target.__name__}: {dict(outcomes)}", *failures[:20], sep="\n  ", flush=True)
         has_failed |= bool(failures)
     sys.exit(int(has_failed))

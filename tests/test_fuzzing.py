@@ -9,6 +9,6 @@ pytestmark = pytest.mark.usefixtures("unoptimised")
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS, ids=lambda target: target.__name__)
 def test_random_input_is_answered_or_refused(target):
-    outcomes, failures = fuzzing.fuzz(target, 200, most_seconds=20)
+    outcomes, failures = fuzzing.fuzz(target, 200)
     assert not failures
     assert min(outcomes["answered"], outcomes["refused"]) >= 5

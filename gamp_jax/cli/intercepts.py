@@ -47,7 +47,7 @@ def solve_with_intercept(
     output = getattr(model.output, "loss", getattr(model.output, "channel", model.output))
     is_additive = isinstance(output, Huber | Quantile) or getattr(output, "is_additive", False)
     if is_additive and np.isfinite(y).any(axis=0).all():
-        y = y - (level := np.nanmedian(y.real, axis=0))
+        y = y - (level := np.nanmedian(np.real(y), axis=0))
     entries = matrix if is_dense else matrix.data
     height = float(np.linalg.norm(entries) / (rows * size) ** 0.5) or 1.0
     constant = np.full((rows, 1), height, matrix.dtype)

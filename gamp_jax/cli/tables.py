@@ -159,8 +159,8 @@ class _Columns:
         """Return the columns that hold numbers, and refuse any of them that has another cell."""
         rows, tally = sum(map(len, self.blocks)), self.tally
         numbers = rows - tally[Kind.BLANK] - tally[Kind.MISSING] - tally[Kind.TEXT]
-        kept = np.flatnonzero(numbers >= np.maximum(tally[Kind.TEXT], 1)).tolist()
-        kept = sorted({*kept, *([] if target is None else [target])})
+        is_numeric = numbers >= np.maximum(tally[Kind.TEXT], 1)
+        kept = [k for k in range(self.layout.width) if is_numeric[k] or k == target]
         if len(kept) > 1 and self.layout.header is not None:
             kept = [k for k in kept if k == target or not self._is_identifier(k)]
         if faults := [(self.faults[k], k) for k in kept if k in self.faults]:
@@ -191,7 +191,8 @@ class _Columns:
         spare = f" \t{delimiter}" if width - 1 in self.layout.numeric else ""
         # pandas takes the width from the first row, and refuses a later one that is longer.
         text = "\n".join([delimiter.join("0" * width), *(t.rstrip(spare) for _, t in block)])
-        options = dialect(delimiter) | ({"delimiter": r"\s+"} if delimiter == " " else {})
+        options = dialect(delimiter)
+        options["delimiter"] = r"\s+" if delimiter == " " else delimiter
         if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):  # Later ones are always exact.
             options["float_precision"] = "round_trip"
         if self.mark == ",":  # With decimal=",", pandas would still read 1.000 as one.
