@@ -203,7 +203,7 @@ def test_labels_that_matlab_stores_as_bytes_are_fitted_as_numbers(folder):
     np.testing.assert_allclose(report["estimate"], expected.fit(matrix, y).coef_[0], atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u8", "f2", ">f2", ">i2"])
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u8", "f2", ">f2", ">i2", ">f8", "g"])
 def test_arrays_of_any_type_are_read_as_float64(folder, dtype):
     np.savez("data.npz", A=np.eye(3, dtype=dtype), y=np.array([0, 1, 1], dtype))
     sparse.save_npz("sparse.npz", sparse.eye_array(3, dtype=np.uint8))
