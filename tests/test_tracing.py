@@ -110,6 +110,20 @@ def test_functions_that_print_alike_are_told_apart(make, wrap, gain):
     np.testing.assert_allclose(value_and_slope(wrap(function), X), expected, rtol=1e-6)
 
 
+def test_a_function_that_prints_or_checks_compiles_once(capsys):
+    def talkative(x):
+        jax.debug.print("sum {}", x.sum())
+        jax.debug.callback(lambda total: print(f"twice {2 * total}"), x.sum())
+        return eqx.error_if(x, x[0] > 9, "It is too large.")
+
+    value_and_slope(talkative, X)
+    with counting_compilations() as compilations:
+        value_and_slope(talkative, np.ones_like(X))
+    jax.effects_barrier()
+    assert not compilations
+    assert {"sum 5.0", "twice 10.0"} <= set(capsys.readouterr().out.splitlines())
+
+
 def linear_model(denoiser):
     return models.GLM(priors.Gaussian(), channels.Gaussian(1.0), 2.0, denoiser=denoiser)
 

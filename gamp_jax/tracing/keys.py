@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -125,16 +126,27 @@ def _parts(value: Any) -> list[Any] | None:
     """
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, partial):
+        return [value.func, value.args, *value.keywords.items()]
+    is_jax = str(getattr(value, "__module__", "")).startswith(("jax.", "equinox."))
     if isinstance(value, FunctionType):
         parts = [value.__code__, _Same(value.__globals__), value.__defaults__]
         parts += (value.__kwdefaults__ or {}).items()
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 parts.append(cell.cell_contents)
-        return parts
-    if callable(value) and type(value).__module__.startswith("jax.") and hasattr(value, "__dict__"):
-        return list(vars(value).values())
-    return None
+    elif is_jax and callable(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        parts = list(vars(value).values())
+    else:
+        return None
+    return list(map(_frozen, parts)) if is_jax else parts
+
+
+def _frozen(value: Any) -> Any:
+    """Return one of JAX's own containers as a tuple. Unlike a user's, it will not change."""
+    if isinstance(value, dict):
+        return tuple(value.items())
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _contents(value: Any) -> Hashable:
