@@ -24,11 +24,16 @@ from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.precision import keeping_precision
 
 
+def observed(matrix: Any, y: np.ndarray) -> Problem:
+    """Check the data, and return them as a problem of least squares."""
+    return GLM(denoiser=L2(0.0), loss=Square()).observe(matrix, y)
+
+
 class Stated:
     """`problem` is y = A x + b with b taken out, and with columns of one size if they were not."""
 
     def __init__(self, matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: bool) -> None:
-        model, self._scales, self._means = GLM(denoiser=L2(0.0), loss=Square()), None, None
+        self._scales, self._means = None, None
         if is_array := isinstance(matrix, np.ndarray):
             rows, weights = merged_copies(matrix, y, weights)
             weights = weights[np.argsort(rows)]
@@ -47,17 +52,13 @@ class Stated:
             norm = np.linalg.norm if is_array else sparse.linalg.norm
             self._scales = np.where((norms := norm(matrix, axis=0)) > 0, norms, 1) / len(y) ** 0.5
             matrix = matrix * (1 / self._scales)
-        self.problem = self._given = model.observe(matrix, y)
-        given = self._given.links[SIGNAL, OUTPUT].matrix
+        self.problem = observed(matrix, y)
+        given = self.problem.links[SIGNAL, OUTPUT].matrix
         self.shape = given.shape
         if intercept and not is_array:
             centred = _centred(given)
             self._means = np.asarray(centred.shift) * (1 if self._scales is None else self._scales)
-            self.problem = model.observe(centred, y)
-
-    def as_array(self) -> np.ndarray:
-        """Return the entries of an operator."""
-        return np.asarray(self._given.matrix)
+            self.problem = observed(centred, y)
 
     def restored(self, learned: Learned) -> tuple[Learned, AbstractPrior]:
         """Return the result in the user's units, and the prior for standardised columns."""

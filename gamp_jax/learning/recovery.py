@@ -1,5 +1,6 @@
 """`recover`: one self-tuning linear fit, which picks the route that suits its matrix."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,15 +12,17 @@ from gamp_jax import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.mixture import MOST_COMPONENTS
 from gamp_jax.learning.evidence import expect_and_maximise, parameters_of, reported
-from gamp_jax.learning.guesses import Stated, first_guess
+from gamp_jax.learning.guesses import Stated, first_guess, observed
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.parameters import Where
 from gamp_jax.learning.tables import fit_table, is_affordable
 from gamp_jax.matrices.centred import CentredArray
 from gamp_jax.matrices.design import DOUBTS, design_of
 from gamp_jax.models.base import Problem
+from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.results import ConvergenceWarning
 
+_SMALL_ENTRIES = 2**20
 _WORTH_COMPILING = 500
 """With more unknowns than this, AMP on an independent matrix repays its compilation."""
 
@@ -79,6 +82,9 @@ def self_tuned(
     y = np.asarray(checks.finite("y", y, allow_complex=True))
     weights = np.ones(y.shape[:1]) if weights is None else weights
     is_stored = sparse.issparse(matrix) or hasattr(matrix, "__array__") or isinstance(matrix, list)
+    if not is_stored and not where:
+        matrix = _written_out_if_table(matrix, y)
+        is_stored = isinstance(matrix, np.ndarray)
     if is_stored:
         matrix = _checked(matrix, y)
     passed = None
@@ -90,7 +96,7 @@ def self_tuned(
         is_affordable_table = is_affordable(stated.shape, isinstance(matrix, np.ndarray))
         if where or not is_affordable_table or _is_final(problem, learned, iterations):
             return (reported(passed[0], problem) if throw else passed[0]), passed[1]
-        matrix = matrix if is_stored else stated.as_array()
+        matrix = matrix if is_stored else np.asarray(observed(matrix, y).matrix)
     matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
     learned, prior = fit_table(matrix, y, weights, intercept, components, iterations, progress)
     if passed and passed[0].converged and np.sum(passed[0].test_error - learned.test_error) < 0:
@@ -134,5 +140,15 @@ def _suits_passing(matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: b
 def _is_final(problem: Problem, learned: Learned, iterations: int) -> bool:
     """Say whether EM ran on a matrix that suits it, and passed or merely needs more iterations."""
     is_short = len(learned.history) == iterations and np.all(learned.solution.converged)
-    is_suited = problem.design not in DOUBTS or problem.design == "transform"
-    return is_suited and (learned.converged or bool(is_short))
+    return _is_suited(problem) and (learned.converged or bool(is_short))
+
+
+def _is_suited(problem: Problem) -> bool:
+    return problem.design not in DOUBTS or problem.design == "transform"
+
+
+def _written_out_if_table(operator: Any, y: np.ndarray) -> Any:
+    """Return the entries of a small operator that does not suit message passing."""
+    problem = observed(operator, y)
+    is_small = math.prod(problem.links[SIGNAL, OUTPUT].matrix.shape) <= _SMALL_ENTRIES
+    return np.asarray(problem.matrix) if is_small and not _is_suited(problem) else operator
