@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -36,7 +36,7 @@ def measured_leeway(
     """
     (rows, size), is_chosen = matrix.shape, is_chosen & (norms > 0)
     scales = jnp.where(is_chosen, divide(1, norms), 0)
-    draws = jax.random.normal(jax.random.key(0), (rows + size,), like.dtype)
+    draws = np.random.default_rng(0).standard_normal(rows + size).astype(like.dtype)
     # With more columns than rows, the unknown vector is one of fitted values.
     is_wide, answer = is_chosen.sum() > rows, jnp.where(is_chosen, draws[rows:], 0)
     target = jnp.where(is_wide, draws[:rows], matrix.times(scales * answer))

@@ -13,6 +13,7 @@ Coordinates that the penalty leaves open, such as an intercept, need the second 
 still take the first.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -260,10 +261,11 @@ def _heights(terms: Terms, point: Array) -> Array:
 
     def halve(count: Array, logarithm: Array) -> Array:
         there = derivative_of_sum(terms, point + by_row(jnp.exp(logarithm), point) * down)
-        change = 40 * 0.5 ** count.astype(logarithm.dtype)
+        change = widest / 2 * 0.5 ** count.astype(logarithm.dtype)
         return logarithm + jnp.where(_inner(there, down) < -steepness / 2, change, -change)
 
-    distance = jnp.exp(lax.fori_loop(0, _HALVINGS, halve, jnp.zeros_like(steepness)))
+    widest = 0.9 * math.log(jnp.finfo(steepness.dtype).max)
+    distance = jnp.exp(lax.fori_loop(0, round(math.log2(widest)) + 2, halve, jnp.zeros_like(steepness)))
     return jnp.fmin(jnp.abs(_by_rows(terms(point))), 4 * steepness * distance)
 
 
