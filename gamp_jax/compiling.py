@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 _NO_FUSED_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 _ONE_THREAD = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_multi_thread_eigen": False,
@@ -62,6 +63,7 @@ def compiled(
     is_memory_bound: bool = False,
     is_serial: bool = False,
     fuses_sums: bool = False,
+    is_brief: bool = False,
 ) -> Callable[Parameters, Result]:
     """Return `function` under `jit`, with all but the arrays among its arguments static.
 
@@ -76,12 +78,14 @@ def compiled(
             arithmetic, their code takes up to twice as long.
         is_serial: keep to one core, for callers that run a copy on each.
         fuses_sums: leave the library's own sums to YNNPACK, which needs no copy of what they add.
+        is_brief: compile in a quarter of the time, to slower code, for a program of little work.
     """
 
     @functools.wraps(function)
     def call(*args: Any) -> Result:
         require_runtime()
         options = {} if fuses_sums else _options(is_memory_bound, is_serial)
+        options |= _UNOPTIMISED if options and is_brief else {}
         with _guarding(bool(options)):
             if shelved := _shelved(function, options, args):
                 return shelved(*args)

@@ -23,7 +23,7 @@ from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import cast, root
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import has_exploded, judged
+from gamp_jax.solvers.certificates import certified, checked_for_misfit, has_exploded
 from gamp_jax.solvers.duality import Geometry
 from gamp_jax.trajectory import Options, follow, stored_draws, stored_iteration
 
@@ -37,7 +37,10 @@ def run_amp(problem: Problem, start: Start | None, key: Array | None, options: O
     coarse = _coarse_matrices(problem, options)
     if getattr(problem.model, "is_complex", False) and problem.count is None and has_kernels():
         problem = replace(problem, links=streamed(problem.links))
-    return _run_each(problem, start, key, options, coarse)
+    solution, norms = _run_each(problem, start, key, options, coarse)
+    if norms is None:
+        return solution
+    return certified(problem, problem.links[SIGNAL, OUTPUT].matrix, Geometry(norms), solution)
 
 
 def _coarse_matrices(problem: Problem, options: Options) -> dict[Edge, Coarse]:
@@ -69,9 +72,15 @@ def _run_each(
     key: Array | None,
     options: Options,
     coarse: dict[Edge, Coarse],
-) -> Solution:
+) -> tuple[Solution, Array | None]:
+    """Return the solution and, for a convex GLM's certificate, the norms of the columns."""
     problem, start, options = cast((problem, start, options), problem.dtype)
-    return problem.for_each(partial(_run, key=key, options=options, coarse=coarse), start)
+    solution = problem.for_each(partial(_run, key=key, options=options, coarse=coarse), start)
+    if not (isinstance(problem.model, GLM) and problem.model.is_convex):
+        return solution, None
+    matrix = problem.links[SIGNAL, OUTPUT].matrix
+    matrix = next((c.matrix for c in coarse.values() if c.knows_columns), matrix)
+    return solution, root(without_gradient(matrix.column_squares))
 
 
 def _run(
@@ -100,17 +109,14 @@ def _run(
     )
     view = iteration.view(progress.state)
     readout: Any = model.readout(view)
-    status, geometry = progress.status, None
+    status = progress.status
     if isinstance(model, GLM):
         link = problem.links[SIGNAL, OUTPUT]
         norms = jnp.full(link.matrix.shape[1], root(link.matrix.shape[0] * link.variance))
         is_wild = has_exploded(model, view[OUTPUT].data, norms, readout.estimate, None)
         status = Status.where(is_wild & (status == Status.out_of_steps), Status.diverged, status)
-        if model.is_convex:
-            matrix = next((c.matrix for c in coarse.values() if c.knows_columns), link.matrix)
-            geometry = Geometry(root(without_gradient(matrix.column_squares)))
     readout = jax.tree.map(partial(spoil, status == Status.diverged), readout)
-    status, gap = judged(status, model, problem, view, readout.estimate, readout.cavity, geometry)
+    status = checked_for_misfit(status, model, view)
     layers = tuple(
         metrics | {"estimate": layer.estimate, "variance": layer.variance}
         for metrics, layer in zip(measured.layers, readout.layers, strict=True)
@@ -123,6 +129,6 @@ def _run(
         approximate_variance=readout.variance,
         intercept=readout.intercept,
         not_finite=progress.not_finite,
-        gap=gap,
+        gap=None,
         cavity=readout.cavity,
     )

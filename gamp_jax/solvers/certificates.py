@@ -1,55 +1,75 @@
 """Whether a run has found a right answer or has exploded, judged by the data alone."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gamp_jax.compiling import compiled
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.factors.base import AbstractPenalty, AbstractPrior
 from gamp_jax.gradients import without_gradient
-from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
+from gamp_jax.matrices.functions import Functions
+from gamp_jax.matrices.matrix import AbstractMatrix
+from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.models.glm import GLM, OUTPUT
 from gamp_jax.models.readouts import Cavity
-from gamp_jax.numerics import by_row, norm, root, squared
+from gamp_jax.numerics import by_row, cast, norm, root, squared
+from gamp_jax.results import Solution
 from gamp_jax.solvers.duality import Geometry, Planes, accepted_gap, duality_gap
 
+_BRIEF_VECTORS, _BRIEF_MATRIX = 2**15, 2**23
+"""Up to these numbers of entries, compiling a certificate takes far longer than running it."""
 _WORST_FIT = 10
 """The fitted values of a splitting method have exploded at this many times the data's size."""
 
 
-class Verdict(NamedTuple):
-    status: Status
-    gap: Array | None = None
-    """The duality gap of a convex model."""
+def certified(
+    problem: Problem, matrix: AbstractMatrix, geometry: Geometry, solution: Solution
+) -> Solution:
+    """Return a convex GLM's solution with its duality gap, and the status that follows from it.
+
+    A gap that the solution has already is the least that it can get.
+    """
+    entries = solution.estimate.size + problem.instance.data[OUTPUT].size
+    is_small = entries <= _BRIEF_VECTORS and math.prod(matrix.shape) <= _BRIEF_MATRIX
+    ends = solution.status, solution.estimate, solution.cavity, solution.gap
+    certify = _certify_briefly if is_small else _certify_at_length
+    status, gap = certify(replace(problem, links={}), matrix, geometry, ends)
+    return replace(solution, status=status, gap=gap)
 
 
-def judged(
-    status: Status,
-    model: Any,
-    problem: Problem,
-    view: dict[Vertex, At],
-    estimate: Any,
-    cavity: Cavity | None,
-    geometry: Geometry | None,
-) -> Verdict:
-    """Return the status after whichever check the model has. A convex GLM needs `geometry`."""
-    if geometry is None or cavity is None or not model.is_convex:
-        surprise = model.surprise(view)
-        return Verdict(status if surprise is None else _fitted(status, surprise, view[OUTPUT]))
-    matrix, y = problem.links[SIGNAL, OUTPUT].matrix, view[OUTPUT].data
+def _certify(
+    problem: Problem, matrix: AbstractMatrix, geometry: Geometry, ends: tuple[Any, ...]
+) -> tuple[Status, Array]:
+    dtype = geometry.norms.dtype
+    matrix = matrix if isinstance(matrix, Functions) else cast(matrix, dtype)
 
-    def certify() -> tuple[Array, Array]:
-        z = matrix.times(estimate)
-        planes = Planes.at(
-            model.input, model.output, matrix, y, estimate, z, cavity, geometry.norms
-        )
-        return duality_gap(planes, matrix, geometry), _recedes(model, y, estimate, z)
+    def one(
+        problem: Problem, status: Status, estimate: Array, cavity: Cavity, least: Array | None
+    ) -> tuple[Status, Array]:
+        model: Any = problem.model
+        y, z = problem.instance.data[OUTPUT], matrix.times(estimate)
+        factors = model.input, model.output
+        planes = Planes.at(*factors, matrix, y, estimate, z, cavity, geometry.norms)
+        gap = jnp.maximum(duality_gap(planes, matrix, geometry), 0 if least is None else least)
+        return _by_gap(status, gap, _recedes(model, y, estimate, z)), gap
 
-    gap, recedes = without_gradient(certify)
-    return Verdict(_certified(status, gap, recedes), gap)
+    return without_gradient(lambda: cast(problem, dtype).for_each(one, *ends))
+
+
+_certify_briefly = compiled(_certify, is_memory_bound=True, is_brief=True)
+_certify_at_length = compiled(_certify, is_memory_bound=True)
+
+
+def checked_for_misfit(status: Status, model: AbstractModel, view: dict[Vertex, At]) -> Status:
+    """Return the status after the residuals are compared with what the model expects of them."""
+    surprise = model.surprise(view)
+    return status if surprise is None else _fitted(status, surprise, view[OUTPUT])
 
 
 def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array | None) -> Array:
@@ -80,7 +100,7 @@ def _recedes(model: GLM, y: Array, estimate: Array, z: Array) -> Array:
     return (far < here) | (loss.classifies & (here == 0))
 
 
-def _certified(status: Status, gap: Array, recedes: Array) -> Status:
+def _by_gap(status: Status, gap: Array, recedes: Array) -> Status:
     """A run that has settled, or is far within the accepted gap, counts if it is within it."""
     accepted, is_settled = accepted_gap(gap.dtype), status == Status.converged
     is_good = gap <= jnp.where(is_settled, accepted, 1e-3 * accepted)

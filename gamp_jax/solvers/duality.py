@@ -265,7 +265,9 @@ def _heights(terms: Terms, point: Array) -> Array:
         return logarithm + jnp.where(_inner(there, down) < -steepness / 2, change, -change)
 
     widest = 0.9 * math.log(jnp.finfo(steepness.dtype).max)
-    distance = jnp.exp(lax.fori_loop(0, round(math.log2(widest)) + 2, halve, jnp.zeros_like(steepness)))
+    distance = jnp.exp(
+        lax.fori_loop(0, round(math.log2(widest)) + 2, halve, jnp.zeros_like(steepness))
+    )
     return jnp.fmin(jnp.abs(_by_rows(terms(point))), 4 * steepness * distance)
 
 

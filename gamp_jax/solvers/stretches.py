@@ -21,7 +21,7 @@ from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import any_in_batch, cast, select
 from gamp_jax.results import Solution
-from gamp_jax.solvers.certificates import has_exploded, judged
+from gamp_jax.solvers.certificates import certified, checked_for_misfit, has_exploded
 from gamp_jax.solvers.duality import Geometry
 from gamp_jax.solvers.spectra import Factorised, FromFactors, Spectrum
 from gamp_jax.solvers.splitting import Control, Split, Splitting
@@ -49,7 +49,6 @@ def first_state(
     return problem.for_each(lambda one, start: Splitting.of(one, spectrum, key).begin(start), start)
 
 
-@compiled
 def run_stretch(
     problem: Problem,
     spectrum: Spectrum,
@@ -58,16 +57,30 @@ def run_stretch(
     key: Array | None,
     options: Options,
 ) -> Stretch:
-    """Up to `options.steps` steps. `options.tolerance` must be set."""
-    links = problem.links
+    """Take up to `options.steps` steps, and judge the result. `options.tolerance` must be set."""
+    model: Any = problem.model
+    stretch, leeway = _run_each(replace(problem, links={}), spectrum, state, control, key, options)
+    if not model.is_convex:
+        return stretch
+    matrix = problem.links[SIGNAL, OUTPUT].matrix
+    if isinstance(matrix, Functions) and isinstance(spectrum, Factorised):
+        matrix = FromFactors(spectrum)  # The functions may be in float32.
+    geometry = Geometry(spectrum.norms, leeway, control.is_polished)
+    return stretch._replace(solution=certified(problem, matrix, geometry, stretch.solution))
+
+
+@compiled
+def _run_each(
+    problem: Problem,
+    spectrum: Spectrum,
+    state: Split,
+    control: Control,
+    key: Array | None,
+    options: Options,
+) -> tuple[Stretch, Array | None]:
     problem, control, options = cast((problem, control, options), spectrum.norms.dtype)
-    if isinstance((link := links[SIGNAL, OUTPUT]).matrix, Functions):  # They keep their own dtype.
-        if isinstance(spectrum, Factorised):  # Its products are precise enough for a certificate.
-            links = {(SIGNAL, OUTPUT): replace(link, matrix=FromFactors(spectrum))}
-        problem = replace(problem, links=links)
-    return problem.for_each(
-        partial(_run, spectrum=spectrum, control=control, key=key, options=options), state
-    )
+    run = partial(_run, spectrum=spectrum, control=control, key=key, options=options)
+    return problem.for_each(run, state), spectrum.leeway()
 
 
 def _run(
@@ -116,11 +129,9 @@ def _run(
     status = Status.where(is_settled, Status.converged, Status.out_of_steps)
     status = Status.where(diverged, Status.diverged, status)
     view, cavity = splitting.view(state, count), splitting.cavity(state)
-    geometry = Geometry(spectrum.norms, spectrum.leeway(), control.is_polished)
-    status, gap = judged(status, model, problem, view, state.estimate, cavity, geometry)
-    if gap is not None:  # It is relative to the objective, and stays small in a run that explodes.
-        status = Status.where(is_wild & (status == Status.converged), Status.out_of_steps, status)
-        gap = jnp.where(is_wild, jnp.inf, gap)
+    status = checked_for_misfit(status, model, view)
+    # A gap is relative to the objective, and so can stay small in a run that explodes.
+    gap = jnp.where(is_wild, jnp.inf, 0 * change) if model.is_convex else None
     is_lost = diverged & (jnp.arange(options.steps, dtype=count.dtype) >= count - 1)
     records = jax.tree.map(lambda series: jax.vmap(spoil)(is_lost, series), records)
     is_bayesian = isinstance(model.input, AbstractPrior)
