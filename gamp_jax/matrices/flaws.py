@@ -26,7 +26,7 @@ class Flaw(enum.IntEnum):
 
     NONE = 0
     RESCALED = enum.auto()
-    """A spike's noise is uneven. The variances allow for that, and state evolution does not."""
+    """Noise or columns are uneven. The variances allow for that, and state evolution does not."""
     OUTLYING = enum.auto()
     """Some columns are too large or small for their own variances, but not for state evolution."""
     UNEVEN = enum.auto()

@@ -30,6 +30,8 @@ class AbstractModel(eqx.Module):
 
     signal: ClassVar[Vertex | None] = None
     """The vertex of the quantity to estimate."""
+    has_observations: ClassVar[bool] = True
+    """Whether the side data of a problem are observations (y)."""
 
     @abc.abstractmethod
     def sizes(self) -> dict[Vertex, Any]:
@@ -189,7 +191,8 @@ class Problem(eqx.Module):
     @property
     def y(self) -> Array | None:
         """The observations of a model that has them."""
-        return self._as_given(next(iter(self.instance.data.values()), None))
+        data = self.instance.data if self.model.has_observations else {}
+        return self._as_given(next(iter(data.values()), None))
 
     @property
     def truth(self) -> Array | None:

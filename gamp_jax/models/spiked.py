@@ -72,6 +72,7 @@ class Spiked(AbstractModel):
     ensemble: Independent
     warm_up: int = eqx.field(static=True)
     signal: ClassVar[Vertex] = SPIKE
+    has_observations: ClassVar[bool] = False
 
     def __init__(
         self,

@@ -34,11 +34,15 @@ class Factor(Source):
         return by_row(at.data, field) * field, contract(at.data**2, precision, 0)
 
     def posterior(self, at: At) -> tuple[Array, Array | None]:
-        field, precision = self.tilt(at)
-        if precision.ndim < 3:
-            return self.student.posterior(field, precision)
-        mean, variance = jax.vmap(self.student.posterior)(field[:, None], precision)
-        return mean[:, 0], variance[:, 0]
+        return posterior_by_row(self.student, *self.tilt(at))
+
+
+def posterior_by_row(prior: Any, field: Array, precision: Array) -> tuple[Array, Array]:
+    """Return a prior's posterior mean and variance, also if each row has its own q×q precision."""
+    if precision.ndim < 3:
+        return prior.posterior(field, precision)
+    mean, variance = jax.vmap(prior.posterior)(field[:, None], precision)
+    return mean[:, 0], variance[:, 0]
 
 
 def second_moment(prior: Any) -> Array:

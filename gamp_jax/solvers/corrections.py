@@ -20,7 +20,8 @@ from gamp_jax.matrices.operators import AbstractOperator
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.multilayer import Multilayer
-from gamp_jax.numerics import cast, divide, squared
+from gamp_jax.models.spiked_fields import posterior_by_row
+from gamp_jax.numerics import by_row, cast, contract, divide, squared
 from gamp_jax.precision import keeping_precision
 from gamp_jax.results import Solution
 
@@ -59,7 +60,7 @@ def _errors(problem: Problem, solution: Solution, solve: Solver, flaw: Flaw) -> 
     elif not is_flawed or (posterior := _propagated_posterior(problem, solution, solve)) is None:
         return None
     mean, variance = posterior
-    misses = np.asarray(solution.estimate) - mean
+    misses = _misses(solution.estimate, mean)
     if model.column_count:
         return misses[:, :, None] * misses[:, None] + variance[..., None] * np.eye(misses.shape[1])
     return np.abs(misses) ** 2 + variance
@@ -83,9 +84,18 @@ def _layer_errors(problem: Problem, solution: Solution, solve: Solver) -> Correc
     if not better.converged or better.audit.flaw() in CAUSES:
         return []
     return [
-        (old["estimate"], np.asarray(new["variance"] + (new["estimate"] - old["estimate"]) ** 2))
+        (
+            old["estimate"],
+            np.asarray(new["variance"]) + _misses(old["estimate"], new["estimate"]) ** 2,
+        )
         for old, new in zip(solution.layers, better.layers, strict=True)
     ]
+
+
+def _misses(estimate: Any, mean: Any) -> np.ndarray:
+    """Return the difference up to a sign, which two runs of an even model may choose apart."""
+    estimate, mean = np.asarray(estimate), np.asarray(mean)
+    return estimate - np.where(np.sum(estimate.conj() * mean, axis=0).real < 0, -mean, mean)
 
 
 def _relative(squares: np.ndarray) -> np.ndarray:
@@ -93,9 +103,9 @@ def _relative(squares: np.ndarray) -> np.ndarray:
 
 
 def allows_for_norms(problem: Problem) -> bool:
-    """Return whether `for_own_norms` applies: to a GLM of one column, on a plain stored matrix."""
+    """Return whether `for_own_norms` applies: to a GLM on a plain stored matrix."""
     model: Any = problem.model
-    if not isinstance(model, GLM) or model.column_count or type(model.ensemble) is not Independent:
+    if not isinstance(model, GLM) or type(model.ensemble) is not Independent:
         return False
     return not isinstance(problem.links[SIGNAL, OUTPUT].matrix, AbstractOperator)
 
@@ -103,9 +113,10 @@ def allows_for_norms(problem: Problem) -> bool:
 def for_own_norms(problem: Problem, solution: Solution) -> Any:
     """Return the expected squared errors if each coordinate's precision follows its column's norm.
 
-    AMP gives all coordinates one precision. The other methods scale the columns themselves.
+    AMP gives all coordinates one precision. The other methods scale the columns themselves,
+    unless the signal has several.
     """
-    if solution.method != "amp":
+    if solution.method != "amp" and not getattr(problem.model, "column_count", None):
         return solution.approximate_variance
     return _rescaled_errors(problem, solution.cavity)
 
@@ -116,10 +127,15 @@ def _rescaled_errors(problem: Problem, cavity: Any) -> Array:
     squares = problem.links[SIGNAL, OUTPUT].matrix.column_squares()
 
     def errors(_: Problem, cavity: Any) -> Array:
-        estimate = model.input.denoise(cavity.field, cavity.precision)
-        precision = cavity.precision * divide(squares, squares.mean())
-        mean, variance = model.input.posterior(cavity.gradient + precision * estimate, precision)
-        return variance + squared(mean - estimate)
+        prior, field = model.source().student, cavity.field
+        estimate, shares = prior.denoise(field, cavity.precision), divide(squares, squares.mean())
+        pull = by_row(shares, field) * (field - cavity.gradient)
+        precision = contract(shares, cavity.precision, 0)
+        mean, variance = posterior_by_row(prior, cavity.gradient + pull, precision)
+        misses = mean - estimate
+        return variance + (
+            squared(misses) if field.ndim == 1 else misses[:, None] * misses[..., None]
+        )
 
     return problem.for_each(errors, cavity)
 

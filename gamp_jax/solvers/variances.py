@@ -41,11 +41,15 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
     model, stated, found = problem.model, _stated_matrices(problem, design), 0
     if isinstance(model, Spiked):
         solution, found = _judged_spike(solution, problem)
-    is_traced = checks.is_traced(stated)
-    if is_traced and solution.approximate_variance is not None:
-        flaw = _worst_flaw(held(stated), design)
-        solution, flaw = _with_own_norms(solution, problem, flaw)
-        found = jnp.maximum(found, flaw)
+    is_mended = False
+    if is_transforming() and solution.approximate_variance is not None:
+        flaw, is_mended = _worst_flaw(held(stated), design), allows_for_norms(problem)
+        if is_mended:
+            variances = for_own_norms(problem, solution), solution.approximate_variance
+            solution = replace(
+                solution, approximate_variance=jnp.where(_is_of_norms(flaw), *variances)
+            )
+        found = jnp.maximum(found, _mended(flaw) if is_mended else flaw)
     xp = jnp if checks.is_traced((solution.status, found)) else np
     found = xp.where(solution.status == Status.misfit, int(Flaw.MISFIT), found).astype(np.int32)
     if problem.count is not None:
@@ -53,7 +57,7 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
             np.transpose, (solution.estimate, solution.approximate_variance, found[:, None])
         )
         solution = replace(solution, estimate=estimate, approximate_variance=variance)
-    examine = partial(_examine, [] if is_traced else stated, design)
+    examine = partial(_examine, [] if checks.is_traced(stated) else stated, design, is_mended)
     if is_transforming() or solution.approximate_variance is None:
         audit = Audit(found, Review(examine))
     else:
@@ -101,8 +105,19 @@ def _stated_matrices(problem: Problem, design: Design) -> Stated:
 
 
 @keeping_precision
-def _examine(stated: Stated, design: Design) -> Flaw:
-    return Flaw(int(_worst_flaw(stated, design)))
+def _examine(stated: Stated, design: Design, is_mended: bool) -> Flaw:
+    flaw = _worst_flaw(stated, design)
+    return Flaw(int(_mended(flaw) if is_mended else flaw))
+
+
+def _is_of_norms(flaw: Any) -> Any:
+    return (flaw == int(Flaw.OUTLYING)) | (flaw == int(Flaw.UNEVEN))
+
+
+def _mended(flaw: Any) -> Array:
+    """Return what is left of a flaw once the variances allow for the sizes of the columns."""
+    left = jnp.where(flaw == int(Flaw.UNEVEN), jnp.int32(Flaw.RESCALED), 0)
+    return jnp.where(_is_of_norms(flaw), left, flaw)
 
 
 def _worst_flaw(stated: Stated, design: Design) -> Any:
@@ -147,13 +162,3 @@ def _whitened(matrix: AbstractMatrix, ensemble: Independent) -> Dense:
         for x in (values, structure.colour(noise))
     )
     return Dense(white + (noise - kept) * jnp.sqrt(jnp.sum(white**2) / jnp.sum(kept**2)))
-
-
-def _with_own_norms(solution: Solution, problem: Problem, flaw: Any) -> tuple[Solution, Any]:
-    """Under a transform, allow for columns whose only flaw is their size."""
-    if not allows_for_norms(problem):
-        return solution, flaw
-    is_uneven = (flaw == int(Flaw.OUTLYING)) | (flaw == int(Flaw.UNEVEN))
-    variance = jnp.where(is_uneven, for_own_norms(problem, solution), solution.approximate_variance)
-    mended = jnp.where(flaw == int(Flaw.UNEVEN), jnp.int32(Flaw.RESCALED), 0)
-    return replace(solution, approximate_variance=variance), jnp.where(is_uneven, mended, flaw)
