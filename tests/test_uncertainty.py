@@ -59,6 +59,13 @@ def test_independent_designs_show_no_dependence(kind, shape):
         assert int(flaws.flaw_of(matrix, True)) <= Flaw.OUTLYING
 
 
+@pytest.mark.parametrize("kind", ["repeated", "total of 5", "dummies"])
+def test_a_few_dependent_columns_show_in_a_wide_matrix(kind):
+    for seed in range(10):
+        matrix = Dense(jnp.asarray(survey.design(kind, WIDE, seed)[0], "float32"))
+        assert int(flaws.flaw_of(matrix, True)) == Flaw.DEPENDENT
+
+
 @pytest.mark.parametrize(
     ("kind", "flaw"),
     [

@@ -38,7 +38,7 @@ class Flaw(enum.IntEnum):
 
 
 _RIDGE = 0.01
-_BLOCK, _PROBES = 512, 32
+_BLOCK, _PROBES, _PARTNERS = 512, 32, 8
 _MOST_SKETCHED, _MOST_COMPARISON_FLOPS = 2**25, 3e11
 
 
@@ -64,7 +64,7 @@ def _flaw_of_entries(matrix: AbstractMatrix) -> Int[Array, ""]:
     partners, cosines, power = _closest_columns(unit)
     # Sparse or heavy-tailed columns agree by chance more than Gaussian ones, so the variance of
     # each cosine is measured from the squared entries.
-    spread = rows * jnp.sum(squared(unit * unit[:, partners]), axis=0) / (1 + 2 * cosines**2)
+    spread = rows * jnp.sum(squared(unit * unit[:, partners[:, 0]]), axis=0) / (1 + 2 * cosines**2)
     chance = _chance_cosine(rows, size)
     bounds = jnp.clip(chance * root(jnp.maximum(spread, 1)), 0.25, max(chance, 0.7))
     freedom = abs(rows - size) + 2 * _RIDGE**0.5 * min(rows, size)
@@ -72,6 +72,8 @@ def _flaw_of_entries(matrix: AbstractMatrix) -> Int[Array, ""]:
     is_dependent = jnp.any(cosines > bounds) | (
         inflation > _usual_variance(rows, size) * max(1.6, math.exp(4.5 * (2 / freedom) ** 0.5))
     )
+    if rows < 2 * size:  # In a taller matrix, the ridge variances show every combination.
+        is_dependent |= jnp.any(_is_combination(unit, partners) & (squares > 0))
     return _worst(squares, power, rows, is_dependent)
 
 
@@ -133,15 +135,32 @@ def _chance_cosine(rows: int, size: int) -> float:
 
 
 def _closest_columns(unit: Float[Array, "n d"]) -> tuple[Array, Array, Array]:
-    """Return each column's closest other, their cosine, and the mean sum of squared cosines."""
+    """Return each column's closest others, its largest cosine, and the mean of Σ cosine²."""
     places = jnp.arange(unit.shape[1], dtype=jnp.int32)
 
     def compare(place: Array) -> tuple[Array, Array, Array]:
         squares = jnp.where(places == place, 0, squared(contract(jnp.conj(unit[:, place]), unit)))
-        return jnp.argmax(squares), root(squares.max()), squares.sum()
+        closest = jax.lax.top_k(squares.at[place].set(-1), _PARTNERS)[1]
+        return closest, root(squares.max()), squares.sum()
 
     partners, cosines, sums = jax.lax.map(compare, places, batch_size=min(_BLOCK, len(places)))
     return partners, cosines, sums.mean()
+
+
+def _is_combination(unit: Float[Array, "n d"], partners: Int[Array, "d k"]) -> Array:
+    """Return whether each column is all but a combination of its partners, as a dummy is."""
+    (rows, size), count = unit.shape, partners.shape[1]
+    rarity = 1e-4 / size / math.comb(size, count)
+    chance = float(special.betaincinv((rows - count) / 2, count / 2, rarity))
+
+    def unexplained(pair: tuple[Array, Array]) -> Array:
+        others = Dense(unit[:, pair[1]])
+        gram, pull = others.adjoint_times(others.values), others.adjoint_times(pair[0])
+        fit = others.times(jnp.linalg.solve(add_to_diagonal(gram, 1e-4), pull))
+        return squared(pair[0] - fit).sum()
+
+    shares = jax.lax.map(unexplained, (unit.T, partners), batch_size=min(_BLOCK, size))
+    return shares < min(max(chance, 1e-5), 0.1)
 
 
 def _closest_in_order(sketch: Float[Array, "d depth"]) -> Array:
