@@ -79,7 +79,7 @@ class Review:
 class Audit(eqx.Module):
     """The flaws of a run: those found while it ran, and those left to its review."""
 
-    found: Int[Array, "..."] | None = None
+    found: Int[Array | np.ndarray, "..."] | None = None
     """With many right-hand sides it is [1, k], so that it lines up with the variances."""
     review: Review = eqx.field(static=True, default=Review(), repr=False)
 

@@ -167,6 +167,13 @@ def test_a_spike_that_the_data_contradict_is_a_misfit(kind):
         result.variance  # noqa: B018
 
 
+def test_a_graph_may_be_a_sparse_matrix():
+    model, matrix, truth = survey.spiked_data("sparse graph", True, False, 0)
+    problem = model.observe(sparse.csr_array(matrix), truth)
+    assert problem.y is None
+    np.testing.assert_allclose(problem.matrix, model.observe(matrix).matrix, atol=1e-6)
+
+
 def test_a_rectangular_spike_with_an_offset_has_the_error_that_theory_predicts():
     model, matrix, truth = survey.spiked_data("offset 0.1", False, True, 0)
     result = gj.solve(model.observe(matrix, truth))

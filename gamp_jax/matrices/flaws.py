@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from scipy import special
 
 from gamp_jax.compiling import compiled
+from gamp_jax.matrices.design import LEAST_SIDE
 from gamp_jax.matrices.matrix import AbstractMatrix, Dense
 from gamp_jax.matrices.operators import AbstractOperator
 from gamp_jax.numerics import add_to_diagonal, contract, divide, root, squared
@@ -50,6 +51,8 @@ def is_affordable(matrix: AbstractMatrix, is_thorough: bool = True) -> bool:
 
 def flaw_of(matrix: AbstractMatrix, is_thorough: bool) -> Int[Array, ""]:
     """Return the worst `Flaw` of a matrix. Unless it `is_thorough`, the look costs about a run."""
+    if min(matrix.shape) < LEAST_SIDE:
+        return jnp.int32(Flaw.SMALL)
     if is_affordable(matrix, is_thorough):
         return _flaw_of_entries(matrix)
     return _flaw_of_products(matrix, is_thorough)

@@ -160,6 +160,9 @@ class Transposed(AbstractMatrix):
     def column_squares(self) -> Float[Array, " d"]:
         return self.matrix.row_squares()
 
+    def row_squares(self) -> Float[Array, " n"]:
+        return self.matrix.column_squares()
+
     def to_array(self) -> Float[Array, "n d"]:
         return self.matrix.to_array().T
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax import checks, resources
 from gamp_jax.compiling import compiled
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
@@ -21,7 +21,7 @@ from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.matrices.design import LEAST_SIDE, Design
 from gamp_jax.matrices.matrix import AbstractMatrix, Dense
-from gamp_jax.matrices.measuring import check_symmetric, measure
+from gamp_jax.matrices.measuring import check_symmetric, measure, readable
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL
@@ -31,6 +31,7 @@ from gamp_jax.models.readouts import Readout
 from gamp_jax.models.spiked_fields import Factor, second_moment, surprise
 from gamp_jax.models.spiked_matrix import (
     Expected,
+    Sides,
     Standardised,
     leftover,
     looks_plain,
@@ -127,7 +128,8 @@ class Spiked(AbstractModel):
         The noise of Y is measured. Offsets and uneven noise, by rows or by columns, are taken out
         of a copy, and then the problem's `matrix` is that copy.
         """
-        stored, mean_square = measure("The matrix", matrix)
+        values = readable("The matrix", matrix)
+        stored, mean_square = measure("The matrix", values)
         links: dict[Edge, Link] = {}
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
         design: Design = "unchecked"
@@ -143,9 +145,10 @@ class Spiked(AbstractModel):
         else:
             rows[LEFT] = Rows(stored.shape[0])
         diagonal = None
-        if self.left is None and not isinstance(matrix, AbstractMatrix):
-            diagonal = checks.numeric_array("The matrix", matrix).diagonal().astype(stored.dtype)
-        other, gains = LEFT if self.left else SPIKE, {}
+        if self.left is None and hasattr(values, "diagonal"):
+            diagonal = values.diagonal().astype(stored.dtype)
+        other = LEFT if self.left else SPIKE
+        gains: dict[Vertex, Any] = {}
         if min(stored.shape) < LEAST_SIDE:
             design = "small"
         link, both = self._standard_link(stored, diagonal, mean_square)
@@ -159,7 +162,7 @@ class Spiked(AbstractModel):
 
     def _standard_link(
         self, stored: AbstractMatrix, diagonal: Array | None, mean_square: Array
-    ) -> tuple[Link, tuple[Array, Array] | None]:
+    ) -> tuple[Link, Sides | None]:
         """Return the link to Y/√d with noise of variance 1/d, and any gains of rows and columns."""
         size, is_symmetric = stored.shape[1], self.left is None
         expected, scale = _expected(self, stored.shape, mean_square)
@@ -184,6 +187,8 @@ class Spiked(AbstractModel):
         elif is_plain:
             return Link(stored, variance, scale), None
         else:
+            job = "Removing the offsets or the uneven noise of a spiked matrix"
+            resources.reserve(2 * stored.shape[0] * size, scale.dtype, job)
             values, gains = mend()
             if not checks.is_traced(gains) and all(np.ptp(np.asarray(g)) == 0 for g in gains):
                 gains = None

@@ -59,6 +59,7 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
     E[(B − a v)(B − a v)ᵀ] = a, which tests the shape of the prior.
     """
     (field, precision), (estimate, variance) = vertex.tilt(at), vertex.posterior(at)
+    assert variance is not None
     count, columns = len(field), field.size // len(field)
     field, estimate = (x.reshape(count, columns, 1) for x in (field, estimate))
     precision, variance = (

@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax.compiling import compiled
-from gamp_jax.matrices.matrix import AbstractMatrix, Borrowed, Dense, Transposed
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense
 from gamp_jax.numerics import contract, divide, norm, or_one, root
 
 _ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
 _EXPONENTS, _PREFERENCES = (-1.0, 0.0, 1.0), (4.0, 0.0, 0.0)
 """A gain is one of these powers of the noise level. The last is that of counts, as in a graph.
 The first is taken unless the data favour another by this many nats."""
+
+Sides = tuple[Array, ...]
+"""One number for each row, and one for each column."""
 
 
 class Expected(NamedTuple):
@@ -38,7 +41,7 @@ class Expected(NamedTuple):
 class Standardised(NamedTuple):
     values: Float[Array, "n d"]
     """The matrix with no offsets, and with noise of variance 1."""
-    gains: tuple[Float[Array, " n"], Float[Array, " d"]]
+    gains: Sides
 
 
 @compiled
@@ -55,10 +58,7 @@ def looks_plain(
     sums, squares = [matrix.times(jnp.ones(size, matrix.dtype))], [matrix.column_squares()]
     if not is_symmetric:
         sums.append(matrix.transpose_times(jnp.ones(rows, matrix.dtype)))
-        if isinstance(matrix, Transposed):
-            squares.append(matrix.matrix.column_squares())
-        elif isinstance(matrix, Dense | Borrowed):
-            squares.append(matrix.row_squares())
+        squares.append(matrix.row_squares())
     offset = sums[0].mean() / size / root(noise) - expected.mean
     # An offset this small adds a singular value of a fifth of the least that AMP can detect.
     is_plain = jnp.abs(offset) < max(0.2 / (rows * size) ** 0.25, 6 / (rows * size) ** 0.5)
@@ -91,7 +91,7 @@ def standardised(
     given -= bare.sum() / (rows * size - is_symmetric * size)
     diagonal, given = jnp.diagonal(given), jnp.where(on_diagonal, 0, given)
 
-    def whitened(levels: tuple[Array, Array], is_rough: bool = True) -> Array:
+    def whitened(levels: Sides, is_rough: bool = True) -> Array:
         weights = [divide(1, level) for level in levels]
         values = given * weights[0][:, None] * weights[1][None]
         units = [weight * divide(1, norm(weight)) for weight in weights]
@@ -106,7 +106,7 @@ def standardised(
         values -= jnp.outer(parts[0] + both * units[0], units[1]) + jnp.outer(units[0], parts[1])
         return jnp.where(on_diagonal, 0, values)
 
-    def rescaled(levels: tuple[Array, Array], squares: Array) -> tuple[Array, Array]:
+    def rescaled(levels: Sides, squares: Array) -> Sides:
         by_row = squares.mean(axis=1) / alive[1]
         if is_symmetric:
             total = by_row.mean() / alive[0]
@@ -135,7 +135,7 @@ def standardised(
     share = jnp.clip(2 * sharpness / (1 + sharpness), 0, 0.99)
     gains = _gains(levels[0], left, share), _gains(levels[1], right, share)
     gains = (gains[1],) * 2 if is_symmetric else gains
-    values += expected.mean * jnp.outer(*gains)
+    values += expected.mean * jnp.outer(gains[0], gains[1])
     if is_symmetric:
         diagonal = divide(diagonal, levels[0] ** 2) + expected.mean
         is_odd = _has_odd_diagonal(diagonal, expected)

@@ -10,7 +10,6 @@ from gamp_jax import checks
 from gamp_jax.audits import CAUSES
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L1
-from gamp_jax.matrices.design import LEAST_SIDE
 from gamp_jax.matrices.flaws import Flaw, flaw_of
 from gamp_jax.matrices.matrix import as_matrix
 from gamp_jax.models.base import Problem
@@ -67,8 +66,6 @@ def debias(problem: Problem, solution: Solution | None = None, level: float = 0.
 
 def _doubt(matrix: np.ndarray) -> str | None:
     """Return why the columns, whatever their sizes, cannot be taken for independent."""
-    if min(matrix.shape) < LEAST_SIDE:
-        return CAUSES[Flaw.SMALL]
     flaw = Flaw(int(flaw_of(as_matrix(matrix), True)))
     return CAUSES[flaw] if flaw > Flaw.UNEVEN else None
 
@@ -136,7 +133,7 @@ def _least_squares(matrix: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.nd
     return y @ scores, _errors(scores, misses, residual @ residual / freedom), freedom
 
 
-def _errors(scores: np.ndarray, misses: np.ndarray, noise: float) -> np.ndarray:
+def _errors(scores: np.ndarray, misses: np.ndarray, noise: float | np.floating) -> np.ndarray:
     """Return the standard errors of yᵀ `scores`, if each row's noise is as large as its miss.
 
     That estimate is rough when few rows decide a coefficient, so even `noise` sets a floor.

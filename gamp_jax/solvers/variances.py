@@ -15,9 +15,9 @@ from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.ensembles import Correlated, Independent
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.structure import Full
-from gamp_jax.matrices.design import LEAST_SIDE, Design
+from gamp_jax.matrices.design import Design
 from gamp_jax.matrices.flaws import Flaw, flaw_of, is_affordable
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense, check_unchanged
 from gamp_jax.matrices.operators import AbstractFast
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
@@ -51,6 +51,7 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
             )
         found = jnp.maximum(found, _mended(flaw) if is_mended else flaw)
     xp = jnp if checks.is_traced((solution.status, found)) else np
+    found = xp.where(solution.status == Status.ambiguous, int(Flaw.DEPENDENT), found)
     found = xp.where(solution.status == Status.misfit, int(Flaw.MISFIT), found).astype(np.int32)
     if problem.count is not None:
         estimate, variance, found = jax.tree.map(
@@ -106,6 +107,7 @@ def _stated_matrices(problem: Problem, design: Design) -> Stated:
 
 @keeping_precision
 def _examine(stated: Stated, design: Design, is_mended: bool) -> Flaw:
+    check_unchanged(stated)
     flaw = _worst_flaw(stated, design)
     return Flaw(int(_mended(flaw) if is_mended else flaw))
 
@@ -128,8 +130,6 @@ def _worst_flaw(stated: Stated, design: Design) -> Any:
     def examine(matrix: AbstractMatrix, ensemble: Independent) -> Any:
         if isinstance(matrix, AbstractFast):
             return np.int32(Flaw.NONE if getattr(matrix, "is_scrambled", False) else Flaw.TRANSFORM)
-        if min(matrix.shape) < LEAST_SIDE:
-            return np.int32(Flaw.SMALL)
         if type(ensemble) is Independent:
             return flaw_of(matrix, is_thorough)
         if is_affordable(matrix, is_thorough):
