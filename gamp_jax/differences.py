@@ -2,7 +2,8 @@
 
 A parameter is rough if it reaches a value marked as `jumping`. Autodiff would miss the rows that
 cross the jump, so the run is repeated on either side of it, with the same random numbers. The
-same is done for metrics that count rows, but only if the result depends on them.
+same is done for metrics that count rows, and for a user's records that are step functions, but
+only if the result depends on them.
 """
 
 import re
@@ -30,14 +31,17 @@ from gamp_jax.gradients import (
     withheld,
 )
 from gamp_jax.models.metrics import COUNTS
-from gamp_jax.numerics import contract, divide, with_leaves
+from gamp_jax.numerics import contract, with_leaves
 from gamp_jax.ranges import Kind, Range, ranges
+from gamp_jax.stepped import marked_steps
+from gamp_jax.strides import Axis, Sizes, difference
 
 Result = TypeVar("Result")
 
 MOST_DIFFERENCES = 64
 """Each number costs two more runs."""
 _IS_COUNT = re.compile(rf"\.(metrics|layers\[\d+\])\['({'|'.join(COUNTS)})'\]")
+_OWN = (".record", ".summary")
 _TOO_MANY = f"Differences can, but for at most {MOST_DIFFERENCES} numbers at once."
 
 
@@ -49,19 +53,18 @@ def with_right_gradients(run: Callable[[], Result], parameters: Any, rows: int) 
     known = dict(zip(map(id, jax.tree.leaves(parameters)), ranges(parameters), strict=True))
     found = [known.get(id(value), Range()) for value in values]
     units = [
-        r.unit(lax.stop_gradient(value)) if r.kind == "location" else None
+        r.scale(jnp.real(value)) if eqx.is_inexact_array(value) else None
         for r, value in zip(found, values, strict=True)
     ]
-    # The step that balances a difference's bias against the noise of the rows that it moves.
-    derivative = _Derivative(evaluate, [r.kind for r in found], 0.5 * rows**-0.2)
+    derivative = _Derivative(evaluate, [r.kind for r in found], rows)
     function = jax.custom_jvp(lambda values, _: evaluate(values))
     function.defjvp(derivative, symbolic_zeros=True)
     return function(values, lax.stop_gradient(units))
 
 
 class _Derivative:
-    def __init__(self, evaluate: Callable[[Any], Any], kinds: list[Kind], step: float) -> None:
-        self.evaluate, self.kinds, self.step = evaluate, kinds, step
+    def __init__(self, evaluate: Callable[[Any], Any], kinds: list[Kind], rows: int) -> None:
+        self.evaluate, self.kinds, self.rows = evaluate, kinds, rows
 
     def __call__(self, primals: Any, tangents: Any) -> tuple[Any, Any]:
         (values, units), (tangents, _) = primals, tangents
@@ -84,19 +87,29 @@ class _Derivative:
             floats = partial(eqx.filter, filter_spec=eqx.is_inexact_array)
             along = [tangents[i] for i in rough]
             missed = with_plain_refusals(
-                lambda: self._differences(rough, floats, values, units, along)
+                lambda: self._differences(rough, floats, result, values, units, along)
             )
             derivative = eqx.apply_updates(derivative, missed)
         if smooth:
-            derivative = self._with_counts(derivative, values, units, moving, tangents)
+            derivative = self._with_counts(result, derivative, values, units, moving, tangents)
         return result, derivative
 
     def _with_counts(
-        self, derivative: Any, values: Any, units: Any, moving: list[int], tangents: Any
+        self,
+        result: Any,
+        derivative: Any,
+        values: Any,
+        units: Any,
+        moving: list[int],
+        tangents: Any,
     ) -> Any:
-        """`derivative`, with that of the metrics that count rows put right."""
+        """`derivative`, with that of the metrics and records that are step functions put right."""
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(derivative)]
-        places = [index for index, path in enumerate(paths) if _IS_COUNT.fullmatch(path)]
+        stepped: set[str] = set()
+        if any(path.startswith(_OWN) for path in paths):
+            marked = marked_steps(jax.make_jaxpr(self.evaluate)(values).jaxpr)
+            stepped = {field + path for field in _OWN for path in marked}
+        places = [i for i, path in enumerate(paths) if _IS_COUNT.fullmatch(path) or path in stepped]
         if not places:
             return derivative
 
@@ -107,9 +120,12 @@ class _Derivative:
         if _size(values, moving) <= MOST_DIFFERENCES:
             # Under a checkpoint these runs wait for the backward pass, which may not need them.
             lazily = jax.checkpoint(partial(self._differences, moving, counts))  # pyright: ignore[reportPrivateImportUsage]
-            counted = lazily(values, units, along)
+            counted = lazily(result, values, units, along)
         else:
-            message = f"Autodiff cannot follow {' or '.join(COUNTS)}. {_TOO_MANY}"
+            message = (
+                f"Autodiff cannot follow {', '.join(COUNTS)}, or a record or summary that rounds "
+                f"or compares (maximum, minimum, abs and clip are fine). {_TOO_MANY}"
+            )
             nothing = sum(jnp.sum(0 * tangent).real.astype(float) for tangent in along)
             counted = [
                 withheld(message, jnp.array(True), jnp.full_like(count, nothing))
@@ -139,33 +155,61 @@ class _Derivative:
         return rough
 
     def _differences(
-        self, chosen: list[int], part: Callable[[Any], Any], values: Any, units: Any, along: Any
+        self,
+        chosen: list[int],
+        part: Callable[[Any], Any],
+        result: Any,
+        values: Any,
+        units: Any,
+        along: Any,
     ) -> Any:
         """The derivative of `part(result)` along the tangents of the `chosen` values."""
-        centre, unravel = ravel_pytree([values[i] for i in chosen])
-        ends = [Range(self.kinds[i]).neighbours(values[i], self.step, units[i]) for i in chosen]
-        ends = [
-            fail_if(AT_ZERO, low == high, (low, high)) if low.ndim == 0 else (low, high)
-            for low, high in ends
+        given, axes = [values[i] for i in chosen], []
+        for i, value in zip(chosen, map(_as_real, given), strict=True):
+            kind = "real" if jnp.iscomplexobj(values[i]) else self.kinds[i]
+            scale = jnp.broadcast_to(units[i].astype(value.dtype), value.shape)
+            if kind == "positive":
+                scale = scale if value.ndim else fail_if(AT_ZERO, value == 0, scale)
+                scale = jnp.where(value == 0, 0, scale)
+            axes.append(Axis(value, scale, *Range(kind).room(value)))
+        centre, unravel = ravel_pytree([axis.value for axis in axes])
+        flat = Axis(*(ravel_pytree(field)[0] for field in zip(*axes, strict=True)))
+
+        def run(index: Array, moved: Array) -> tuple[Any, Sizes]:
+            changed = []
+            for i, value in zip(chosen, unravel(centre.at[index].set(moved)), strict=True):
+                value = lax.complex(*value) if jnp.iscomplexobj(values[i]) else value
+                changed.append(value / value.sum() if self.kinds[i] == "probabilities" else value)
+            other = self._partly(values, chosen)(changed)
+            return part(other), _sizes(other)
+
+        def slope(numbered: tuple[Array, Axis]) -> Any:
+            index, axis = numbered
+            return difference(partial(run, index), (part(result), _sizes(result)), axis, self.rows)
+
+        slopes = lax.map(slope, (np.arange(len(centre), dtype=np.int32), flat))
+        weights = ravel_pytree([_as_real(tangent) for tangent in along])[0]
+        return jax.tree.map(lambda slopes: contract(weights.astype(slopes.dtype), slopes), slopes)
+
+
+def _as_real(value: Array) -> Array:
+    return jnp.stack([value.real, value.imag]) if jnp.iscomplexobj(value) else value
+
+
+def _sizes(result: Any) -> Sizes:
+    """The mean magnitude of each measurement, by which a difference judges its step."""
+
+    def of(*fields: str) -> Array:
+        leaves = jax.tree.leaves_with_path([getattr(result, field, None) for field in fields])
+        # An overlap may be mere noise, and the error beside it says the same.
+        sizes = [
+            jnp.abs(leaf).mean().astype(float)
+            for path, leaf in leaves
+            if eqx.is_inexact_array(leaf) and "overlap" not in jax.tree_util.keystr(path)
         ]
-        low, high = (ravel_pytree(side)[0] for side in zip(*ends, strict=True))
-        own = np.eye(len(centre), dtype=bool)
-        points = jnp.concatenate([jnp.where(own, side[None], centre[None]) for side in (low, high)])
+        return jnp.array(sizes, float)
 
-        def run(point: Array) -> Any:
-            changed = [
-                value / value.sum() if self.kinds[i] == "probabilities" else value
-                for i, value in zip(chosen, unravel(point), strict=True)
-            ]
-            return part(self._partly(values, chosen)(changed))
-
-        weights = ravel_pytree(along)[0] * divide(1, high - low)
-        return jax.tree.map(
-            lambda runs: contract(
-                weights.astype(runs.dtype), runs[len(centre) :] - runs[: len(centre)]
-            ),
-            lax.map(run, points),
-        )
+    return Sizes(of("metrics", "layers", "covariance", "estimate"), of("record", "summary"))
 
 
 def _size(values: Any, chosen: list[int]) -> int:

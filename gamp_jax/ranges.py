@@ -1,7 +1,7 @@
 """The values that a parameter may take, declared by annotating its field.
 
-Tuning keeps within these ranges, and finite differences take their steps from them. A field with
-no range may hold any real number.
+Tuning keeps within these ranges, and so do finite differences. A field with no range may hold
+any real number.
 """
 
 import dataclasses
@@ -38,15 +38,21 @@ class Range(NamedTuple):
             return bool(np.any((value > 0) & (value < 1)))
         return self.kind != "constant" and (self.kind != "positive" or bool(np.any(value)))
 
-    def neighbours(self, value: Array, step: float, unit: Array | None) -> tuple[Array, Array]:
-        """A relative `step` below and above each entry, within the range."""
-        room = value
-        if self.kind == "increasing" and value.size > 1:
-            room = jnp.diff(value).min()
-        elif self.kind not in ("positive", "fraction", "probabilities"):
-            room = self.unit(value) if unit is None else unit.astype(value.dtype)
-        high = value + step * room
-        return value - step * room, jnp.minimum(high, 1) if self.kind == "fraction" else high
+    def room(self, value: Array) -> tuple[Array, Array]:
+        """How far each entry may move down, and up, before it leaves the range."""
+        below = above = jnp.full_like(value, jnp.inf)
+        if self.kind == "increasing" and value.ndim:
+            return jnp.diff(value, prepend=-jnp.inf), jnp.diff(value, append=jnp.inf)
+        if self.kind in ("positive", "fraction", "probabilities"):
+            below = value
+        return below, 1 - value if self.kind == "fraction" else above
+
+    def scale(self, value: Array) -> Array:
+        """A first guess, for each entry, at the size of a change that matters."""
+        room = jnp.minimum(*self.room(value))
+        size = jnp.abs(value) if self.kind in ("real", "constant") else self.unit(value)
+        size = jnp.where(jnp.isfinite(room), room, size)
+        return jnp.where(size > 0, size, 1)
 
     def coordinates(self, value: Array) -> Array:
         """Where `value` lies in free coordinates, which are unbounded."""

@@ -26,6 +26,7 @@ from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast
 from gamp_jax.results import Measurements
+from gamp_jax.stepped import with_steps_marked
 
 Observable = Callable[[dict[Any, At]], Any]
 _MOST_STEPS = 1_000_000
@@ -157,7 +158,9 @@ def as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -
     def as_float(value: ArrayLike) -> Array:
         return jnp.asarray(value, None if jnp.iscomplexobj(value) else dtype)
 
-    return None if function is None else jax.tree.map(as_float, function(view))
+    if function is None:
+        return None
+    return with_steps_marked(lambda: jax.tree.map(as_float, function(view)))
 
 
 def _covariance(path: dict[Vertex, At], edge: Edge) -> Array:

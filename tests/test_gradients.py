@@ -13,6 +13,7 @@ import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
 from gamp_jax.engine import onsager
 from gamp_jax.engine.network import Message
+from gamp_jax.strides import Axis, Sizes, difference
 from tests.helpers import largest_deviation, lasso_model, sparse_recovery
 
 KEY, NOISE = jax.random.key(0), 5e-4
@@ -249,3 +250,68 @@ def test_gradients_that_do_not_exist_are_refused(regression, unoptimised):
             jax.grad(function)(1.0)
     with pytest.raises(Exception, match="only the converged run"):
         eqx.filter_jit(jax.grad(lambda x: solved(x).metrics["train_loss"][0]))(10.0)
+
+
+def test_an_offset_near_zero_has_its_gradient_in_any_units():
+    def error(parameter, unit, origin):
+        offset = (parameter - origin) / unit
+        cut = lambda r, v: jnp.where(jnp.abs(r - offset) > 2.5 * jnp.sqrt(v), r, 0)  # noqa: E731
+        rule = gj.Rule(cut, regularity="jumps", rowwise=True)
+        signal = priors.GaussBernoulli(0.1, 1.0, 1.0)
+        model = models.GLM(signal, channels.Gaussian(1e-2), 0.5, denoiser=rule)
+        return last(gj.state_evolution(model, steps=3, samples=2**17))
+
+    gradient = jax.jit(jax.grad(error))
+    cases = [(0.0, 1.0, 0.0), (1e-6, 1.0, 0.0), (1e-3, 1.0, 0.0), (0.0, 1e-9, 0.0)]
+    cases += [(0.0, 1e9, 0.0), (1e6, 100.0, 1e6)]
+    # A difference over ±0.02 with 2¹⁸ samples gives 0.089.
+    np.testing.assert_allclose([gradient(*case) * case[1] for case in cases], 0.089, rtol=0.15)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_difference_finds_the_scale_of_what_it_moves(unoptimised, dtype):
+    rows, inf = 2**16, np.inf
+    normals = np.random.default_rng(0).standard_normal(rows).astype(dtype)
+
+    @jax.jit
+    def slope(axis, origin, unit, strength):
+        def run(value):  # The share of the rows below a cut, beside a constant.
+            share = (
+                1 - strength + strength * jnp.mean(normals < (value - origin) / unit, dtype=dtype)
+            )
+            return share, Sizes(share[None], jnp.zeros(0, dtype))
+
+        return difference(run, run(axis.value), axis, rows) * unit / strength
+
+    cases = [
+        ((1e-12, 1e-12, inf, inf), -0.5, 1, 1),  # Next to 0.
+        ((0, 1, inf, inf), 0, 1e-8, 1),  # In tiny units.
+        ((0, 1, inf, inf), 3e7, 1e8, 1),  # In huge units.
+        ((1e4, 1e4, inf, inf), 1e4, 1, 0.02),  # Far from 0, and with a weak effect.
+        ((1e-9, 1e-9, 1e-9, 1), 0.1, 0.2, 1),  # A rate next to 0.
+        ((1, 1, 1, 0), 0.9, 0.2, 1),  # A rate of 1.
+    ]
+    with jax.enable_x64(dtype is np.float64):
+        for axis, *law in cases:
+            received = slope(Axis(*np.array(axis, dtype)), *np.array(law, dtype))
+            # At least 600 rows cross, so the standard error is at most 4%.
+            np.testing.assert_allclose(received, stats.norm.pdf(axis[0], *law[:2]) * law[1], 0.12)
+
+
+def test_a_record_that_is_a_step_function_has_its_gradient(unoptimised):
+    def share_above(parameters):
+        gain, cut = parameters
+        model = models.GLM(
+            priors.Gaussian(), channels.Linear(), 1.0, denoiser=lambda r, _: gain * r
+        )
+
+        def record(view):
+            estimate = view["signal"].message["output"]
+            return {"above": view["signal"].mean(estimate > cut)}
+
+        return gj.state_evolution(model, steps=1, record=record).record["above"][-1]
+
+    # The estimate is `gain` times a normal of variance 2.
+    density = stats.norm.pdf(0.4, 0, 0.5 * 2**0.5)
+    received = jax.jit(jax.grad(share_above))(jnp.array([0.5, 0.4]))
+    np.testing.assert_allclose(received, [density * 0.4 / 0.5, -density], rtol=0.05)
