@@ -48,6 +48,22 @@ def panels(
     return edges if len(landmarks) == 1 and not kinks else jnp.sort(edges, axis=-1)
 
 
+def normal_lattice(least: int) -> tuple[np.ndarray, np.ndarray]:
+    """At least `least` nodes, [2, nodes], and their weights, for two independent standard normals.
+
+    They form a Fibonacci lattice. Unlike a product of two rules it gives every node its own value
+    of each normal, so it also resolves an integrand that jumps or oscillates in one of them.
+    """
+    stride, count = 1, 2
+    while count < least:
+        stride, count = count, stride + count
+    index = np.arange(count)
+    shares = (np.stack([index, index * stride % count]) + 0.5) / count
+    nodes = 1.6 * np.log(shares / (1 - shares))  # A logistic law, whose tails are wider.
+    weights = np.prod(np.exp(-(nodes**2) / 2) / (shares * (1 - shares)), axis=0)
+    return nodes, weights / weights.sum()
+
+
 def normal_log_density(x: ArrayLike, mean: ArrayLike, variance: ArrayLike) -> Array:
     gap = jnp.subtract(x, mean)
     return -(gap * (gap / variance) + jnp.log(jnp.multiply(2 * jnp.pi, variance))) / 2

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,16 +17,35 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.compiling import is_transforming
 from gamp_jax.engine.rules import Regularity, proven_regularity
 from gamp_jax.factors.base import AbstractChannel, AbstractLoss, AbstractPenalty, AbstractPrior
+from gamp_jax.factors.convexity import is_not_convex
 from gamp_jax.factors.discrete import uniform_from
-from gamp_jax.factors.implicit import derivative, proximal_penalty, proximal_score
-from gamp_jax.factors.integration import extent, integrate_likelihood, split_at, weigh, zoom
+from gamp_jax.factors.histogram import Histogram, check_density
+from gamp_jax.factors.implicit import proximal_penalty, proximal_score
+from gamp_jax.factors.integration import integrate_likelihood
 from gamp_jax.factors.losses import PoissonLoss
-from gamp_jax.gradients import hoisted, sampled
-from gamp_jax.numerics import last_axis, working_dtype
-from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.factors.refusals import refused
+from gamp_jax.factors.subdivision import Tilt, widest
+from gamp_jax.factors.tilted import Integrand, Moments
+from gamp_jax.gradients import hoisted, sampled, without_gradient
+from gamp_jax.numerics import divide, last_axis, working_dtype
+from gamp_jax.quadrature import Landmark, legendre, normal_lattice, normal_log_density, panels
 from gamp_jax.ranges import Positive
+
+_NOT_CONVEX = (
+    "must be convex, but its slope falls or its value jumps somewhere. A local minimum could "
+    "not be told from the answer."
+)
+_PENALTY_NOT_CONVEX = (
+    f"The function of penalties.FromFunction {_NOT_CONVEX} Pass its thresholding rule as "
+    "denoiser=, or state a prior with priors.FromLogDensity."
+)
+_LOSS_NOT_CONVEX = (
+    f"The function of losses.FromFunction {_NOT_CONVEX} State the noise as a channel, with "
+    "channels.FromLogLikelihood."
+)
 
 
 class FromPenalty(AbstractPenalty):
@@ -33,11 +53,22 @@ class FromPenalty(AbstractPenalty):
 
     function: Callable[[Array], Array]
 
+    def __check_init__(self) -> None:
+        checks.instance("function", self.function, Callable, "a function of w")
+        if not is_transforming():
+            has_failed = jax.jit(lambda: self._is_not_convex(working_dtype(self)))()
+            refused(has_failed, None, _PENALTY_NOT_CONVEX)
+
     def value(self, weights: Array) -> Array:
         return self.function(weights)
 
     def shrink(self, field: Array, precision: Array) -> Array:
-        return proximal_penalty(self.function, field, precision)
+        # The function may have changed since it was made, or have been made under a transform.
+        point = proximal_penalty(self.function, field, precision)
+        return refused(self._is_not_convex(field.dtype), point, _PENALTY_NOT_CONVEX)
+
+    def _is_not_convex(self, dtype: Any) -> Array:
+        return without_gradient(lambda: is_not_convex(self.function, jnp.zeros(1, dtype)))
 
 
 class FromLoss(AbstractLoss):
@@ -50,15 +81,35 @@ class FromLoss(AbstractLoss):
         return self.function(y, z)
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
-        return proximal_score(lambda z: self.function(y, z), mean, variance)
+        score = proximal_score(lambda z: self.function(y, z), mean, variance)
+        return refused(self._is_not_convex(y), score, _LOSS_NOT_CONVEX)
+
+    def encode(self, y: Any) -> Array:
+        y = super().encode(y)
+        if not is_transforming() and y.size:
+            refused(jax.jit(lambda y: self._is_not_convex(y))(y), None, _LOSS_NOT_CONVEX)
+        return y
+
+    def _is_not_convex(self, y: Array) -> Array:
+        """The loss is examined for the extreme observations and for two others."""
+
+        def examine() -> Array:
+            some = jnp.stack([y.min(), y.max(), y.ravel()[0], y.ravel()[y.size // 2]])
+            return is_not_convex(
+                lambda z: self.function(jnp.broadcast_to(jnp.tile(some, 2)[:, None], z.shape), z),
+                jnp.pad(some, (0, len(some))),
+            )
+
+        return without_gradient(examine)
 
 
 class FromLogDensity(AbstractPrior):
     """The density ∝ exp(`function`(x)), which needs a finite variance.
 
     Args:
-        support: the interval on which the density is positive.
-        kinks: where the function has a kink or a jump. Its peak is found without this.
+        support: the interval outside which the density is 0.
+        kinks: points at which the quadrature must look. Peaks, kinks and jumps are found without
+            this, unless the function hides them inside a JAX loop or a callback.
     """
 
     function: Callable[[Array], Array]
@@ -77,91 +128,66 @@ class FromLogDensity(AbstractPrior):
         checks.require(
             "The length of the support", support[1] - support[0], lambda x: x > 0, "positive"
         )
-        peak, (low, high), _ = self._survey()
-        wanted = "finite: the function must fall off within the support, and not be NaN"
-        checks.require("The density's extent", high - low + abs(peak), lambda x: x < 1e12, wanted)
+        if not is_transforming():
+            dtype = working_dtype(self)
+            check_density(*jax.jit(lambda: self._histogram(dtype)[1:])())
 
     def landmarks(self) -> list[Landmark]:
-        peak, (low, high), core = self._survey()
-        sharp = [peak, *self.kinks, *(end for end in self.support if np.isfinite(end))]
-        broad = [Landmark(peak, core**2), Landmark((low + high) / 2, ((high - low) / 16) ** 2)]
-        return [Landmark(point, 0.0) for point in sharp] + broad
+        return self._histogram(working_dtype(self)).landmarks()
 
     def posterior(self, field: Array, precision: Array) -> tuple[Array, Array]:
-        centre, offsets, _, shares = self._integrate(field, precision)
-        mean = jnp.sum(shares * offsets, axis=-1)
-        return centre + mean, jnp.sum(shares * (offsets - mean[..., None]) ** 2, axis=-1)
+        tilt, moments = self._integrate(field, precision)
+        return tilt.anchor + tilt.unit * moments.mean, tilt.unit**2 * moments.variance
 
     def log_density(self, observed: Array, noise: Array) -> Array:
-        centre, _, log_mass, _ = self._integrate(observed / noise, 1 / noise)
-        zero = jnp.zeros((), observed.dtype)
-        return (
-            normal_log_density(observed, centre, noise) + log_mass - self._integrate(zero, zero)[2]
-        )
+        observed, noise = jnp.broadcast_arrays(observed, noise)
+        # One more row, with no tilt, gives the density's own mass.
+        rows = (jnp.pad(x.ravel(), (0, 1)) for x in (observed / noise, 1 / noise))
+        tilt, moments = self._integrate(*rows)
+        anchor, logs = (x[:-1].reshape(noise.shape) for x in (tilt.anchor, moments.log_mass))
+        return normal_log_density(observed, anchor, noise) + (logs - moments.log_mass[-1])
 
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
-        peak, (low, high), core = self._survey()
-        ends = jnp.arcsinh((jnp.stack([low, high]) - peak) / core)
-        edges = peak + core * jnp.sinh(jnp.linspace(ends[0], ends[1], 4097))
-        _, masses = weigh(self.function((edges[1:] + edges[:-1]) / 2), jnp.diff(edges))
-        below = jnp.cumsum(jnp.pad(masses, (1, 0)))
-        return jnp.interp(uniform_from(normals[0]), below, edges), None
+        return self._histogram(normals.dtype).quantiles(normals[0]), None
 
-    def _survey(self) -> tuple[Array, tuple[Array, Array], Array]:
-        """The density's peak, the interval that holds its mass, and the width of its core."""
-        grid = np.geomspace(1e-12, 1e12, 1000)
-        grid = jnp.asarray(np.concatenate([-grid[::-1], [0], grid]), working_dtype(self))
+    def _integrand(self, dtype: Any) -> tuple[Integrand, Array]:
+        """The function, and the highest point of it that a quick climb finds."""
+        grid = np.geomspace(1 / widest(dtype), widest(dtype), 500)
+        grid = jnp.asarray(np.concatenate([[0], grid, -grid]), dtype)
 
-        def around(centre: Array) -> tuple[Array, Array]:
-            nodes = jnp.clip(centre + grid, *self.support)
-            logs = lax.stop_gradient(self.function(nodes))
-            return nodes, jnp.where(jnp.isnan(logs), -jnp.inf, logs)
+        def climb(_: int, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            nodes = jnp.clip(best[0] + grid, *self.support)
+            logs = self._finite_logs(nodes)
+            return nodes[logs.argmax()], logs.max()
 
-        def climb(_: int, peak: Array) -> Array:
-            nodes, logs = around(peak)
-            distances = jnp.where(logs == logs.max(), jnp.abs(nodes - peak), jnp.inf)
-            return nodes[jnp.argmin(distances)]
+        zero = jnp.zeros((), dtype)
+        peak, height = without_gradient(lambda: lax.fori_loop(0, 6, climb, (zero, zero)))
+        ceiling = jnp.maximum(height, 0)
+        return Integrand(lambda _, x: self.function(x), self.kinks, self.support, ceiling), peak
 
-        peak = lax.fori_loop(0, 8, climb, jnp.zeros((), grid.dtype))
-        nodes, logs = around(peak)
+    def _finite_logs(self, x: Array) -> Array:
+        logs = jnp.asarray(self.function(x), x.dtype)
+        return jnp.where(jnp.isfinite(logs), logs, -jnp.inf)
 
-        def within(drop: float) -> tuple[Array, Array]:
-            is_high = (logs >= logs.max() - drop).astype(grid.dtype)
-            return extent(nodes, jnp.convolve(is_high, jnp.ones(3, grid.dtype), "same") > 0)
+    def _histogram(self, dtype: Any) -> Histogram:
+        return Histogram.of(*self._integrand(dtype))
 
-        low, high = within(1)
-        return peak, within(40), (high - low) / 2
-
-    def _integrate(self, field: Array, precision: Array) -> tuple[Array, Array, Array, Array]:
-        """A centre, nodes as offsets from it, the log-mass of the tilt about it, and the shares."""
-        peak, (low, high), core = self._survey()
+    def _integrate(self, field: Array, precision: Array) -> tuple[Tilt, Moments]:
         field, precision = jnp.broadcast_arrays(field, precision)
-        width, (b, a) = high - low, lax.stop_gradient((field, precision))
-        is_sharp = a * width**2 > 1
-        a = jnp.where(is_sharp, a, 1)
-        centre = jnp.where(is_sharp, jnp.clip(b / a, *self.support), peak)
-        # The prior pulls the peak from the observation by at most its slope over the precision.
-        pull = jnp.nan_to_num(jnp.abs(lax.stop_gradient(derivative(self.function)(centre))) / a)
-        reach = jnp.where(
-            is_sharp,
-            9 / jnp.sqrt(a) + 2 * jnp.minimum(pull, jnp.abs(centre - peak) + width),
-            2 * width,
-        )
-        slope = (field - precision * centre)[..., None]
-
-        def log_tilted(offsets: Array) -> Array:
-            tilt = (slope - precision[..., None] * offsets / 2) * offsets
-            return self.function(jnp.clip(centre[..., None] + offsets, *self.support)) + tilt
-
-        ends = (
-            jnp.maximum(self.support[0] - centre, -reach),
-            jnp.minimum(self.support[1] - centre, reach),
-        )
-        points = [*self.kinks, *(peak + k * core for k in (-8, -2, 0, 2, 8))]
-        offsets, weights = legendre(
-            split_at(*zoom(log_tilted, *ends), [p - centre for p in points]), 14
-        )
-        return centre, offsets, *weigh(log_tilted(offsets), weights)
+        integrand, peak = self._integrand(field.dtype)
+        b, a = lax.stop_gradient((field, precision))
+        # The tilt is measured from the observation or from the peak, whichever is likelier.
+        observed, limit = jnp.where(a > 0, b / a, jnp.inf), widest(field.dtype)
+        nearest = jnp.clip(jnp.clip(observed, -limit, limit), *self.support)
+        logs = without_gradient(lambda: self._finite_logs(jnp.append(nearest.ravel(), peak)))
+        gain = (b - a * (nearest + peak) / 2) * (nearest - peak)
+        loss = logs[-1] - logs[:-1].reshape(b.shape)
+        is_nearer = gain > jnp.where(loss < jnp.inf, loss, 100)
+        anchor, unit = jnp.where(is_nearer, nearest, peak), jnp.minimum(lax.rsqrt(a), 1)
+        slope = unit * field - (unit * precision) * anchor
+        slope -= lax.stop_gradient(jnp.where(anchor == observed, slope, 0))
+        tilt = Tilt(anchor, unit, slope, unit * precision * unit)
+        return tilt, integrand.moments(jnp.zeros_like(anchor), tilt)
 
 
 class AbstractLikelihood(AbstractChannel):
@@ -170,24 +196,26 @@ class AbstractLikelihood(AbstractChannel):
     @abc.abstractmethod
     def log_likelihood(self, y: Array, z: Array) -> Array: ...
 
-    @abc.abstractmethod
-    def panel_edges(self, y: Array, mean: Array, deviation: Array) -> tuple[Array, Array | bool]:
-        """Edges in t = (z − ω)/√V that cover the posterior, and whether it has no kink."""
-
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
-        return self._integrate(y, mean, variance)[0]
+        return self._integrate(*jnp.broadcast_arrays(y, mean, variance))[0]
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
-        return self._integrate(y, mean, variance)[1]
+        return self._integrate(*jnp.broadcast_arrays(y, mean, variance))[1]
 
     def _integrate(self, y: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-        y, mean, variance = jnp.broadcast_arrays(y, mean, variance)
-        edges, is_smooth = self.panel_edges(*lax.stop_gradient((y, mean, jnp.sqrt(variance))))
+        """The log-evidence and the score.
 
-        def log_likelihood(z: Array) -> Array:
-            return self.log_likelihood(jnp.broadcast_to(y[..., None], z.shape), z)
-
-        return integrate_likelihood(log_likelihood, mean, variance, edges, 14, is_smooth)
+        The score is E[z − ω]/V, and by Stein's identity also the mean slope of the log-likelihood.
+        The first cancels where the likelihood is gentle, and the second fails elsewhere.
+        """
+        deviation = jnp.sqrt(variance)
+        unit = lax.stop_gradient(deviation)
+        ratio = divide(unit, deviation)
+        tilt = Tilt(mean, unit, jnp.zeros_like(mean), ratio**2)
+        integrand = Integrand(self.log_likelihood, self.kinks())
+        moments = integrand.moments(y.astype(mean.dtype), tilt, with_slope=True)
+        score = jnp.where(moments.is_gentle, moments.slope, moments.mean * ratio**2 / unit)
+        return moments.log_mass - jnp.log((2 * np.pi) ** 0.5 * deviation), score
 
 
 class FromLogLikelihood(AbstractLikelihood):
@@ -196,7 +224,8 @@ class FromLogLikelihood(AbstractLikelihood):
     Args:
         sample: `(z, normal) -> y`, which turns a standard normal into a draw of y. Only a
             teacher needs it.
-        kinks: values of z at which the function has a kink or a jump. z = y is always one.
+        kinks: values of z at which the quadrature must look. Peaks, kinks and jumps are found
+            without this, unless the function hides them inside a JAX loop or a callback.
     """
 
     function: Callable[[Array, Array], Array]
@@ -231,24 +260,10 @@ class FromLogLikelihood(AbstractLikelihood):
             y = sampled("an observation", (y, hoisted(lambda: sample(*both))[1]))[0]
         return y, None
 
-    def panel_edges(self, y: Array, mean: Array, deviation: Array) -> tuple[Array, Array]:
-        def log_posterior(t: Array) -> Array:
-            z = mean[..., None] + deviation[..., None] * t
-            return self.function(jnp.broadcast_to(y[..., None], z.shape), z) - t**2 / 2
-
-        pull = deviation * derivative(lambda z: self.function(y, z))(mean)
-        reach = 9 + jnp.minimum(jnp.nan_to_num(jnp.abs(pull)), 100)
-        low, high = zoom(log_posterior, -reach, reach)
-        points = [(z - mean) / deviation for z in (y, *self.points)]
-        is_smooth = jnp.all(jnp.stack([(t < low) | (t > high) for t in points]), axis=0)
-        return split_at(low, high, points), is_smooth
-
     def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
-        t, weights = legendre(jnp.array([-6.5, -3, 0, 3, 6.5], mean.dtype), 6, split)
-        weights *= jnp.exp(-(t**2) / 2)
-        weights = jnp.outer(weights, weights).ravel() / weights.sum() ** 2
-        z = mean[:, None] + jnp.sqrt(variance) * jnp.repeat(t, len(t))[None]
-        y = self.draw(jnp.tile(t, (1, len(mean), len(t))), z, False)[0]
+        normals, weights = (jnp.asarray(x, mean.dtype) for x in normal_lattice(576 * split**2))
+        z = mean[:, None] + jnp.sqrt(variance) * normals[0][None]
+        y = self.draw(jnp.broadcast_to(normals[1], (1, *z.shape)), z, False)[0]
         return y, jnp.broadcast_to(weights, y.shape)
 
 
@@ -294,7 +309,16 @@ class Poisson(AbstractLikelihood):
         )
         return jnp.where(rate < 40, exact, jnp.round(guess)), None
 
-    def panel_edges(self, y: Array, mean: Array, deviation: Array) -> tuple[Array, bool]:
+    def _integrate(self, y: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
+        edges = self._panel_edges(*lax.stop_gradient((y, mean, jnp.sqrt(variance))))
+
+        def log_likelihood(z: Array) -> Array:
+            return self.log_likelihood(jnp.broadcast_to(y[..., None], z.shape), z)
+
+        return integrate_likelihood(log_likelihood, mean, variance, edges, 14)
+
+    def _panel_edges(self, y: Array, mean: Array, deviation: Array) -> Array:
+        """Edges in t = (z − ω)/√V that cover the posterior, whose one peak is known."""
         shifted = mean + jnp.log(self.scale)
         mode = deviation * PoissonLoss().score(y, shifted, deviation**2)
         # The posterior is narrower than its curvature at the mode says on the right, and wider
@@ -306,7 +330,7 @@ class Poisson(AbstractLikelihood):
             jnp.minimum(8 * width, 8 / deviation + 3 * width),
         )
         offsets = [-left, -jnp.minimum(left / 2, 3 * width), 0 * left, right / 3, right]
-        return mode[..., None] + jnp.stack(offsets, axis=-1), True
+        return mode[..., None] + jnp.stack(offsets, axis=-1)
 
     def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
         # Small counts are summed. Over large ones the law is smooth, and a sum is an integral.

@@ -1,4 +1,4 @@
-"""Posteriors by quadrature, for factors with no closed form."""
+"""Posteriors by quadrature on given panels, for smooth likelihoods with one known peak."""
 
 from collections.abc import Callable
 
@@ -11,35 +11,6 @@ from gamp_jax.quadrature import legendre
 
 LogDensity = Callable[[Array], Array]
 """Acts on nodes, [*rows, nodes], entry by entry."""
-
-_DROP = 30
-"""Mass is sought where the log-density is within this of its peak."""
-
-
-def zoom(log_density: LogDensity, low: Array, high: Array) -> tuple[Array, Array]:
-    """Narrow each row's interval to where the mass is, by up to 16⁴. It keeps separate modes."""
-    steps = lax.broadcast_to_rank(jnp.linspace(0, 1, 33, dtype=low.dtype), low.ndim + 1)
-
-    def narrow(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = ends
-        nodes, cell = low[..., None] + (high - low)[..., None] * steps, (high - low) / 32
-        logs = lax.stop_gradient(log_density(nodes))
-        logs = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
-        first, last = extent(nodes, logs >= logs.max(axis=-1, keepdims=True) - _DROP)
-        return jnp.maximum(first - cell, low), jnp.minimum(last + cell, high)
-
-    return lax.fori_loop(0, 4, narrow, lax.stop_gradient((low, high)))
-
-
-def extent(nodes: Array, kept: Array) -> tuple[Array, Array]:
-    """The least and the greatest of each row's `kept` nodes."""
-    return nodes.min(-1, initial=jnp.inf, where=kept), nodes.max(-1, initial=-jnp.inf, where=kept)
-
-
-def split_at(low: Array, high: Array, points: list[Array]) -> Float[Array, "*rows edges"]:
-    """Edges of four equal panels, and at each of `points` that falls inside."""
-    edges = [low + (high - low) * k / 4 for k in range(5)]
-    return jnp.sort(jnp.stack(edges + [jnp.clip(p, low, high) for p in points], axis=-1), axis=-1)
 
 
 def weigh(logs: Array, weights: Array) -> tuple[Array, Array]:
@@ -57,12 +28,11 @@ def integrate_likelihood(
     variance: Array,
     edges: Float[Array, "*rows edges"],
     order: int,
-    is_smooth: Array | bool = True,
 ) -> tuple[Array, Array]:
     """The log-evidence and the score for z ~ N(ω, V), on panels in t = (z − ω)/√V.
 
     The score is E[t]/√V, and by Stein's identity also the mean slope of the log-likelihood. The
-    first cancels when the likelihood is wide, and the second when it is narrow or has kinks, so
+    first cancels when the likelihood is wide, and the second when it is narrow, so
     each row takes the one that suits it. For the second, nodes move with ω.
     """
     mean, deviation = mean[..., None], jnp.sqrt(jnp.broadcast_to(variance, mean.shape))[..., None]
@@ -70,7 +40,7 @@ def integrate_likelihood(
     probes = lax.broadcast_to_rank(jnp.array([-5, -1, 0, 1, 5], mean.dtype), mean.ndim)
     samples = lax.stop_gradient(log_likelihood(fixed_mean + fixed_deviation * probes))
     bends = jnp.abs(samples[..., :2] + samples[..., :2:-1] - 2 * samples[..., 2:3])
-    is_wide = ((bends[..., 0] < 2.5) & (bends[..., 1] < 0.1) & is_smooth)[..., None]
+    is_wide = ((bends[..., 0] < 2.5) & (bends[..., 1] < 0.1))[..., None]
 
     t, weights = legendre(lax.stop_gradient(edges), order)
     lag = jnp.where(is_wide, 0, mean - fixed_mean)
