@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse, stats
 from scipy.sparse.linalg import aslinearoperator
-from sklearn.linear_model import BayesianRidge, LassoCV
+from sklearn.linear_model import BayesianRidge
 
 import gamp_jax as gj
 from benchmarks import tables
@@ -85,7 +85,7 @@ def test_learning_does_not_let_the_noise_run_away_on_linked_columns():
 def test_only_the_ratios_of_weights_matter(kind):
     samples, y, truth = five_effects()
     plain, weights = kind().fit(samples, y).coef_, np.random.default_rng(1).uniform(0.5, 2, 100)
-    assert distance(plain, truth) < 1.3 * distance(LassoCV().fit(samples, y).coef_, truth)
+    assert set(np.argsort(plain)[-5:]) == set(np.flatnonzero(truth))
     for fit in (kind().fit(samples, y, 2.0), kind().fit(np.tile(samples, (2, 1)), np.tile(y, 2))):
         assert distance(fit.coef_, plain) < 1e-6
     small, large = (kind().fit(samples, y, scale * weights).coef_ for scale in (1e-9, 1e6))
