@@ -177,6 +177,20 @@ def add_to_diagonal(matrices: Array, value: ArrayLike) -> Array:
     return matrices + value * identity.reshape((1,) * (matrices.ndim - 2) + identity.shape)
 
 
+def invertible(covariances: Array) -> Array:
+    """Raise the diagonal of each q×q covariance, if it is too close to singular to be inverted.
+
+    The least eigenvalue of its correlation matrix becomes at least √ε, for the precision's ε. That
+    balances the bias against the rounding error that the inverse magnifies. Units play no part.
+    """
+    fixed = jax.lax.stop_gradient(covariances)
+    diagonal = jnp.abs(jnp.diagonal(fixed, axis1=-2, axis2=-1))
+    scale = jax.lax.rsqrt(or_one(diagonal))
+    least = jnp.linalg.eigvalsh(fixed * scale[..., None] * scale[..., None, :])[..., :1]
+    shortfall = jnp.maximum(jnp.finfo(fixed.dtype).eps ** 0.5 - least, 0)
+    return add_to_diagonal(covariances, (shortfall * diagonal)[..., None])
+
+
 def last_axis(value: ArrayLike, like: Array) -> Array:
     """`value`, a scalar or one for each row, ready to broadcast against `like`: [rows, nodes]."""
     value = jnp.asarray(value, like.dtype)

@@ -23,6 +23,7 @@ from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy, with_kernels
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.interpolation import drawn_network
 from gamp_jax.numerics import cast, working_dtype
 from gamp_jax.results import (
     Prediction,
@@ -191,7 +192,7 @@ def run_trial(
     live: dict[Vertex, Array] | None = None,
 ) -> Simulation:
     """`live` holds the true number of rows of each vertex that the layout pads."""
-    network = model.network()
+    network = drawn_network(model)
     draws = Draws(key, network, layout.counts, layout.dtype, live, layout.is_sharded)
     if layout.sends is None:
         (transport, instance), memory = draw_stored(network, draws, layout.size), None

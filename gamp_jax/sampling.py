@@ -1,5 +1,6 @@
 """How the limit's samples are laid out, and one replica's transport."""
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.interpolation import drawn_network
 from gamp_jax.numerics import working_dtype
 
 
@@ -39,7 +41,9 @@ def with_traced_ratios(model: AbstractModel) -> Any:
 def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
     """About `rows` for each vertex. Given coordinates are each repeated a power of two times."""
     counts = dict.fromkeys(model.sizes(), rows)
-    for vertex, length in model.lengths().items():
+    lengths, weighted = model.lengths(), dict(model.outline().weighted)
+    for vertex in lengths | weighted:
+        length = math.lcm(lengths.get(vertex, 1), weighted.get(vertex, 1))
         counts[vertex] = length * 2 ** max(0, round(np.log2(rows / length)))
     return counts
 
@@ -64,7 +68,7 @@ def limit_iteration(
     joint: bool,
     damping: Damping,
 ) -> tuple[Iteration, Any, SobolDraws]:
-    network = model.network()
+    network = drawn_network(model)
     draws = SobolDraws(bits, network, counts, working_dtype(model))
     transport, memory = (JointLimit if joint else MarginalLimit).draw(
         network, draws, model.sizes(), sends

@@ -75,7 +75,7 @@ def iterate(
         state, memory = iteration.step(old.state, memory)
         state = adjust(state, old.state)
         firsts, not_finite, diverged = _health(iteration, state, old.firsts)
-        converged = state.change < tolerance
+        converged = (state.change < tolerance) & (state.step >= iteration.network.least_steps)
         status = Status.where(converged, Status.converged, Status.out_of_steps)
         status = Status.where(diverged, Status.diverged, status)
         # A run that stands exactly still says nothing of whether its derivative has settled.

@@ -85,6 +85,10 @@ class Network(eqx.Module):
     """The edges whose messages must settle, and must not blow up. With none, all must settle."""
     replicated: tuple[Vertex, ...] = eqx.field(static=True, default=())
     """Vertices with given coordinates, each of which the limit samples in a run of rows."""
+    weighted: tuple[tuple[Vertex, int], ...] = eqx.field(static=True, default=())
+    """Vertices whose rule has weights, each with their number. Its rows are a multiple of that."""
+    least_steps: int = eqx.field(static=True, default=0)
+    """The steps over which the rules change. A pause among them is not convergence."""
     is_complex: bool = eqx.field(static=True, default=False)
     """Whether variables and matrices are. Slopes and variances are always real."""
 

@@ -17,9 +17,18 @@ class Status(eqx.Enumeration):
     misfit = "settled, but the residuals do not fit the model"
     unbounded = "no finite optimum exists"
     ambiguous = "settled, but other signals fit the data as well"
+    unstable = "a fixed point at which the iteration does not settle"
 
 
-STATUS_NAMES = ("converged", "out_of_steps", "diverged", "misfit", "unbounded", "ambiguous")
+STATUS_NAMES = (
+    "converged",
+    "out_of_steps",
+    "diverged",
+    "misfit",
+    "unbounded",
+    "ambiguous",
+    "unstable",
+)
 """Files store a status as its place here, so new ones go at the end."""
 
 

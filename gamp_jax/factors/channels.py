@@ -15,7 +15,7 @@ from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
 from gamp_jax.gradients import noise_deviation, without_gradient
-from gamp_jax.numerics import add_to_diagonal, solve_rows, squared
+from gamp_jax.numerics import add_to_diagonal, invertible, solve_rows, squared
 from gamp_jax.quadrature import Landmark
 from gamp_jax.ranges import Fraction, Positive
 
@@ -106,9 +106,8 @@ class Gaussian(AbstractAdditive):
         return -squared(y - mean) / total - jnp.log(jnp.pi * total)
 
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
-        return solve_rows(
-            add_to_diagonal(variance, self.variance + self.rounding(mean, at)), y - mean
-        )
+        total = add_to_diagonal(variance, self.variance + self.rounding(mean, at))
+        return solve_rows(invertible(total), y - mean)
 
     def noise_entropy(self, power: Array) -> Array:
         return jnp.log(2 * jnp.pi * jnp.e * self.variance) / 2

@@ -208,6 +208,11 @@ class PerStep(AbstractDenoiser):
         )
 
     @property
+    def steps(self) -> int:
+        """The number of copies."""
+        return max(map(len, filter(eqx.is_inexact_array, jax.tree.leaves(self.copies))), default=1)
+
+    @property
     def rowwise(self) -> bool:
         return isinstance(self.copies, AbstractDenoiser) and self.copies.rowwise
 

@@ -1,4 +1,8 @@
-"""A penalty with a weight for each coordinate, and a loss with one for each observation."""
+"""A penalty with a weight for each coordinate, and a loss with one for each observation.
+
+Where a vertex has several rows for each weight, as in state evolution, a weight covers a run of
+consecutive rows.
+"""
 
 from typing import Any
 
@@ -6,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
+from gamp_jax.engine.structure import block_of_row
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
-from gamp_jax.numerics import by_row, divide
+from gamp_jax.numerics import by_row, divide, or_one
 from gamp_jax.ranges import Positive
 
 
@@ -27,12 +32,13 @@ class WeightedPenalty(AbstractPenalty):
         return self.penalty.takes_complex
 
     def value(self, weights: Array) -> Array:
-        shares = by_row(self.weights, weights)
+        shares = _for_rows(self.weights, weights)
         return jnp.where(shares > 0, shares * self.penalty.value(weights), 0)
 
     def shrink(self, field: Array, precision: Array) -> Array:
-        is_free = by_row(self.weights == 0, field)
-        shares = jnp.where(is_free, 1, by_row(self.weights, field))
+        weights = _for_rows(self.weights, field)
+        is_free = weights == 0
+        shares = jnp.where(is_free, 1, weights)
         shrunk = self.penalty.shrink(field / shares, precision / shares)
         return jnp.where(is_free, divide(field, precision), shrunk)
 
@@ -70,21 +76,35 @@ class WeightedLoss(AbstractLoss):
         return self.loss.usable_variance(mean, variance, at)
 
     def value(self, y: Array, z: Array) -> Array:
-        shares = by_row(self.weights, z)
+        shares = _for_rows(self.weights, z)
         return jnp.where(shares > 0, shares * self.loss.value(y, z), 0)
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
-        return self.weights * self.loss.score(y, mean, self._stretch() * variance)
+        weights = _for_rows(self.weights, mean)
+        return weights * self.loss.score(y, mean, or_one(weights) * variance)
 
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
-        variances = self._stretch()[:, None, None] * variance.reshape(-1, *variance.shape[-2:])
-        return self.weights[:, None] * self.loss.row_score(y, mean, variances, at)
+        weights = _for_rows(self.weights, mean)
+        variances = or_one(weights)[:, None] * variance.reshape(-1, *variance.shape[-2:])
+        return weights * self.loss.row_score(y, mean, variances, at)
 
     def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
-        return self.weights[:, None] * self.loss.even_score(y, mean, self._stretch() * variance, at)
+        weights = _for_rows(self.weights, mean)
+        return weights * self.loss.even_score(y, mean, or_one(weights[:, 0]) * variance, at)
 
-    def _stretch(self) -> Array:
-        return jnp.where(self.weights > 0, self.weights, 1)
+
+def unweighted(factor: Any) -> tuple[Any, ArrayLike]:
+    """Return the penalty or loss inside a weighted one and its weights, or else `factor` and 1."""
+    if isinstance(factor, WeightedPenalty):
+        return factor.penalty, factor.weights
+    return (factor.loss, factor.weights) if isinstance(factor, WeightedLoss) else (factor, 1.0)
+
+
+def _for_rows(weights: Array, like: Array) -> Array:
+    """Return the weight of each row of `like`, ready to broadcast against its columns."""
+    if len(like) > len(weights):
+        weights = jnp.asarray(weights)[block_of_row(len(like), len(weights))]
+    return by_row(weights, like)
 
 
 def _checked(weights: ArrayLike) -> Array:

@@ -102,9 +102,10 @@ class AbstractModel(eqx.Module):
                 "Keep them Python floats, and use equinox.filter_jit or filter_grad on a model."
             )
         sizes, lengths = {v: float(np.asarray(ratio)) for v, ratio in sizes.items()}, like.lengths()
-        if size is None and not lengths:
+        weighted = dict(like.outline().weighted)
+        if size is None and not (lengths or weighted):
             raise TypeError("Give the dimension of the problem as size=.")
-        implied = (length / sizes[vertex] for vertex, length in lengths.items())
+        implied = (length / sizes[vertex] for vertex, length in (lengths or weighted).items())
         total = next(implied) if size is None else checks.count("size", size)
         counts = {vertex: round(ratio * total) for vertex, ratio in sizes.items()}
         for vertex, count in counts.items():
@@ -114,6 +115,11 @@ class AbstractModel(eqx.Module):
                 raise ValueError(
                     f"At size {total:g} vertex {vertex!r} has {count} rows, but the model's "
                     f"arrays for it have {lengths[vertex]}."
+                )
+            if count % weighted.get(vertex, 1):
+                raise ValueError(
+                    f"At size {total:g} vertex {vertex!r} has {count} rows, which is not a "
+                    f"multiple of its {weighted[vertex]} weights."
                 )
         for edge, matrix in like.outline().matrices.items():
             matrix.ensemble.check_shape(

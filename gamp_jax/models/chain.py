@@ -12,6 +12,8 @@ from jaxtyping import Array
 from gamp_jax.engine.network import Message, Network, Plant, RandomMatrix, Spectral
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
+from gamp_jax.factors.denoisers import PerStep
+from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
@@ -52,6 +54,7 @@ class Chain(eqx.Module):
             Plant(law, v.name, getattr(v, "parent", None), isinstance(v, Output))
             for law, v in zip(laws, vertices, strict=bool(laws))
         ]
+        student = self.source.student
         return Network(
             rules={edge: rule for vertex in vertices for edge, rule in vertex.rules().items()},
             matrices=dict(zip(self.edges, matrices, strict=True)),
@@ -61,6 +64,13 @@ class Chain(eqx.Module):
             spectral=self._spectral(warm_up),
             columns=tuple((edge, columns) for edge in self.edges + backward if columns),
             estimates=(self.edges[0],),
+            weighted=tuple(
+                (v.name, len(v.student.weights))
+                for v in vertices
+                if isinstance(v, Source | Output)
+                and isinstance(v.student, WeightedPenalty | WeightedLoss)
+            ),
+            least_steps=student.steps if isinstance(student, PerStep) else 0,
         )
 
     def layers(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], ...]:

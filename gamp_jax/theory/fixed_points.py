@@ -15,6 +15,7 @@ from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.interpolation import drawn_network
 from gamp_jax.numerics import cast, root, working_dtype
 from gamp_jax.precision import in_double_precision
 from gamp_jax.results import FixedPoint
@@ -151,7 +152,7 @@ def _bayes_potentials(model: AbstractModel, informed: Any, dtype: Any) -> tuple[
 @compiled
 def _mismatched_fixed_point(model: AbstractModel, informed: bool, dtype: Any) -> FixedPoint:
     model = cast(model, dtype)
-    mismatched = MismatchedMap(model.network(), model.sizes())
+    mismatched = MismatchedMap(drawn_network(model), model.sizes())
     settled = settle_implicitly(mismatched.update, mismatched.start(informed), *mismatched.bounds)
     # At the upper bound of its power the estimate has no finite limit.
     is_bounded = settled.point[1] < mismatched.bounds[1][1] - 1e-3

@@ -34,7 +34,7 @@ def is_one_scalar_edge(network: Network) -> bool:
         type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values()
     )
     rowwise = all(rule.rowwise for rule in network.rules.values())
-    is_scalar = not (network.columns or network.is_complex)
+    is_scalar = not (network.columns or network.is_complex or network.weighted)
     return plain and rowwise and len(network.teacher) == len(network.edges) == 2 and is_scalar
 
 
