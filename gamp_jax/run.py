@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
@@ -17,8 +16,9 @@ from gamp_jax.differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
+from gamp_jax.engine.locality import ignores_weights
 from gamp_jax.engine.network import Network
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import worst_status
 from gamp_jax.engine.transports.explicit import draw_stored
 from gamp_jax.engine.transports.lazy import Lazy, with_kernels
 from gamp_jax.engine.vertex import Vertex
@@ -29,7 +29,7 @@ from gamp_jax.results import (
     Prediction,
     Simulation,
 )
-from gamp_jax.trajectory import Observable, Options, follow
+from gamp_jax.trajectory import Observable, Options, follow, per_step
 
 _REPLICAS = 8
 _MOST_REPLICAS = 512
@@ -164,14 +164,28 @@ def state_evolution(
         key: shifts the quasi-random samples. By default a fixed one.
     """
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    whole = model.dimensions(size)[0] if size is not None or model.has_whole_vectors() else {}
+    return predict(model, options, samples, whole, key)
+
+
+def predict(
+    model: AbstractModel,
+    options: Options,
+    samples: int | None,
+    whole: dict[Vertex, int],
+    key: Array | None = None,
+) -> Prediction:
+    """Do the work of `state_evolution`, given the rows of each vertex that needs whole vectors."""
+    steps, is_usual = options.steps, samples is None
     options = eqx.tree_at(lambda o: o.damping, options, Damping(options.damping.share))
     joint = options.keeps_path or options.damping.share is not None
     traced, replicas = sampling.with_traced_ratios(model), _REPLICAS
     usual = round((2**20 if joint else 2**18) * traced.sample_share())
     samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
-    if size is not None or traced.has_whole_vectors():
-        counts, _ = model.dimensions(size)
-        replicas = int(np.clip(samples // max(counts.values()), _REPLICAS, _MOST_REPLICAS))
+    if whole:
+        counts = sampling.counts_beside(traced, whole)
+        replicas = max(samples // max(counts.values()), _REPLICAS)
+        replicas = min(replicas, _MOST_REPLICAS) if is_usual else replicas
     else:
         counts = sampling.sample_counts(traced, samples // replicas)
     network, dtype = traced.outline(), working_dtype(model)
@@ -231,23 +245,38 @@ def _predict(
     dtype = working_dtype(model)
     model, options = cast((model, options), dtype)
 
+    weighted = not _averages_plainly(model, options, counts)
+
     def replica(bits: Array) -> Any:
         iteration, memory, draws = sampling.limit_iteration(
-            model, bits, counts, sends, joint, options.damping
+            model, bits, counts, sends, joint, options.damping, weighted
         )
         progress, measured = follow(model, iteration, memory, draws, options, stop_early=False)
         return measured, progress.status, progress.steps
 
     measured, statuses, steps = _in_batches(replica, bits, batch)
-    status = Status.where(
-        jnp.all(statuses == Status.converged), Status.converged, Status.out_of_steps
-    )
-    status = Status.where(jnp.any(statuses == Status.diverged), Status.diverged, status)
+    status = worst_status(statuses)
     mean = jax.tree.map(lambda x: x.mean(axis=0), measured)
     error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / len(bits) ** 0.5, measured)
     return Prediction(
         **mean.parts(), status=status, steps=steps.max(), standard_error=lax.stop_gradient(error)
     )
+
+
+def _averages_plainly(model: AbstractModel, options: Options, counts: dict[Vertex, int]) -> bool:
+    """Say whether the record or the summary needs samples of equal weight, as `jnp.mean` does."""
+    if options.record is None and options.summary is None:
+        return False
+    view = sampling.first_view(model, counts)[1]
+
+    def summarise(view: Any) -> Any:
+        assert options.summary is not None
+        paths = {v: per_step(at) for v, at in view.items()}
+        paths = jax.tree.map(lambda x: lax.broadcast(x, (options.steps,)), paths)
+        return options.summary({v: replace(at, **paths[v]) for v, at in view.items()})
+
+    observables = options.record, options.summary and summarise
+    return any(ignores_weights(function, view) for function in observables if function is not None)
 
 
 def _in_batches(run: Callable[[Array], Any], inputs: Any, batch: int) -> Any:

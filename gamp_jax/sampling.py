@@ -1,6 +1,7 @@
 """How the limit's samples are laid out, and one replica's transport."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -12,13 +13,17 @@ from jaxtyping import Array
 from gamp_jax import checks
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import SobolDraws
+from gamp_jax.engine.instance import draw_start
 from gamp_jax.engine.iteration import Iteration
+from gamp_jax.engine.locality import is_entrywise
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
-from gamp_jax.engine.vertex import Vertex
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.factors.base import AbstractInput
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.models.glm import GLM
 from gamp_jax.models.interpolation import drawn_network
-from gamp_jax.numerics import working_dtype
+from gamp_jax.numerics import cast, working_dtype
 
 
 def with_traced_ratios(model: AbstractModel) -> Any:
@@ -48,6 +53,59 @@ def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
     return counts
 
 
+def whole_counts(model: AbstractModel, size: int | None) -> dict[Vertex, int]:
+    """Return the rows of a problem of this size, at each vertex whose rules depend on them."""
+    if model.has_whole_vectors():
+        return model.dimensions(size)[0]
+    if size is None:
+        return {}
+    checks.count("size", size)
+    network = model.outline()
+    if all(map(network.is_rowwise, network.vertices)):
+        return {}
+    counts = model.dimensions(size)[0]
+    return {vertex: counts[vertex] for vertex in whole_vertices(model, counts)}
+
+
+def whole_vertices(model: AbstractModel, counts: dict[Vertex, int]) -> list[Vertex]:
+    """Return the vertices with a rule whose answer may depend on the number of rows.
+
+    A covariance's coordinates are left out, since the limit repeats them without any change.
+    """
+    network, found = model.outline(), []
+    if model.has_whole_vectors():
+        return list(network.vertices)
+    doubtful = [v for v in network.vertices if not network.is_rowwise(v)]
+    if (isinstance(model, GLM) and isinstance(model.input, AbstractInput)) or model.is_convex:
+        return []
+
+    def inspect(model: AbstractModel) -> None:
+        iteration, view = first_view(cast(model, working_dtype(model)), counts)
+        for (vertex, _), rule in iteration.network.rules.items():
+            at = replace(view[vertex], key=jax.random.key(0))
+            if not (rule.rowwise or is_entrywise(rule.function, at)):
+                found.append(vertex)
+
+    if doubtful:
+        eqx.filter_eval_shape(inspect, model)
+    return [vertex for vertex in doubtful if vertex in found]
+
+
+def first_view(
+    model: AbstractModel, counts: dict[Vertex, int]
+) -> tuple[Iteration, dict[Vertex, At]]:
+    """Return a replica's iteration and its vertices before the first step, for their shapes."""
+    bits = jnp.asarray(random_bits(model.outline(), 1, 1, None)[0])
+    iteration, _, draws = limit_iteration(model, bits, counts, 1, False, Damping())
+    state = iteration.init(draw_start(iteration.network, draws), draws.key())
+    return iteration, iteration.view(state)
+
+
+def counts_beside(model: AbstractModel, whole: dict[Vertex, int]) -> dict[Vertex, int]:
+    """Return `whole`, and about as many rows for each other vertex."""
+    return sample_counts(model, max(whole.values())) | whole
+
+
 def sends_needed(network: Network, steps: int, joint: bool) -> int:
     """The slots for messages. A warm-up leaves its last one behind."""
     return steps + (network.spectral is not None) if joint else 1
@@ -67,9 +125,11 @@ def limit_iteration(
     sends: int,
     joint: bool,
     damping: Damping,
+    weighted: bool = True,
 ) -> tuple[Iteration, Any, SobolDraws]:
     network = drawn_network(model)
     draws = SobolDraws(bits, network, counts, working_dtype(model))
+    draws.weighted = weighted
     transport, memory = (JointLimit if joint else MarginalLimit).draw(
         network, draws, model.sizes(), sends
     )

@@ -75,6 +75,11 @@ def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
     return Damping.of(model.default_damping() if damping is None else damping)
 
 
+def may_stop(model: AbstractModel, iteration: Iteration, state: State) -> bool:
+    """Say whether a pause is the end. It need not be in a graph whose rules read the step."""
+    return not isinstance(model, Graph) or iteration.is_autonomous(state)
+
+
 def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array | None]:
     checks.instance("problem", problem, Problem, "from model.observe(...) or model.sample(...)")
     check_unchanged(problem.links)
@@ -111,7 +116,7 @@ def follow(
 
     def record(state: State) -> Any:
         view = iteration.view(state)
-        path = {v: _per_step(at) for v, at in view.items()} if options.keeps_path else None
+        path = {v: per_step(at) for v, at in view.items()} if options.keeps_path else None
         metrics, layers = model.metrics(view)
         metrics = metrics | assess(view), layers
         return metrics, as_floats(options.record, view, draws.dtype), path
@@ -121,7 +126,7 @@ def follow(
         tolerance, stops = options.tolerance, True
         if tolerance is None:
             tolerance = default_tolerance(draws.dtype)
-            stops = stop_early and (not isinstance(model, Graph) or iteration.is_autonomous(state))
+            stops = stop_early and may_stop(model, iteration, state)
         progress, _, records = iterate(
             iteration,
             state,
@@ -147,7 +152,8 @@ def follow(
     return progress, Measurements(metrics[0], metrics[1], covariance, recorded, summary)
 
 
-def _per_step(at: At) -> dict[str, Any]:
+def per_step(at: At) -> dict[str, Any]:
+    """Return the fields of a vertex that a summary gets for every step."""
     names = ("x", "onsager", "variance", "change", "step", "message")
     return {name: getattr(at, name) for name in names}
 

@@ -37,3 +37,11 @@ def status_code(status: Status) -> Any:
     xp = jnp if isinstance(jax.tree.leaves(status)[0], jax.Array) else np
     flags = xp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
     return xp.argmax(flags, axis=0).astype(jnp.int8)
+
+
+def worst_status(statuses: Status) -> Status:
+    """Return the status of an average over a batch: converged only if every member is."""
+    worst = Status.converged
+    for status in (Status.out_of_steps, Status.unstable, Status.diverged):
+        worst = Status.where(jnp.any(statuses == status), status, worst)
+    return worst

@@ -57,6 +57,11 @@ class AbstractModel(eqx.Module):
     def is_bayes_optimal(self) -> bool:
         return False
 
+    @property
+    def is_convex(self) -> bool:
+        """Whether the student minimises a convex objective, so that no start changes its answer."""
+        return False
+
     def outline(self) -> Network:
         """The network with shapes in place of its arrays: enough to plan a run."""
         return _outline(self)

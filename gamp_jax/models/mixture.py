@@ -128,6 +128,10 @@ class GaussianMixture(AbstractModel):
         options.setdefault("weights", counts / len(values))
         return cls(means, covariances, alpha, **options)
 
+    @property
+    def is_convex(self) -> bool:
+        return True
+
     @keeping_precision
     def observe(self, samples: ArrayLike, labels: ArrayLike) -> Problem:
         """Pair the model with `samples`, [n, d], and their clusters, numbered from 0."""

@@ -5,6 +5,7 @@ power q and its error E, which sum to the truth's power. The unknowns are log(E/
 both a faint overlap and exact recovery. Each of q and E is summed directly, never as a difference.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -73,9 +74,9 @@ def is_chain(network: Network) -> bool:
     )
 
 
-def bayes_map(model: AbstractModel, dtype: Any) -> "BayesMap":
+def bayes_map(model: AbstractModel, dtype: Any, fineness: int = 1) -> "BayesMap":
     model = cast(model, dtype)
-    return BayesMap(model.network(), model.sizes(), dtype)
+    return BayesMap(model.network(), model.sizes(), dtype, fineness)
 
 
 def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Array]:
@@ -92,9 +93,13 @@ class BayesMap(eqx.Module):
     sizes: dict[Vertex, Any]
     priors: dict[Vertex, Estimate]
     """The estimate of each unknown before any data."""
+    fineness: int = eqx.field(static=True)
+    """How many times the usual nodes each variable gets."""
 
-    def __init__(self, network: Network, sizes: dict[Vertex, Any], dtype: Any) -> None:
-        self.network, self.sizes, priors = network, sizes, {}
+    def __init__(
+        self, network: Network, sizes: dict[Vertex, Any], dtype: Any, fineness: int = 1
+    ) -> None:
+        self.network, self.sizes, self.fineness, priors = network, sizes, fineness, {}
         for plant in network.teacher:
             if plant.parent is None:
                 blocks = self._mixing((plant.vertex, self._child(plant.vertex))).shape[1]
@@ -147,7 +152,9 @@ class BayesMap(eqx.Module):
                 if (strength := self._spike_strength((vertex, child))) is not None:
                     precisions[vertex] = strength * self.sizes[child] * known[child].power
                 inputs["noise"] = resolvable_noise(precisions[vertex], self.priors[vertex].total)
-            estimate, score_power, entropy = jax.vmap(lambda x, p=plant: _integrate(p, **x))(inputs)
+            estimate, score_power, entropy = jax.vmap(partial(_integrate, plant, self.fineness))(
+                **inputs
+            )
             energy += self.sizes[vertex] * entropy.mean()
             if parent is not None and score_power is not None:
                 precisions[parent] = self._carry((vertex, parent), score_power)
@@ -231,7 +238,7 @@ class BayesMap(eqx.Module):
 
 
 def _integrate(
-    plant: Plant, forward: Estimate | None = None, noise: Array | None = None
+    plant: Plant, split: int, forward: Estimate | None = None, noise: Array | None = None
 ) -> tuple[Estimate | None, Array | None, Array]:
     """One block of a vertex: its estimate, its score's power, and its term of the free energy.
 
@@ -241,20 +248,20 @@ def _integrate(
     law = plant.law
     if forward is None:
         assert noise is not None
-        observed, weights, logs = observation_nodes(law, noise)
+        observed, weights, logs = observation_nodes(law, noise, split)
         mean, variance, score = *law.posterior(observed / noise, 1 / noise), None
     else:
-        mean, weights = mean_nodes(law, *forward)
+        mean, weights = mean_nodes(law, *forward, split)
         if noise is None:
             if law.is_additive:
                 mean, weights = jnp.zeros_like(mean[:1]), jnp.ones_like(mean[:1])
-            y, chances = law.outcomes(mean, forward.error, 1)
+            y, chances = law.outcomes(mean, forward.error, split)
             score = law.score(y, jnp.broadcast_to(mean[:, None], y.shape), forward.error)
             score_power = jnp.sum(
                 weights[:, None] * chances * jnp.where(chances > 0, score, 0) ** 2
             )
             return None, score_power, jnp.sum(weights * law.entropy(mean, forward.error))
-        observed, chances, logs = law.blurred_outcomes(noise, mean, forward.error, 1)
+        observed, chances, logs = law.blurred_outcomes(noise, mean, forward.error, split)
         weights, mean = weights[:, None] * chances, jnp.broadcast_to(mean[:, None], observed.shape)
         mean, variance, score = law.layer(observed / noise, 1 / noise, mean, forward.error)
 

@@ -1,7 +1,8 @@
 """State evolution by quadrature, for any row-wise rules on one teacher edge.
 
 The estimate is described by its power q, its slope V, and the share of the truth's power that it
-does not explain. The unknowns are logarithms of these.
+does not explain. The unknowns are logarithms of these. That of q is in units of the typical error,
+since near exact recovery a change of q by that much is a large one.
 """
 
 from dataclasses import replace
@@ -17,8 +18,10 @@ from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
+from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
+from gamp_jax.gradients import without_gradient
 from gamp_jax.numerics import divide, root
 from gamp_jax.theory.nodes import (
     log_ratio,
@@ -27,6 +30,12 @@ from gamp_jax.theory.nodes import (
     observation_nodes,
     resolvable_noise,
 )
+from gamp_jax.theory.settle import Settled, approach, settle_implicitly, spectral_radius
+
+_LINEAR = 8
+"""Up to this many units, the second unknown is about proportional to log q."""
+_RUNAWAY = 5
+"""With log(q / the truth's power) above this, an estimate that has not settled has run off."""
 
 
 def is_one_scalar_edge(network: Network) -> bool:
@@ -41,6 +50,8 @@ def is_one_scalar_edge(network: Network) -> bool:
 class MismatchedMap(eqx.Module):
     network: Network
     sizes: dict[Vertex, Any]
+    fineness: int = eqx.field(static=True, default=1)
+    """How many times the usual nodes each variable gets."""
 
     @property
     def power(self) -> Array:
@@ -50,7 +61,7 @@ class MismatchedMap(eqx.Module):
     @property
     def bounds(self) -> tuple[Array, Array]:
         low, high = log_ratio_bounds(self.power.dtype)
-        lows, highs = [low, low, 2 * low], [high, -low, -2 * low]
+        lows, highs = [low, 5 * low, 2 * low], [high, -5 * low, -2 * low]
         return jnp.array(lows, self.power.dtype), jnp.array(highs, self.power.dtype)
 
     def start(self, informed: bool) -> Array:
@@ -58,6 +69,61 @@ class MismatchedMap(eqx.Module):
         slope = jnp.log(jnp.where(first.slope > 0, first.slope, 1)).astype(self.power.dtype)
         point = jnp.array([-12.0, 0.0, -12.0] if informed else [3.0, -3.0, 0.0], slope.dtype)
         return point.at[2].add(slope)
+
+    def log_power(self, point: Array) -> Array:
+        """Return log(q / the truth's power) at `point`."""
+        unit, most = _unit(point[0]), -log_ratio_bounds(point.dtype)[0]
+        return jnp.clip(unit * jnp.sinh(point[1] / _LINEAR), -most, most)
+
+    def blur(self, point: Array) -> Array:
+        """Return the rounding error of a step close to exact recovery, and 0 elsewhere.
+
+        It is infinite once the error is too small to follow any further.
+        """
+        precision = jnp.finfo(point.dtype).eps
+        error = sigmoid(point[0]) + self.log_power(point) ** 2 / 4
+        is_exact = jnp.log(error) < 0.8 * log_ratio_bounds(point.dtype)[0]
+        blur = jnp.where(is_exact, jnp.inf, precision**0.7 / jnp.sqrt(error))
+        return jnp.where(error < precision**0.575, blur, 0)
+
+    def settle(self, informed: bool, damping: Array, tolerance: Array) -> tuple[Settled, Status]:
+        """Find the fixed point, and say whether state evolution comes to rest there."""
+        start, bounds = self.start(informed), self.bounds
+
+        def update(point: Array) -> Array:
+            return jnp.clip(self.update(point), *bounds)
+
+        near, cycles = without_gradient(
+            lambda: approach(update, start, damping, lambda point: self.blur(point) > 0)
+        )
+        start = jnp.where(cycles | jnp.any(jnp.isnan(near)), start, near)
+        settled = settle_implicitly(
+            self.update, start, *bounds, tolerance=tolerance, blur=self.blur
+        )
+        return settled, self._status(settled, damping, cycles)
+
+    def _status(self, settled: Settled, damping: Array, cycles: Array) -> Status:
+        point, precision = settled.point, jnp.finfo(settled.point.dtype).eps
+        # A drift that only slows down, as when V grows by 1 a step, ends where rounding hides it.
+        is_stable = spectral_radius(settled.jacobian, damping) < 1 - 30 * precision ** (2 / 3)
+        is_stable &= point[2] < self.bounds[1][2] - 1e-3
+        most = jnp.where(is_stable, -log_ratio_bounds(point.dtype)[0] - 1e-3, _RUNAWAY)
+        is_neutral = spectral_radius(settled.jacobian, 0 * damping) < 1 + precision ** (1 / 3)
+        runs_off = (self.log_power(point) > most) & (is_neutral | ~settled.converged)
+        status = Status.where(is_stable & ~cycles, Status.converged, Status.unstable)
+        status = Status.where(settled.converged, status, Status.out_of_steps)
+        return Status.where(runs_off | ~jnp.all(jnp.isfinite(point)), Status.diverged, status)
+
+    def chaos(self, view: dict[Vertex, At]) -> Array:
+        """Return the factor by which a step multiplies the distance² between two close runs."""
+        factor = jnp.ones_like(self.power)
+        for edge, rule in self.network.rules.items():
+            if rule.regularity == "jumps":
+                return jnp.inf * factor
+            at = view[edge[0]]
+            gain = self.network.matrix(edge).variance * self.sizes[edge[0]]
+            factor *= gain * at.mean(_with_slopes(rule, at)[1] ** 2)
+        return factor
 
     def update(self, point: Array) -> Array:
         # Short strides: far from the fixed point, a threshold can silence the whole estimate.
@@ -68,7 +134,7 @@ class MismatchedMap(eqx.Module):
         source, output = self.network.teacher
         forward, backward = (source.vertex, output.vertex), (output.vertex, source.vertex)
         gain, back_gain = (self.network.matrix(forward).variance * self.sizes[v] for v in forward)
-        power, slope = self.power * jnp.exp(point[1]), jnp.exp(point[2])
+        power, slope = self.power * jnp.exp(self.log_power(point)), jnp.exp(point[2])
         explained, unexplained = (gain * self.power * sigmoid(t) for t in (-point[0], point[0]))
         stretch = jnp.sqrt(gain * power / explained)
 
@@ -77,25 +143,26 @@ class MismatchedMap(eqx.Module):
         splits = (4, 2) if rule.regularity == "smooth" else (4, 8)
         if isinstance(channel, AbstractFinite):
             splits = (512 if fine else 32, 1)
-        centre, weights = mean_nodes(channel, explained, unexplained, splits[0])
-        y, chances = channel.outcomes(centre, unexplained, splits[1])
+        centre, weights = mean_nodes(channel, explained, unexplained, splits[0] * self.fineness)
+        y, chances = channel.outcomes(centre, unexplained, splits[1] * self.fineness)
         centre, y, weights = (
             x.ravel()
             for x in (jnp.broadcast_to(centre[:, None], y.shape), y, weights[:, None] * chances)
         )
         top = _at(source.vertex, stretch * centre, gain * slope, gain * power, weights, y)
-        score, score_slope = _with_slope(rule, top)
+        score, slopes = _with_slopes(rule, top)
+        score_slope = top.mean(slopes)
         signal = top.mean(score * jnp.where(weights > 0, channel.score(y, centre, unexplained), 0))
         if rule.regularity != "smooth":  # Stein's identity has a continuous integrand.
             by_parts = (top.mean(score * centre) / explained - signal) / stretch
-            score_slope = jnp.where(point[1] > -10, by_parts, score_slope)
+            score_slope = jnp.where(self.log_power(point) > -10, by_parts, score_slope)
         signal, variance = back_gain * signal, back_gain * top.mean(score**2)
 
         # The source: its field is `signal` times the truth, plus noise.
         rule, prior = self.network.rules[forward], source.law
         noise = resolvable_noise(signal * (signal / variance), self.power)
         coarse, finest = (2, 16) if rule.regularity == "smooth" else (32, 4096)
-        split = finest if fine else coarse
+        split = (finest if fine else coarse) * self.fineness
         observed, weights, _ = observation_nodes(prior, noise, split)
         tilt = observed / noise, 1 / noise
         truth, doubt = prior.posterior(*tilt)
@@ -103,14 +170,19 @@ class MismatchedMap(eqx.Module):
             output.vertex, signal * observed, back_gain * score_slope, variance, weights, None
         )
         if rule.regularity == "smooth":
-            estimate, slope = _with_slope(rule, bottom)
+            estimate, slopes = _with_slopes(rule, bottom)
+            slope = bottom.mean(slopes)
         else:
             estimate = _message(rule, bottom)
             slope = bottom.mean(estimate * prior.residual(*tilt)) / signal
         power = bottom.mean(estimate**2)
         fit = divide(bottom.mean(estimate * truth), power)
         unexplained = bottom.mean((truth - fit * estimate) ** 2 + doubt)
-        new = [(unexplained, fit**2 * power), (power, self.power), (slope, jnp.ones_like(slope))]
+        low, high = log_ratio_bounds(power.dtype)
+        error = jnp.clip(log_ratio(unexplained, fit**2 * power), low, high)
+        # The truth's power as these nodes see it, or their error would pass for a bias.
+        size = jnp.clip(log_ratio(power, unexplained + fit**2 * power), low, -low) / _unit(error)
+        new = [error, _LINEAR * jnp.arcsinh(size), log_ratio(slope, jnp.ones_like(slope))]
 
         # Metrics are quadratic in the truth, so two points a node represent its posterior.
         # An index and not a tile: see `compiled`.
@@ -122,7 +194,12 @@ class MismatchedMap(eqx.Module):
             source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),
             output.vertex: replace(top, message={source.vertex: score}),
         }
-        return jnp.stack([log_ratio(*pair) for pair in new]), view
+        return jnp.stack(new), view
+
+
+def _unit(error: Array) -> Array:
+    """Return the scale of log q that matters at this log(unexplained / explained)."""
+    return _LINEAR * jnp.sqrt(sigmoid(error) + jnp.finfo(error.dtype).eps ** 0.7)
 
 
 def _at(
@@ -143,11 +220,10 @@ def _message(rule: Rule, at: At) -> Array:
     return message_and_slope(function, rule, x, variance, at.rows, signs)[0]
 
 
-def _with_slope(rule: Rule, at: At) -> tuple[Array, Array]:
+def _with_slopes(rule: Rule, at: At) -> tuple[Array, Array]:
     primals = at.x, jnp.ones((), next(iter(at.x.values())).dtype)
-    value, slopes = jax.jvp(
+    return jax.jvp(
         lambda x, marker: rule.function(replace(at, x=x, marker=marker)),
         primals,
         jax.tree.map(jnp.ones_like, primals),
     )
-    return value, at.mean(slopes)

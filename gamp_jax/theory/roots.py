@@ -17,6 +17,8 @@ class Root(NamedTuple):
     """The function at position 0."""
     fall: Array
     """That, less the function at position 1."""
+    is_sound: Array
+    """Whether the function had a value, and not NaN, at every probe."""
 
 
 def find_root(
@@ -44,9 +46,11 @@ def find_root(
         kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
         values = jnp.where(replaced, value, kept)
         outer = jnp.where(count < 2, values, search.outer)
-        return _Search(
-            jnp.where(replaced, position, search.ends), values, outer, side, count + 1, guess
+        ends, is_sound = (
+            jnp.where(replaced, position, search.ends),
+            search.is_sound & ~jnp.isnan(value),
         )
+        return _Search(ends, values, outer, side, count + 1, guess, is_sound)
 
     def is_bracketed(search: _Search) -> Array:
         return (search.outer[0] > 0) != (search.outer[1] > 0)
@@ -58,10 +62,12 @@ def find_root(
 
     zeros = jnp.zeros(2, dtype)
     search = lax.while_loop(
-        is_open, probe, _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), guess)
+        is_open,
+        probe,
+        _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), guess, jnp.array(True)),
     )
     position = jnp.where(is_bracketed(search), search.ends[search.side.astype(jnp.int32)], jnp.nan)
-    return Root(position, search.outer[0], search.outer[0] - search.outer[1])
+    return Root(position, search.outer[0], search.outer[0] - search.outer[1], search.is_sound)
 
 
 class _Search(NamedTuple):
@@ -73,3 +79,4 @@ class _Search(NamedTuple):
     """Whether the last probe replaced the upper end."""
     count: Any
     guess: Any
+    is_sound: Array

@@ -1,10 +1,12 @@
-"""Fixed points that quadrature cannot reach: damped state evolution on one large set of samples."""
+"""Fixed points that quadrature cannot reach: state evolution on one fixed set of samples."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from gamp_jax import resources, sampling
@@ -16,52 +18,83 @@ from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, iterate, spoil
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
+from gamp_jax.engine.status import Status, worst_status
 from gamp_jax.engine.structure import Full
-from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.engine.transports.limit import MarginalLimit
+from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.numerics import add_to_diagonal, cast, contract, matrix_root, working_dtype
+from gamp_jax.numerics import add_to_diagonal, cast, contract, divide, matrix_root, working_dtype
 from gamp_jax.quadrature import normal_log_density
 from gamp_jax.results import FixedPoint
 from gamp_jax.theory.bayes import spike_weights
+from gamp_jax.trajectory import damping_for, may_stop
 
 _MOST_STEPS = 1000
+_JITTER = 1e-3
+"""A run that keeps moving by less than this share is at rest, as far as samples can tell."""
+_GRADIENT_DAMPING = 0.2
+"""The linearised iteration gets at least this much, so that modes which flip die out quickly."""
 _LAST_PASS = 16
 """Training errors average a step function, so a last pass takes this many times the samples."""
 
 
 class _Plan(NamedTuple):
     bits: Any
+    """For each replica."""
     counts: dict[Vertex, int]
-    damping: Array
+    damping: Any
+    tolerance: Any
+    may_be_chaotic: bool
     is_transformed: bool
 
 
-def sampled_fixed_point(model: AbstractModel, informed: bool, samples: int | None) -> FixedPoint:
-    plan = _plan(model, samples)
+def sampled_fixed_point(
+    model: AbstractModel,
+    informed: bool,
+    damping: Damping,
+    tolerance: Any,
+    samples: int | None,
+    whole: dict[Vertex, int],
+) -> FixedPoint:
+    plan = _plan(model, damping, tolerance, samples, whole)
     return with_right_gradients(
         lambda: _fixed_point(model, plan, informed),
         model,
-        max(plan.counts.values()),
+        len(plan.bits) * max(plan.counts.values()),
     )
 
 
-def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Array]:
-    """The free energy of a Bayes-optimal model with columns, and the mutual information."""
-    return _free_energy(model, _plan(model, None), informed)
+def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Array, Array]:
+    """Return the free energy of a Bayes-optimal model with columns, the mutual information, and
+    whether their fixed point converged.
+    """
+    return _free_energy(model, _plan(model, damping_for(model, None), 0.0, None, {}), informed)
 
 
-def _plan(model: AbstractModel, samples: int | None) -> _Plan:
+def _plan(
+    model: AbstractModel,
+    damping: Damping,
+    tolerance: Any,
+    samples: int | None,
+    whole: dict[Vertex, int],
+) -> _Plan:
     network = model.outline()
-    counts = {
-        vertex: sampling.sample_counts(model, samples or _usual_rows(network, vertex))[vertex]
-        for vertex in network.vertices
-    }
+    wanted = {vertex: samples or _usual_rows(network, vertex) for vertex in network.vertices}
+    counts, replicas = {v: sampling.sample_counts(model, n)[v] for v, n in wanted.items()}, 1
+    if whole:
+        counts = sampling.counts_beside(model, whole)
+        replicas = max(max(wanted.values()) // max(counts.values()), 1)
     entries = 8 * resources.basis_entries(network, counts, 1)
     resources.reserve(entries, working_dtype(model), "This fixed point")
-    damping = model.default_damping()
-    damping = jnp.maximum(0.0 if damping is None else damping, 0.2)
-    return _Plan(sampling.random_bits(network, 1, 1, None)[0], counts, damping, is_transforming())
+    return _Plan(
+        sampling.random_bits(network, 1, replicas, None),
+        counts,
+        np.zeros(()) if damping.share is None else damping.share,
+        tolerance,
+        damping.share is not None and not (model.is_convex or model.is_bayes_optimal),
+        is_transforming(),
+    )
 
 
 def _usual_rows(network: Network, vertex: Vertex) -> int:
@@ -83,33 +116,105 @@ def _is_smooth(network: Network) -> bool:
 
 
 def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, Progress]:
+    """Run state evolution as it is. If it does not settle, find the point with more damping."""
     iteration, memory, draws = sampling.limit_iteration(
-        model, plan.bits, plan.counts, 1, False, Damping(plan.damping)
+        model, plan.bits, plan.counts, 1, False, Damping()
     )
     informed = informed and model.signal is not None
     if informed:
         iteration = replace(iteration, network=replace(iteration.network, spectral=None))
-    tolerance = max(100 * float(jnp.finfo(draws.dtype).eps), 1e-7)
+    least = max(100 * float(jnp.finfo(draws.dtype).eps), 1e-7)
     if not _is_smooth(iteration.network):  # One sample crossing a kink moves a slope this much.
-        tolerance = max(tolerance, 1 / min(plan.counts.values()))
+        least = max(least, 1 / min(plan.counts.values()))
+    tolerance = jnp.maximum(plan.tolerance, least)
 
-    def run() -> Progress:
+    def run() -> tuple[Progress, Array, Status]:
         state, filled = begin(iteration, memory, draws)
         if informed:
             truth = iteration.instance.truth
             pending = {e: Message(truth[e[0]], 1e-6 * m.slope) for e, m in state.pending.items()}
             state = replace(state, pending=pending)
-        return iterate(iteration, state, filled, steps=_MOST_STEPS, tolerance=tolerance)[0]
+        options = {"steps": _MOST_STEPS, "stop_early": may_stop(model, iteration, state)}
 
-    if not plan.is_transformed:
-        return iteration, run()
-    progress = without_gradient(run)
-    return iteration, replace(progress, state=settled_state(iteration, progress, memory))
+        def attempt(is_needed: Array, share: Array) -> tuple[Array, Progress]:
+            damped = replace(iteration, damping=Damping(share))
+            found = iterate(
+                damped, state, filled, tolerance=tolerance, running=is_needed, **options
+            )
+            return found[0].status != Status.converged, found[0]
+
+        shares = jnp.stack([plan.damping, (1 + plan.damping) / 2])
+        both = lax.scan(attempt, jnp.array(True), shares)[1]
+        is_second = (both.status == Status.converged)[1]
+        first, progress, share = (
+            jax.tree.map(lambda x, i=index: x[i], tree)
+            for tree, index in zip(
+                (both, both, shares), (0, *[jnp.int32(is_second)] * 2), strict=True
+            )
+        )
+        swings = is_second & (first.diverged | (first.state.change > max(_JITTER, 10 * least)))
+        if plan.may_be_chaotic:
+            # Damping averages the iterates, which keeps their law only if they come to rest.
+            is_restless = (plan.damping > 0) & (_chaos(iteration, progress.state, filled) > 1)
+            swings |= is_restless & (progress.status == Status.converged)
+        return progress, share, Status.where(swings, Status.unstable, progress.status)
+
+    progress, share, status = without_gradient(run) if plan.is_transformed else run()
+    if plan.is_transformed:
+        damped = replace(iteration, damping=Damping(jnp.maximum(share, _GRADIENT_DAMPING)))
+        progress = replace(progress, state=settled_state(damped, progress, memory))
+    return iteration, replace(progress, status=status)
+
+
+def _chaos(iteration: Iteration, state: State, memory: Any) -> Array:
+    """Return the factor by which four steps multiply the squared distance between two close runs.
+
+    The two differ by noise that is independent of their fields. Power iteration finds its growth.
+    """
+    network, view, transport = iteration.network, iteration.view(state), iteration.transport
+    assert isinstance(transport, MarginalLimit)
+    if any(rule.regularity == "jumps" for rule in network.rules.values()):
+        return jnp.array(jnp.inf)
+    keys = jax.random.split(state.key, len(transport.noise))
+    noise = {
+        edge: jax.random.normal(key, old.shape, old.dtype)
+        for key, (edge, old) in zip(keys, transport.noise.items(), strict=True)
+    }
+    transport = replace(transport, noise=noise, spikes={}, taught=())
+
+    def messages(fields: dict[Edge, Array]) -> dict[Edge, Array]:
+        return {
+            (v, w): rule.function(
+                replace(view[v], x={u: fields[u, v] for u in view[v].x}, key=state.key)
+            )
+            for (v, w), rule in network.rules.items()
+        }
+
+    fields = {edge: field.x for edge, field in state.fields.items()}
+
+    def advance(gaps: dict[Edge, Array], _: None) -> tuple[dict[Edge, Array], Array]:
+        sent = {
+            edge: transport.send(memory, edge, gap, 0 * fields[edge])[0]
+            for edge, gap in gaps.items()
+        }
+        gaps = jax.jvp(messages, (fields,), (sent,))[1]
+        return gaps, jnp.stack([view[v].rows.power(gap) for (v, _), gap in gaps.items()]).sum()
+
+    powers = lax.scan(advance, messages(fields), length=12)[1]
+    return divide(powers[-1], powers[-5])
 
 
 @compiled
 def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     model, plan = cast((model, plan), working_dtype(model))
+    if len(plan.bits) == 1:
+        return _replica(model, plan._replace(bits=plan.bits[0]), informed)
+    found = lax.map(lambda bits: _replica(model, plan._replace(bits=bits), informed), plan.bits)
+    values = jax.tree.map(lambda x: x.mean(axis=0), (found.metrics, found.layers, found.covariance))
+    return FixedPoint(*values, status=worst_status(found.status), steps=found.steps.max())
+
+
+def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     iteration, progress = _run(model, plan, informed)
     view = iteration.view(progress.state)
     metrics, layers = model.metrics(view)
@@ -117,20 +222,14 @@ def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoin
         finer, state = _last_pass(model, plan, progress.state)
         training = model.metrics(finer.view(state))[0]
         metrics |= {name: training[name] for name in ("train_error", "train_loss")}
-    metrics, layers = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers))
     covariance = None
     if not metrics:
         covariance = {
             (v, w): view[w].rows.gram(view[w].x[v], view[w].x[v])
             for v, w in iteration.network.edges
         }
-    return FixedPoint(
-        metrics=metrics,
-        layers=layers,
-        covariance=covariance,
-        status=progress.status,
-        steps=progress.steps,
-    )
+    values = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers, covariance))
+    return FixedPoint(*values, status=progress.status, steps=progress.steps)
 
 
 def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Iteration, State]:
@@ -143,10 +242,10 @@ def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Itera
 
 
 @compiled
-def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Array, Array]:
+def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Array, Array, Array]:
     """The terms of `BayesMap.sweep`, with q×q matrices in place of numbers."""
     model, plan = cast((model, plan), working_dtype(model))
-    iteration, progress = _run(model, plan, informed)
+    iteration, progress = _run(model, plan._replace(bits=plan.bits[0]), informed)
     network, view, sizes = iteration.network, iteration.view(progress.state), model.sizes()
     energy = offset = jnp.zeros((), plan.damping.dtype)
     errors, powers = {}, {}
@@ -177,8 +276,8 @@ def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Arr
     for (v, w), weight in spike_weights(network, sizes).items():
         offset += weight * jnp.sum(powers[v] * powers[w])
         energy += weight * jnp.sum(errors[v] * errors[w] - powers[v] * powers[w])
-    energy = spoil(progress.diverged | jnp.isinf(offset), energy)
-    return energy, energy + offset
+    energy = spoil(jnp.isinf(offset), energy)
+    return energy, energy + offset, progress.status == Status.converged
 
 
 def _explained(at: At, neighbour: Vertex) -> Array:

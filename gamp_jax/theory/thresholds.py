@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax.engine.ensembles import Independent
 from gamp_jax.functions import as_pytree
 from gamp_jax.gradients import hoisted, jumping
 from gamp_jax.models.base import AbstractModel
@@ -63,8 +64,14 @@ def threshold(
     dtype = jax.dtypes.canonicalize_dtype(float)
     if is_transforming():
         searched, inputs = hoisted(lambda: search(dtype))
-        return searched(jumping("a threshold is found by a search", inputs))
+        found = searched(jumping("a threshold is found by a search", inputs))
+        return jnp.where(jnp.isinf(found), jnp.nan, found)
     found = in_double_precision(search, dtype)
+    if np.isinf(found):
+        raise ValueError(
+            f"State evolution did not converge at some parameter between {ends[0]:g} and "
+            f"{ends[1]:g}, so the {kind} threshold is unknown. Try a narrower bracket."
+        )
     if np.isnan(found):
         raise ValueError(
             f"There is no {kind} threshold between {ends[0]:g} and {ends[1]:g}. Widen the "
@@ -79,6 +86,11 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
     if kind == "donoho_tanner":
         if not isinstance(model, GLM) or model.column_count is not None:
             raise ValueError("The Donoho-Tanner threshold is that of a GLM with one column.")
+        if type(model.ensemble) is not Independent:
+            raise ValueError(
+                "The Donoho-Tanner threshold is that of a matrix with independent entries of one "
+                f"variance, not of a {type(model.ensemble).__name__} ensemble."
+            )
     elif not has_bayes_map(model):
         raise ValueError(
             f"The {kind} threshold needs a Bayes-optimal chain of real scalars, whose "
@@ -88,6 +100,8 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
 
 @compiled
 def _search(build: Build, ends: Array, kind: Kind) -> Array:
+    """Return the threshold: NaN if there is none, and ∞ if it would rest on an unsettled point."""
+
     def parameter(position: Array) -> Array:
         """Geometric if the bracket allows, since a noise level's may span decades."""
         is_positive = jnp.all(ends > 0)
@@ -100,13 +114,14 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
 
     def margin(position: Array, _: None) -> tuple[Array, None]:
         model: Any = cast(build(parameter(position)), ends.dtype)
-        return model.alpha - least_alpha(model.prior.non_zero_share()), None
+        return model.alpha - least_alpha(model.prior.non_zero_share(), model.is_complex), None
 
     if kind == "donoho_tanner":
         return parameter(find_root(margin, ends.dtype).position)
     low, high = log_ratio_bounds(ends.dtype)
     if kind == "weak":
-        return parameter(_position(family, jnp.asarray(high - 2, ends.dtype)).position)
+        root = _position(family, jnp.asarray(high - 2, ends.dtype))
+        return jnp.where(root.is_sound, parameter(root.position), jnp.inf)
 
     # The curve, from no information to exact recovery, as ease: 0 at the hard end of the bracket.
     ratios = jnp.sinh(
@@ -132,21 +147,25 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
     is_folded = drops[trough] > 10 * jnp.finfo(ends.dtype).eps ** 0.5
 
     if kind == "information":
-        folded = _crossing(lambda s: family(oriented(s)), (ratios[peak] + ratios[trough]) / 2)
+        root = _crossing(lambda s: family(oriented(s)), (ratios[peak] + ratios[trough]) / 2)
+        folded, is_sound = root.position, root.is_sound
     else:
         index, sign = (peak, 1) if kind == "algorithmic" else (trough, -1)
 
-        def refine(span: Array, _: None) -> tuple[Array, Array]:
+        def refine(span: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             grid = jnp.linspace(span[0], span[1], 7)
-            values = sign * ease_of(_curve(family, grid))
-            return _either_side(grid, jnp.argmax(values)), sign * values.max()
+            curve = _curve(family, grid)
+            values = sign * ease_of(curve)
+            return _either_side(grid, jnp.argmax(values)), (sign * values.max(), curve.is_sound)
 
-        folded = lax.scan(refine, _either_side(ratios, index), length=3)[1][-1]
+        folds, sound = lax.scan(refine, _either_side(ratios, index), length=3)[1]
+        folded, is_sound = folds[-1], sound.all()
     # With no fold, only a curve that levels off ends in exact recovery; another just goes on.
     before, last = (parameter(oriented(x)) for x in ease[-2:])
     levels_off = jnp.abs(before - last) < 0.02 * jnp.abs(last)
     found = jnp.where(is_folded, folded, jnp.where(levels_off, ease[-1], jnp.nan))
-    return jnp.where((found > 0) & (found < 1), parameter(oriented(found)), jnp.nan)
+    found = jnp.where((found > 0) & (found < 1), parameter(oriented(found)), jnp.nan)
+    return jnp.where(roots.is_sound.all() & (is_sound | ~is_folded), found, jnp.inf)
 
 
 def _either_side(values: Array, index: Array) -> Array:
@@ -162,7 +181,7 @@ def _position(family: Family, ratio: Array) -> Root:
 
     def drift(position: Array, others: Array) -> tuple[Array, Array]:
         bayes = family(position)
-        held, (low, high) = bayes.middle, bayes.bounds
+        held, (low, high), is_settled = bayes.middle, bayes.bounds, True
 
         def update(others: Array) -> Array:
             return bayes.update(jnp.insert(others, held, ratio))
@@ -170,26 +189,28 @@ def _position(family: Family, ratio: Array) -> Root:
         if len(others) > 0:
             # A last Newton step of this length leaves about its square.
             length = jnp.finfo(ratio.dtype).eps ** 0.25
-            others = settle(
+            others, is_settled, *_ = settle(
                 lambda x: jnp.delete(update(x), held), others, low, high + 4, length
-            ).point
-        return update(others)[held] - ratio, others
+            )
+        return jnp.where(is_settled, update(others)[held] - ratio, jnp.nan), others
 
     return find_root(drift, ratio.dtype, jnp.full_like(family(0 * ratio).start(False)[1:], ratio))
 
 
-def _crossing(family: Family, divider: Array) -> Array:
+def _crossing(family: Family, divider: Array) -> Root:
     """Where the fixed point beyond the fold, below `divider`, gets the lowest free energy."""
 
     def is_good(ease: Array, _: None) -> tuple[Array, None]:
         bayes = family(ease)
 
-        def branch(informed: Array) -> tuple[Array, Array]:
-            point = settle(bayes.update, bayes.start(informed), *bayes.bounds).point
-            return point[bayes.middle] < divider, bayes.potentials(point)[0]
+        def branch(informed: Array) -> tuple[Array, Array, Array]:
+            point, is_settled, *_ = settle(bayes.update, bayes.start(informed), *bayes.bounds)
+            return point[bayes.middle] < divider, bayes.potentials(point)[0], is_settled
 
-        beyond, energies = lax.map(branch, jnp.array([False, True]))
+        beyond, energies, settled = lax.map(branch, jnp.array([False, True]))
         is_lowest = beyond[1] & (beyond[0] | ~(energies[1] >= energies[0]))
-        return jnp.where(is_lowest, 1, -jnp.ones_like(ease)), None
+        return jnp.where(
+            settled.all(), jnp.where(is_lowest, 1, -jnp.ones_like(ease)), jnp.nan
+        ), None
 
-    return find_root(is_good, divider.dtype, is_sign=True).position
+    return find_root(is_good, divider.dtype, is_sign=True)

@@ -97,7 +97,7 @@ class MarginalLimit(AbstractLimit):
             arriving = [edge for edge in network.edges if edge[1] == vertex]
             counts = [network.column_count(edge) * network.noise_copies(edge) for edge in arriving]
             normals = draws.normals(vertex, draws.parts * sum(counts))
-            if network.is_rowwise(vertex) and vertex not in network.replicated:
+            if draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated:
                 variance = 1 + 1 / len(normals)  # Keeps the spread of the weights bounded.
                 weights = jnp.exp((1 - variance) / 2 * jnp.sum(normals**2, axis=0))
                 rows[vertex] = Rows(draws.counts[vertex]).reweighted(weights)
