@@ -21,7 +21,6 @@ from gamp_jax.engine.transports.limit import JointLimit, MarginalLimit
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.factors.base import AbstractInput
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.models.glm import GLM
 from gamp_jax.models.interpolation import drawn_network
 from gamp_jax.numerics import cast, working_dtype
 
@@ -54,41 +53,28 @@ def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
 
 
 def whole_counts(model: AbstractModel, size: int | None) -> dict[Vertex, int]:
-    """Return the rows of a problem of this size, at each vertex whose rules depend on them."""
+    """Return the rows of a problem of this size, at each vertex whose rules may depend on them."""
     if model.has_whole_vectors():
         return model.dimensions(size)[0]
     if size is None:
         return {}
     checks.count("size", size)
-    network = model.outline()
-    if all(map(network.is_rowwise, network.vertices)):
+    traced, whole = with_traced_ratios(model), {}
+    # A factor mixes rows only through a covariance, whose coordinates the limit can repeat.
+    has_factors = model.is_convex or isinstance(getattr(model, "input", None), AbstractInput)
+    if has_factors or all(rule.rowwise for rule in traced.outline().rules.values()):
         return {}
     counts = model.dimensions(size)[0]
-    return {vertex: counts[vertex] for vertex in whole_vertices(model, counts)}
-
-
-def whole_vertices(model: AbstractModel, counts: dict[Vertex, int]) -> list[Vertex]:
-    """Return the vertices with a rule whose answer may depend on the number of rows.
-
-    A covariance's coordinates are left out, since the limit repeats them without any change.
-    """
-    network, found = model.outline(), []
-    if model.has_whole_vectors():
-        return list(network.vertices)
-    doubtful = [v for v in network.vertices if not network.is_rowwise(v)]
-    if (isinstance(model, GLM) and isinstance(model.input, AbstractInput)) or model.is_convex:
-        return []
 
     def inspect(model: AbstractModel) -> None:
         iteration, view = first_view(cast(model, working_dtype(model)), counts)
         for (vertex, _), rule in iteration.network.rules.items():
             at = replace(view[vertex], key=jax.random.key(0))
             if not (rule.rowwise or is_entrywise(rule.function, at)):
-                found.append(vertex)
+                whole[vertex] = counts[vertex]
 
-    if doubtful:
-        eqx.filter_eval_shape(inspect, model)
-    return [vertex for vertex in doubtful if vertex in found]
+    eqx.filter_eval_shape(inspect, traced)
+    return whole
 
 
 def first_view(

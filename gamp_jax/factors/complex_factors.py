@@ -118,6 +118,9 @@ class ComplexGaussBernoulli(AbstractCircular):
     def components(self) -> list[Component]:
         return [Component(1 - self.rho, 0.0, 0.0), Component(self.rho, 0.0, self.variance)]
 
+    def non_zero_share(self) -> Array:
+        return jnp.asarray(self.rho)
+
 
 class QAM(AbstractComplexPrior):
     """A square constellation of `order` equally likely points, with mean `energy`. 4 is QPSK."""

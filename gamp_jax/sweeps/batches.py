@@ -3,6 +3,7 @@
 import abc
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,10 +22,10 @@ from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import any_in_batch, cast
-from gamp_jax.run import Layout, run_trial, state_evolution
+from gamp_jax.run import Layout, predict, run_trial
 from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Family
-from gamp_jax.theory.fixed_points import fixed_point
+from gamp_jax.theory.fixed_points import find_fixed_point
 from gamp_jax.trajectory import Observable, Options
 
 
@@ -74,6 +75,12 @@ class Settings(eqx.Module):
 class AbstractJob(eqx.Module):
     family: Family
     settings: Settings
+    is_wide: bool = eqx.field(static=True, default=False, kw_only=True)
+    """Whether it runs in float64 whatever JAX's mode, as quadrature does."""
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Return the context in which to trace and run this job."""
+        return jax.enable_x64(self.is_wide or jax.enable_x64.value)
 
     @abc.abstractmethod
     def __call__(self, item: Item, key: Any) -> dict[str, Array]: ...
@@ -95,30 +102,30 @@ class Trial(AbstractJob):
 class Theory(AbstractJob):
     kind: str
     samples: int | None
+    whole: tuple[tuple[Vertex, int], ...] = eqx.field(static=True)
+    """The rows of each vertex whose rules need whole vectors."""
+    dtype: Any = eqx.field(static=True)
+    """That of the results."""
 
     def __call__(self, item: Item, key: Any) -> dict[str, Array]:
         model, settings = self.family(item.values), self.settings
+        damping, tolerance, whole = settings.damping, settings.tolerance, dict(self.whole)
         if self.kind == "fixed_point":
-            theory = fixed_point(model, samples=self.samples)
+            model = cast(model, np.float64) if self.is_wide else model
+            theory = find_fixed_point(model, "uninformed", damping, tolerance, self.samples, whole)
             found = settings.columns(theory)
             found |= {
                 _power_name(*edge): jnp.trace(jnp.atleast_2d(x))
                 for edge, x in (theory.covariance or {}).items()
             }
         else:
-            theory = state_evolution(
-                model,
-                steps=settings.steps,
-                damping=settings.damping,
-                tolerance=settings.tolerance,
-                record=settings.observable(model),
-                covariance=False,
-                samples=self.samples,
-            )
+            record = settings.observable(model)
+            options = Options(model, settings.steps, damping, tolerance, record, None, False)
+            theory = predict(model, options, self.samples, whole)
             errors = settings.columns(theory.standard_error)
             found = settings.columns(theory) | {name + UNCERTAINTY: x for name, x in errors.items()}
         found["status"] = status_code(theory.status)
-        return {THEORY + name: x for name, x in found.items()}
+        return {THEORY + name: x for name, x in cast(found, self.dtype).items()}
 
 
 def run_batch(
@@ -126,15 +133,17 @@ def run_batch(
 ) -> Any:
     """On the host of every process. `together` items run at once on each device."""
     run = compiled(_run, isinstance(job, Trial), is_serial)
-    if not is_spread:
-        return jax.device_get(run(job, items, key, together, False))
-    items, key = jax.tree.map(devices.spread, items), devices.spread(key, None)
-    return multihost_utils.process_allgather(run(job, items, key, together, True), tiled=True)
+    with job.precision():
+        if not is_spread:
+            return jax.device_get(run(job, items, key, together, False))
+        items, key = jax.tree.map(devices.spread, items), devices.spread(key, None)
+        return multihost_utils.process_allgather(run(job, items, key, together, True), tiled=True)
 
 
 def blank_results(job: AbstractJob, items: Item, key: Any, together: int) -> dict[str, Any]:
     """Return the shape of each result of one run."""
-    shapes = result_shapes(_run, job, items, key, together, False)
+    with job.precision():
+        shapes = result_shapes(_run, job, items, key, together, False)
     return {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in shapes.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gamp_jax import resources
+from gamp_jax import resources, sampling
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
@@ -17,6 +17,7 @@ from gamp_jax.run import Layout, chosen_transport
 from gamp_jax.sweeps.batches import AbstractJob, Item, Settings, Theory, Trial
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import SIZE, Family, Grid
+from gamp_jax.theory.fixed_points import has_quadrature
 
 _WORK = 2e9
 """The numbers that a batch reads on one core, which takes about a second."""
@@ -88,9 +89,11 @@ class Plan:
             usual = round(_THEORY_SAMPLES * max(model.sample_share(), 1 / 4))
             count = samples or (usual if kind == "state_evolution" else None)
             length = _in_turn(100 * (count or 2**20) * settings.steps)
+            is_wide = kind == "fixed_point" and has_quadrature(Family.of(model).source)
             for family, shared in self._families(points):
-                job = Theory(family, settings, kind, count)
-                yield self._group(job, shared, [], 1, length, jax.device_count() > 1)
+                for whole, alike in self._by_whole_counts(shared).items():
+                    job = Theory(family, settings, kind, count, whole, self.dtype, is_wide=is_wide)
+                    yield self._group(job, alike, [], 1, length, jax.device_count() > 1)
 
     def trials(self, settings: Settings, transport: str, trials: int) -> Iterator[Group]:
         for points in self._kinds:
@@ -132,12 +135,26 @@ class Plan:
         places = dict(
             zip(self.grid.axes, np.unravel_index(points, self.grid.shape or (1,)), strict=False)
         )
+        dtype = np.float64 if group.job.is_wide else self.dtype
         return Item(
-            {name: self.grid.axes[name][places[name]].astype(self.dtype) for name in group.traced},
+            {name: self.grid.axes[name][places[name]].astype(dtype) for name in group.traced},
             {v: np.array([self.counts[i][v] for i in points], self.dtype) for v in group.padded},
             np.column_stack([self.labels[points], trials]).astype(np.uint32),
             is_wanted,
         )
+
+    def _by_whole_counts(self, points: list[int]) -> dict[Any, list[int]]:
+        """Sort one family's points by the rows of the vertices whose rules need whole vectors."""
+        first, size, alike = self.grid.model(points[0]), self.sizes[points[0]], {}
+        with self.grid.blaming(points[0]):
+            vertices = sampling.whole_counts(first, size)
+        if not vertices:
+            return {(): points}
+        for index in points:
+            with self.grid.blaming(index):
+                counts = self.counts[index] or self.grid.model(index).dimensions(size, first)[0]
+            alike.setdefault(tuple((v, counts[v]) for v in vertices), []).append(index)
+        return alike
 
     def _families(self, points: list[int]) -> Iterator[tuple[Family, list[int]]]:
         if self.traced is None:
@@ -170,4 +187,5 @@ def _in_turn(work: float) -> int:
 def _can_be_padded(network: Network, vertex: Vertex) -> bool:
     """Extra rows of weight 0 change nothing, if rows are alike and no rule mixes them."""
     matrices = [network.matrix(edge) for edge in network.edges if vertex in edge]
-    return network.is_rowwise(vertex) and all(type(m.ensemble) is Independent for m in matrices)
+    is_alike = network.is_rowwise(vertex) and vertex not in dict(network.weighted)
+    return is_alike and all(type(m.ensemble) is Independent for m in matrices)

@@ -34,6 +34,8 @@ from gamp_jax.theory.settle import Settled, approach, settle_implicitly, spectra
 
 _LINEAR = 8
 """Up to this many units, the second unknown is about proportional to log q."""
+_PATIENCE = 150
+"""Newton's method crosses the whole range of three unknowns in fewer steps than this."""
 _RUNAWAY = 5
 """With log(q / the truth's power) above this, an estimate that has not settled has run off."""
 
@@ -98,7 +100,7 @@ class MismatchedMap(eqx.Module):
         )
         start = jnp.where(cycles | jnp.any(jnp.isnan(near)), start, near)
         settled = settle_implicitly(
-            self.update, start, *bounds, tolerance=tolerance, blur=self.blur
+            self.update, start, *bounds, tolerance=tolerance, blur=self.blur, patience=_PATIENCE
         )
         return settled, self._status(settled, damping, cycles)
 

@@ -35,6 +35,7 @@ def settle(
     high: Array | float,
     tolerance: Any = None,
     blur: Callable[[Array], Array] | None = None,
+    patience: int = _MOST_STEPS,
 ) -> Settled:
     """Follow `update` from `start`, within bounds, by Newton steps that keep to its basin.
 
@@ -44,7 +45,8 @@ def settle(
     stable point. Another may end at one around which plain iteration oscillates.
 
     Where `blur(point)` is positive, it is the map's rounding error, and too large for a Jacobian.
-    Steps are plain there, and end once they are shorter than that.
+    Steps are plain there, and end once they are shorter than that. Elsewhere the search gives up
+    after `patience` steps.
     """
     precision = jnp.finfo(start.dtype).eps
     nudge, least = precision ** (1 / 3), 3 * precision**0.5
@@ -82,7 +84,10 @@ def settle(
         return select(blur(point) > 0, plain, newton)
 
     def is_running(state: Settled) -> Array:
-        return ~state.converged & (state.steps < _MOST_STEPS) & jnp.all(jnp.isfinite(state.point))
+        has_time = state.steps < patience
+        if blur is not None:
+            has_time |= (blur(state.point) > 0) & (state.steps < _MOST_STEPS)
+        return ~state.converged & has_time & jnp.all(jnp.isfinite(state.point))
 
     first = Settled(jnp.clip(start, low, high), jnp.array(False), jnp.int32(0), 0 * nudges[1:])
     return lax.while_loop(is_running, advance, first)
