@@ -9,6 +9,11 @@ from jaxtyping import Array
 
 from gamp_jax.numerics import divide
 
+_NARROW = 1e-4
+"""Within a bracket this narrow a NaN does no harm. At a transition itself nothing settles."""
+_HALF = 0.499
+"""Not quite a half, so that no probe hits a round root in the middle of a round bracket."""
+
 
 class Root(NamedTuple):
     position: Array
@@ -18,7 +23,7 @@ class Root(NamedTuple):
     fall: Array
     """That, less the function at position 1."""
     is_sound: Array
-    """Whether the function had a value, and not NaN, at every probe."""
+    """Whether the function had a value, and not NaN, at every probe that matters."""
 
 
 def find_root(
@@ -38,7 +43,9 @@ def find_root(
 
     def probe(search: _Search) -> _Search:
         (low, high), values, count = search.ends, search.values, search.count
-        share = jnp.where(is_sign | (count % 4 == 1), 0.5, divide(values[0], values[0] - values[1]))
+        share = jnp.where(
+            is_sign | (count % 4 == 1), _HALF, divide(values[0], values[0] - values[1])
+        )
         position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
         value, guess = function(position, search.guess)
         side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
@@ -46,10 +53,8 @@ def find_root(
         kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
         values = jnp.where(replaced, value, kept)
         outer = jnp.where(count < 2, values, search.outer)
-        ends, is_sound = (
-            jnp.where(replaced, position, search.ends),
-            search.is_sound & ~jnp.isnan(value),
-        )
+        ends = jnp.where(replaced, position, search.ends)
+        is_sound = search.is_sound & (~jnp.isnan(value) | (count >= 2) & (high - low < _NARROW))
         return _Search(ends, values, outer, side, count + 1, guess, is_sound)
 
     def is_bracketed(search: _Search) -> Array:

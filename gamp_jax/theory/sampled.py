@@ -1,6 +1,7 @@
 """Fixed points that quadrature cannot reach: state evolution on one fixed set of samples."""
 
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,15 @@ from gamp_jax.engine.transports.limit import MarginalLimit
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.numerics import add_to_diagonal, cast, contract, divide, matrix_root, working_dtype
+from gamp_jax.numerics import (
+    add_to_diagonal,
+    cast,
+    contract,
+    divide,
+    matrix_root,
+    select,
+    working_dtype,
+)
 from gamp_jax.quadrature import normal_log_density
 from gamp_jax.results import FixedPoint
 from gamp_jax.theory.bayes import spike_weights
@@ -145,13 +154,9 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
 
         shares = jnp.stack([plan.damping, (1 + plan.damping) / 2])
         both = lax.scan(attempt, jnp.array(True), shares)[1]
-        is_second = (both.status == Status.converged)[1]
-        first, progress, share = (
-            jax.tree.map(lambda x, i=index: x[i], tree)
-            for tree, index in zip(
-                (both, both, shares), (0, *[jnp.int32(is_second)] * 2), strict=True
-            )
-        )
+        first, second = (jax.tree.map(itemgetter(index), both) for index in (0, 1))
+        is_second = second.status == Status.converged
+        progress, share = select(is_second, (second, shares[1]), (first, shares[0]))
         swings = is_second & (first.diverged | (first.state.change > max(_JITTER, 10 * least)))
         if plan.may_be_chaotic:
             # Damping averages the iterates, which keeps their law only if they come to rest.
