@@ -178,17 +178,17 @@ def add_to_diagonal(matrices: Array, value: ArrayLike) -> Array:
 
 
 def invertible(covariances: Array) -> Array:
-    """Raise the diagonal of each q×q covariance, if it is too close to singular to be inverted.
+    """Add to each q×q covariance along the directions in which it is too small to be inverted.
 
-    The least eigenvalue of its correlation matrix becomes at least √ε, for the precision's ε. That
+    Every eigenvalue of its correlation matrix becomes at least √ε, for the precision's ε. That
     balances the bias against the rounding error that the inverse magnifies. Units play no part.
     """
     fixed = jax.lax.stop_gradient(covariances)
-    diagonal = jnp.abs(jnp.diagonal(fixed, axis1=-2, axis2=-1))
-    scale = jax.lax.rsqrt(or_one(diagonal))
-    least = jnp.linalg.eigvalsh(fixed * scale[..., None] * scale[..., None, :])[..., :1]
-    shortfall = jnp.maximum(jnp.finfo(fixed.dtype).eps ** 0.5 - least, 0)
-    return add_to_diagonal(covariances, (shortfall * diagonal)[..., None])
+    scale = jnp.sqrt(or_one(jnp.diagonal(fixed, axis1=-2, axis2=-1)))
+    values, vectors = jnp.linalg.eigh(fixed / scale[..., None] / scale[..., None, :])
+    shortfall = jnp.maximum(jnp.finfo(fixed.dtype).eps ** 0.5 - values, 0)
+    added = scale[..., None] * vectors * jnp.sqrt(shortfall)[..., None, :]
+    return covariances + jnp.matmul(added, added.mT, precision="highest")
 
 
 def last_axis(value: ArrayLike, like: Array) -> Array:

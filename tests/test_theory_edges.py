@@ -167,6 +167,19 @@ def test_noiseless_pooled_data_follow_their_recursion(key):
         assert_follows(runs, theory)
 
 
+def test_cross_entropy_needs_no_penalty_where_classes_overlap():
+    """Its precision is singular. With no penalty the answer is the limit of a weak one."""
+    points = [
+        gj.fixed_point(
+            models.GaussianMixture(np.eye(3, 32), 1.0, 20.0, denoiser=penalties.L2(lam)),
+            samples=2**12,
+        )
+        for lam in (0.0, 1e-2)
+    ]
+    assert all(point.converged for point in points)
+    np.testing.assert_allclose(*(point.metrics["test_error"] for point in points), rtol=1e-3)
+
+
 def test_a_weighted_penalty_can_leave_features_out(key):
     """Least squares on half of the features takes the other half for noise."""
     penalty = penalties.Weighted(penalties.L2(1e-4), [1.0, 1e10])

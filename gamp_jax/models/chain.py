@@ -1,6 +1,7 @@
 """A chain of vertices as a network: a signal, hidden layers, then observations or a spike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,8 +13,9 @@ from jaxtyping import Array
 from gamp_jax.engine.network import Message, Network, Plant, RandomMatrix, Spectral
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
+from gamp_jax.factors.cross_entropy import CrossEntropy
 from gamp_jax.factors.denoisers import PerStep
-from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
+from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty, unweighted
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
@@ -29,6 +31,12 @@ class Chain(eqx.Module):
     hidden: tuple[Hidden, ...]
     end: Output | Source | None
     """The observations, the other side of a rectangular spike, or None for a symmetric one."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.end, Output) and isinstance(
+            unweighted(self.end.student)[0], CrossEntropy
+        ):
+            self.source = replace(self.source, is_shift_free=True)
 
     @property
     def unknowns(self) -> tuple[AbstractUnknown, ...]:

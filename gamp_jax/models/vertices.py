@@ -63,6 +63,8 @@ class Source(AbstractUnknown):
     student: Any
     covariances: Full | None = None
     """Of the matrix's columns, if they are correlated."""
+    is_shift_free: bool = eqx.field(static=True, default=False)
+    """Whether the loss ignores a shift of all columns alike, as cross-entropy does."""
 
     def rules(self) -> dict[Edge, Rule]:
         declared = self.student
@@ -77,6 +79,13 @@ class Source(AbstractUnknown):
     def posterior(self, at: At) -> tuple[Array, Array | None]:
         (field, precision), student, side = self.tilt(at), self.student, self.covariances
         variance = at.variance[self.child]
+        is_inverted = not isinstance(student, AbstractInput) or (
+            isinstance(student, AbstractPenalty) and student.curvature() is not None
+        )
+        if self.is_shift_free and is_inverted:
+            # The field has no part along that shift, so any precision there gives the same step.
+            level = jnp.diagonal(precision, axis1=-2, axis2=-1).mean(axis=-1) / field.shape[1]
+            precision = precision + level[..., None, None]
         if side is not None:
             if isinstance(student, AbstractPenalty | priors.Gaussian):
                 return _correlated_step(student, side, field, precision), None

@@ -1,6 +1,7 @@
 """Fixed points that quadrature cannot reach: state evolution on one fixed set of samples."""
 
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -40,8 +41,10 @@ from gamp_jax.theory.bayes import spike_weights
 from gamp_jax.trajectory import damping_for, may_stop
 
 _MOST_STEPS = 1000
-_JITTER = 1e-3
-"""A run that keeps moving by less than this share is at rest, as far as samples can tell."""
+_TRANSIENT = 60
+"""For this many steps, even a run that converges may turn back without slowing down."""
+_CLOSE = 1e-3
+"""A run that still moves by less than this share is at rest, as far as samples can tell."""
 _GRADIENT_DAMPING = 0.2
 """The linearised iteration gets at least this much, so that modes which flip die out quickly."""
 _LAST_PASS = 16
@@ -132,7 +135,8 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
     informed = informed and model.signal is not None
     if informed:
         iteration = replace(iteration, network=replace(iteration.network, spectral=None))
-    least = max(100 * float(jnp.finfo(draws.dtype).eps), 1e-7)
+    precision = float(jnp.finfo(draws.dtype).eps)
+    least = max(100 * precision, 1e-7)
     if not _is_smooth(iteration.network):  # One sample crossing a kink moves a slope this much.
         least = max(least, 1 / min(plan.counts.values()))
     tolerance = jnp.maximum(plan.tolerance, least)
@@ -143,21 +147,25 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
             truth = iteration.instance.truth
             pending = {e: Message(truth[e[0]], 1e-6 * m.slope) for e, m in state.pending.items()}
             state = replace(state, pending=pending)
-        options = {"steps": _MOST_STEPS, "stop_early": may_stop(model, iteration, state)}
+        follow = partial(
+            iterate,
+            steps=_MOST_STEPS,
+            tolerance=tolerance,
+            stop_early=may_stop(model, iteration, state),
+            adjust=partial(_ignore_jitter, iteration, max(3 * precision**0.5, 10 * least)),
+        )
 
         def attempt(is_needed: Array, share: Array) -> tuple[Array, Progress]:
             damped = replace(iteration, damping=Damping(share))
-            found = iterate(
-                damped, state, filled, tolerance=tolerance, running=is_needed, **options
-            )
-            return found[0].status != Status.converged, found[0]
+            found = follow(damped, state, filled, running=is_needed)[0]
+            return found.status != Status.converged, found
 
         shares = jnp.stack([plan.damping, (1 + plan.damping) / 2])
         both = lax.scan(attempt, jnp.array(True), shares)[1]
         first, second = (jax.tree.map(itemgetter(index), both) for index in (0, 1))
         is_second = second.status == Status.converged
         progress, share = select(is_second, (second, shares[1]), (first, shares[0]))
-        swings = is_second & (first.diverged | (first.state.change > max(_JITTER, 10 * least)))
+        swings = is_second & (first.diverged | (first.state.change > max(_CLOSE, 10 * least)))
         if plan.may_be_chaotic:
             # Damping averages the iterates, which keeps their law only if they come to rest.
             is_restless = (plan.damping > 0) & (_chaos(iteration, progress.state, filled) > 1)
@@ -169,6 +177,21 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
         damped = replace(iteration, damping=Damping(jnp.maximum(share, _GRADIENT_DAMPING)))
         progress = replace(progress, state=settled_state(damped, progress, memory))
     return iteration, replace(progress, status=status)
+
+
+def _ignore_jitter(iteration: Iteration, largest: float, state: State, last: State) -> State:
+    """Count a late, small move as none if it turns back and is no shorter than the one before.
+
+    Such moves come from samples that cross a kink, or from rounding in a nearly singular inverse.
+    """
+    agreement = 0
+    for edge, message in last.pending.items():
+        moves = state.message(edge) - message.value, message.value - last.fields[edge].message
+        rows = iteration.instance.rows[edge[0]]
+        agreement += jnp.sum(rows.mean((jnp.conj(moves[0]) * moves[1]).real))
+    is_jitter = (state.step > _TRANSIENT) & (agreement < 0)
+    is_jitter &= (last.change <= state.change) & (state.change < largest)
+    return replace(state, change=jnp.where(is_jitter, 0, state.change))
 
 
 def _chaos(iteration: Iteration, state: State, memory: Any) -> Array:
