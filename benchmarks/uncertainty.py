@@ -130,7 +130,11 @@ def layered_case(kind, shape, seed):
     )
     misses = np.block([[first, -np.eye(shape[0])], [np.zeros((len(second), shape[1])), second]])
     precision = misses.T @ misses / 0.01 + np.diag(np.arange(size) < shape[1])
-    exact = np.diag(np.linalg.inv(precision))
+    covariance = np.linalg.inv(precision)
+    mean = covariance[:, shape[1] :] @ second.T @ y / 0.01
+    # A run that has not settled is some way from the posterior mean, and that is part of its error.
+    estimate = np.concatenate([layer["estimate"] for layer in result.layers])
+    exact = np.diag(covariance) + (estimate - mean) ** 2
     return _compared(
         f"two layers, {kind}, {shape}",
         _given(lambda: exact / np.concatenate([layer["variance"] for layer in result.layers])),

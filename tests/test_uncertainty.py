@@ -96,7 +96,8 @@ def test_the_variances_of_a_sparse_signal_are_its_errors(kind, is_given):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_given"), [("signs", True), ("faint column", True), ("total of 5", False)]
+    ("kind", "is_given"),
+    [("signs", True), ("faint column", True), ("total of 5", False), ("student 2.5", False)],
 )
 def test_each_layer_has_variances_only_where_they_hold(kind, is_given):
     case = survey.layered_case(kind, TALL, 0)

@@ -30,6 +30,8 @@ _MOST_EP_FLOPS = 1e10
 _LOG_CONCAVE = priors.Gaussian, priors.Laplace, priors.Exponential, priors.Uniform
 _MOST_LIKENESS = 0.5
 """If two columns are more alike, a prior with several modes may leave either to explain y."""
+_MOST_ROW, _MOST_ENTRY = 8.0, 1.0
+"""The largest squared norm of a layer's row, and square of an entry, over that of a mean row."""
 
 Solver = Callable[..., Solution]
 
@@ -78,6 +80,9 @@ def _layer_errors(problem: Problem, solution: Solution, solve: Solver) -> Correc
         for _ in range(10):
             columns = _relative(np.mean(squares.T / rows, axis=1))
             rows = _relative(np.mean(squares / columns, axis=1))
+        # AMP needs many terms in each sum, which one large row or entry denies it.
+        if np.max(rows) > _MOST_ROW or np.max(squares) > _MOST_ENTRY * squares.sum(axis=1).mean():
+            return []
         ensembles.append(Correlated(rows, columns))
     model = eqx.tree_at(lambda model: model.ensembles, model, tuple(ensembles))
     better = solve(replace(problem, model=model), throw=False)
