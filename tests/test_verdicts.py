@@ -119,6 +119,23 @@ def test_amp_does_not_certify_a_point_far_from_the_minimiser(gap, dtype):
     assert np.linalg.norm(y - matrix @ fit(matrix, y).estimate) < 1.0001 * least
 
 
+def test_free_columns_that_nearly_cancel_in_a_wide_lasso():
+    """Only the span of the two free columns matters to the other weights."""
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((60, 100))
+    y = matrix[:, :8].sum(axis=1) + 0.1 * rng.standard_normal(60)
+    penalty = penalties.Weighted(penalties.L1(3.0), np.arange(100) > 1)
+    model = models.GLM(denoiser=penalty, loss=losses.Square())
+    expected = gj.solve(model.observe(matrix, y), method="vamp").estimate
+    matrix[:, 1] = matrix[:, 0] + 1e-8 * matrix[:, 1]
+    assert distance(gj.solve(model.observe(matrix, y)).estimate[2:], expected[2:]) < 1e-5
+
+
+def test_a_huge_target_in_an_empty_row_changes_nothing():
+    matrix = TABLE * (np.arange(200) >= 10)[:, None]
+    assert distance(fit(matrix, with_outliers(1e15, 10)).estimate, ridge(matrix, TARGETS, 0)) < 1e-9
+
+
 def test_products_alone_measure_the_least_singular_value(float64):
     measure = jax.jit(measured_leeway)
     for gap in (1, 1e-3, 1e-6, 0):

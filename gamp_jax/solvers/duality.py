@@ -101,7 +101,8 @@ class Planes(eqx.Module):
         # The longer the proximal step, the more s is the solver's own score, and the less it has
         # of the rounding errors in z. At a kink a long step would add errors of its own.
         length = 100 if loss.regularity == "smooth" and not excused else 1
-        variance = jnp.where(_by_rows(squared(z)) == 0, 1e-12, length) * variance
+        is_empty = _by_rows(squared(z)) == 0
+        variance = jnp.where(is_empty, eps**2, length) * variance
 
         def losses(z: Array) -> Array:
             return loss.value(y, z)
@@ -129,6 +130,7 @@ class Planes(eqx.Module):
         scale = gap_scale(*terms, rise, len(estimate), usual, jnp)
         sizes = root(_by_rows(squared(estimate)))
         moves = norm(norms * (estimate - shrunk))
+        summed = norm(jnp.where(by_row(is_empty & ~is_empty.all(), z), 0, score))
         ordinary = root(capped_sum(_by_rows(squared(score) + squared(first)), 0.9, xp=jnp))
         return cls(
             penalty,
@@ -141,8 +143,8 @@ class Planes(eqx.Module):
             heights=(terms[0].sum(), terms[1]),
             scale=scale,
             radius=reach + moves + jnp.minimum(divide(scale, norm(score)), norm(y)),
-            rounding=norm(nudged - score) + excused * norm(score),
-            drowning=divide(4 * eps * norm(score), ordinary),
+            rounding=norm(nudged - score) + excused * summed,
+            drowning=divide(4 * eps * summed, ordinary),
             cancellation=divide(reach, norm(z) + eps * reach),
         )
 

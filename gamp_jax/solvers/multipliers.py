@@ -21,6 +21,7 @@ from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Start
 from gamp_jax.numerics import cast, contract, matrix_root, or_one, select
+from gamp_jax.solvers.conditioning import measured_leeway
 from gamp_jax.solvers.spectra import AbstractShared
 from gamp_jax.solvers.splitting import Split, Splitting
 
@@ -55,7 +56,15 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Star
     values, penalty, cavity = matrix.to_array(), splitting.model.input, splitting.cavity(state)
     variance = 1 / splitting.begin(None).output.precision
     tight = or_one(spectrum.norms)[:, None] ** 2 / variance
-    loose = tight / spectrum.apparent_leeway()[:, None] ** 2
+    leeway = spectrum.apparent_leeway()
+    if (
+        values.shape[0] < values.shape[1]
+    ):  # Its singular values do not show free columns that cancel.
+        far = penalty.value(jnp.full_like(state.estimate, 1e30)) - penalty.value(state.estimate)
+        is_free = (far.reshape(len(far), -1) == 0).all(axis=1)
+        found = measured_leeway(matrix, spectrum.norms, is_free, state.estimate)
+        leeway = jnp.where(is_free, jnp.maximum(leeway, found), leeway)
+    loose = tight / leeway[:, None] ** 2
 
     def as_table(array: Array) -> Table:
         if jnp.iscomplexobj(array):

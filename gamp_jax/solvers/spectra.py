@@ -132,7 +132,7 @@ class Factorised(AbstractShared):
         # A singular value decomposition, since the Gram matrix loses half of the digits.
         left, singular, right = jnp.linalg.svd(values, full_matrices=False)
         is_kept = singular > max(values.shape) * jnp.finfo(dtype).eps * singular[0]
-        left = jnp.where(is_kept[None], left, 0)
+        left = jnp.where(is_kept[None] & live_rows[:, None], left, 0)
         right = jnp.where(is_kept[:, None] & (norms > 0)[None], right, 0)
         parts = live_rows, singular**2, is_kept.astype(dtype)
         return cls(norms, *parts, Dense(left), Dense(right))
