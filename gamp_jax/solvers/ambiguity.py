@@ -46,7 +46,7 @@ def checked_for_ambiguity(problem: Problem, solution: Solution) -> Solution:
 
 
 @compiled
-def _for_each(problem: Problem, cavity: Cavity) -> Array:
+def _for_each(problem: Problem, cavity: Cavity | None) -> Array:
     values = cast(problem.links[SIGNAL, OUTPUT].matrix.to_array(), float)
     return cast(problem, float).for_each(partial(_hides_error, values), cast(cavity, float))
 

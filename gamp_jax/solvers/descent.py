@@ -79,7 +79,7 @@ class Descent:
         losses, ridge = self.residual**2 / 2, l2 * weights**2 / 2
         smooth, norms = losses.sum() + ridge.sum(), l1 * np.abs(weights)
         fitted = self._y - self.residual
-        scale = gap_scale(losses, norms + ridge, fitted @ fitted, np.count_nonzero(weights))
+        scale = gap_scale(losses, norms + ridge, fitted @ fitted, int(np.count_nonzero(weights)))
         # The first part is in proportion to the loss, however large that is.
         shrinking = (1 - share) ** 2 * smooth / (smooth + norms.sum()) if share < 1 else 0.0
         slack = abs(np.sum(norms - share * pulls * weights))
