@@ -1,7 +1,9 @@
 """What a result keeps so that it gives variances only where they hold."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +17,7 @@ from gamp_jax import checks
 from gamp_jax.matrices.design import DOUBTS
 from gamp_jax.matrices.flaws import Flaw
 
+_MOST_HELD_BYTES = 2**30
 _UNEVEN = "the columns of a matrix are of uneven size"
 CAUSES = {
     Flaw.OUTLYING: _UNEVEN,
@@ -58,6 +61,14 @@ class Review:
         with eval_context():
             return jax.device_get(self._correct(self.flaw))
 
+    def settle(self) -> None:
+        """Run the checks now, and let go of the problem. An error waits until they are read."""
+        try:
+            self._corrected  # noqa: B018
+            self._examine = self._correct = _raising("The review has been settled.")
+        except (ValueError, MemoryError) as error:
+            self._examine = self._correct = _raising(str(error))
+
     def variance(self, estimate: Any) -> Any:
         """Return variances for `estimate` that are better than the solver's, or None."""
         if checks.is_traced(estimate):
@@ -74,6 +85,43 @@ class Review:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the outcome of the checks, and not the problem."""
         return {"flaw": self.flaw, "_corrected": self._corrected}
+
+
+def _raising(message: str) -> Callable[..., Any]:
+    def fail(*_: Any) -> Any:
+        raise ValueError(message)
+
+    return fail
+
+
+class Backlog:
+    """Bounds the memory that results keep in use for reviews that nobody has asked for yet."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, tuple[int, list[weakref.ref[Review]]]] = {}
+        self._bytes, self._lock = 0, threading.RLock()
+
+    def add(self, review: Review, matrices: Sequence[Any]) -> None:
+        """Note that `review` holds `matrices`. If too much is held, settle the oldest reviews."""
+        with self._lock:
+            if (name := id(matrices[0])) not in self._waiting:
+                size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(matrices))
+                self._waiting[name], self._bytes = (size, []), self._bytes + size
+                weakref.finalize(matrices[0], self._forget, name)
+            self._waiting[name][1].append(weakref.ref(review))
+            overdue = []
+            # A loop that keeps only its last result never pays.
+            while self._bytes > _MOST_HELD_BYTES and len(self._waiting) > 2:
+                overdue += self._forget(next(iter(self._waiting)))
+        for reference in overdue:
+            if (waiting := reference()) is not None:
+                waiting.settle()
+
+    def _forget(self, name: int) -> list[weakref.ref[Review]]:
+        with self._lock:
+            size, reviews = self._waiting.pop(name, (0, []))
+            self._bytes -= size
+            return reviews
 
 
 class Audit(eqx.Module):

@@ -111,6 +111,8 @@ def test_models_and_problems_keep_their_own_copies():
         models.GLM(**student).observe(held(np.eye(2)), held([1, 2]), held([1, 2])),
         models.GLM(prior, missing).observe(held(np.eye(2)), held([1, np.nan])),
         models.GaussianMixture(held(np.eye(2)), [held([1, 2]), held(np.eye(2))], held(1)),
+        models.Spiked(prior, held(2), alpha=held(2)),
+        models.Multilayer(prior, [(held(2), channels.Linear())]),
         gj.Graph({0: held(1)}, {(0, 0): jnp.tanh}, **graph),
         operators.Convolution(held([1, 2, 1]), 3),
     ]

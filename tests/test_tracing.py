@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import types
+import weakref
 
 import equinox as eqx
 import jax
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import gamp_jax as gj
-from gamp_jax import channels, losses, models, penalties, priors
+from gamp_jax import audits, channels, losses, models, penalties, priors
 from gamp_jax.compiling import compiled
 from gamp_jax.tracing import program_cache
 from tests.helpers import counting_compilations, distance
@@ -233,3 +234,18 @@ def test_programs_of_ever_new_shapes_are_freed(monkeypatch):
         gc.collect()
         counts.append(program_cache.memory_maps()[0])
     assert counts[-1] - counts[7] < 16  # Each program has several maps.
+
+
+def test_results_let_go_of_old_matrices_and_keep_their_variances(monkeypatch):
+    monkeypatch.setattr(audits, "_MOST_HELD_BYTES", 0)
+    rng, model = np.random.default_rng(0), models.GLM(priors.Gaussian(), channels.Gaussian(1.0))
+    arrays, results, matrices = rng.standard_normal((5, 60, 30)), [], []
+    arrays[:, :, 1] = arrays[:, :, 0]
+    for array in arrays:
+        problem = model.observe(array, array.sum(axis=1) + rng.standard_normal(60))
+        results.append(gj.solve(problem))
+        matrices.append(weakref.ref(problem.links["signal", "output"].matrix))
+    gc.collect()
+    assert [matrix() is None for matrix in matrices] == [True, True, True, False, False]
+    exact = np.diag(np.linalg.inv(arrays[0].T @ arrays[0] + np.eye(30)))
+    np.testing.assert_allclose(results[0].variance, exact, rtol=1e-4)

@@ -60,7 +60,7 @@ class Multilayer(AbstractModel):
             checks.instance(f"The ensemble of layer {number}", ensemble, Independent, "an ensemble")
             if any(isinstance(getattr(ensemble, side, None), Full) for side in ("rows", "columns")):
                 raise ValueError(f"Layer {number} may have diagonal covariances only.")
-            complete.append((ratio, channel, ensemble))
+            complete.append((checks.owned(ratio), channel, ensemble))
         self.prior = prior
         self.alphas, self.channels, self.ensembles = zip(*complete, strict=True)
         check_hidden(self.channels[:-1])

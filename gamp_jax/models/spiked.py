@@ -103,7 +103,8 @@ class Spiked(AbstractModel):
             left = prior if left is None and alpha is not None else left
         if alpha is not None:
             checks.positive("alpha", alpha)
-        self.prior, self.alpha, self.left = prior, alpha, left and with_columns(left, rank)
+        self.prior, self.left = prior, left and with_columns(left, rank)
+        self.alpha = checks.owned(alpha)
         self.snr = checks.non_negative("snr", snr)
         self.ensemble = Independent.of(entries)
         self.warm_up = checks.count("warm_up", warm_up)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gamp_jax import checks
-from gamp_jax.audits import Audit, Layer, Review
+from gamp_jax.audits import Audit, Backlog, Layer, Review
 from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.ensembles import Correlated, Independent
 from gamp_jax.engine.status import Status
@@ -32,6 +32,8 @@ from gamp_jax.solvers.corrections import Solver, allows_for_norms, correct, for_
 _LONG_RUN = 100
 """A spike that does not fit after this many steps is not going to."""
 _OF_DESIGN = {"small": Flaw.SMALL, "transform": Flaw.TRANSFORM}
+
+_backlog = Backlog()
 
 Stated = list[tuple[AbstractMatrix, Independent]]
 
@@ -63,6 +65,8 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
         audit = Audit(found, Review(examine))
     else:
         audit = Audit(found, Review(examine, partial(correct, problem, solution, solve)))
+    if not is_transforming():
+        _backlog.add(audit.review, [link.matrix for link in problem.links.values()])
     layers = tuple(Layer(dict(layer), audit) for layer in solution.layers)
     return replace(solution, design=design, audit=audit, layers=layers)
 
