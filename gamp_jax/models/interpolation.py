@@ -57,9 +57,8 @@ def drawn_network(model: AbstractModel) -> Network:
     ).network()
 
     ((edge, first),) = network.first_messages.items()
-    variance = jnp.where(is_free, size / pull, 0)
-    if first.slope.ndim:
-        variance = add_to_diagonal(jnp.zeros_like(first.slope, size.dtype), variance)
+    slope, added = jnp.asarray(first.slope, size.dtype), jnp.where(is_free, size / pull, 0)
+    variance = add_to_diagonal(slope, added) if slope.ndim else slope + added
     return replace(network, first_messages={edge: Message(first.value, variance)})
 
 

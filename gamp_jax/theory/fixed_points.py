@@ -81,19 +81,17 @@ def find_fixed_point(
         )
     if samples is not None:
         checks.count("samples", samples, least=256)
-    damping, tolerance = (
-        damping_for(model, damping),
-        checks.non_negative("tolerance", 0.0 if tolerance is None else tolerance),
-    )
+    kept = damping_for(model, damping)
+    tolerance = checks.non_negative("tolerance", 0.0 if tolerance is None else tolerance)
     if not has_quadrature(model):
-        return sampled_fixed_point(model, informed, damping, tolerance, samples, whole)
+        return sampled_fixed_point(model, informed, kept, tolerance, samples, whole)
     fineness, dtype = math.ceil(((samples or 1) / _USUAL_SAMPLES) ** 0.5), working_dtype(model)
     if fineness > 1:
         resources.reserve(2**21 * fineness**2, np.float64, f"Quadrature worth {samples} samples")
     if has_bayes_map(model):
         integrate = partial(_bayes_fixed_point, model, np.array(informed))
     else:
-        integrate = partial(_mismatched_fixed_point, model, informed, damping.share)
+        integrate = partial(_mismatched_fixed_point, model, informed, kept.share)
     integrate = partial(integrate, tolerance, fineness)
     return with_right_gradients(lambda: in_double_precision(integrate, dtype), model, _NODES)
 

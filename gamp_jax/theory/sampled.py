@@ -22,15 +22,13 @@ from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.status import Status, worst_status
 from gamp_jax.engine.structure import Full
-from gamp_jax.engine.transports.limit import MarginalLimit
-from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import (
     add_to_diagonal,
     cast,
     contract,
-    divide,
     matrix_root,
     select,
     working_dtype,
@@ -38,11 +36,10 @@ from gamp_jax.numerics import (
 from gamp_jax.quadrature import normal_log_density
 from gamp_jax.results import FixedPoint
 from gamp_jax.theory.bayes import spike_weights
+from gamp_jax.theory.motion import chaos, ignore_jitter
 from gamp_jax.trajectory import damping_for, may_stop
 
 _MOST_STEPS = 1000
-_TRANSIENT = 60
-"""For this many steps, even a run that converges may turn back without slowing down."""
 _CLOSE = 1e-3
 """A run that still moves by less than this share is at rest, as far as samples can tell."""
 _GRADIENT_DAMPING = 0.2
@@ -152,7 +149,7 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
             steps=_MOST_STEPS,
             tolerance=tolerance,
             stop_early=may_stop(model, iteration, state),
-            adjust=partial(_ignore_jitter, iteration, max(3 * precision**0.5, 10 * least)),
+            adjust=partial(ignore_jitter, iteration, max(3 * precision**0.5, 10 * least)),
         )
 
         def attempt(is_needed: Array, share: Array) -> tuple[Array, Progress]:
@@ -168,7 +165,7 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
         swings = is_second & (first.diverged | (first.state.change > max(_CLOSE, 10 * least)))
         if plan.may_be_chaotic:
             # Damping averages the iterates, which keeps their law only if they come to rest.
-            is_restless = (plan.damping > 0) & (_chaos(iteration, progress.state, filled) > 1)
+            is_restless = (plan.damping > 0) & (chaos(iteration, progress.state, filled) > 1)
             swings |= is_restless & (progress.status == Status.converged)
         return progress, share, Status.where(swings, Status.unstable, progress.status)
 
@@ -179,67 +176,16 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
     return iteration, replace(progress, status=status)
 
 
-def _ignore_jitter(iteration: Iteration, largest: float, state: State, last: State) -> State:
-    """Count a late, small move as none if it turns back and is no shorter than the one before.
-
-    Such moves come from samples that cross a kink, or from rounding in a nearly singular inverse.
-    """
-    agreement = 0
-    for edge, message in last.pending.items():
-        moves = state.message(edge) - message.value, message.value - last.fields[edge].message
-        rows = iteration.instance.rows[edge[0]]
-        agreement += jnp.sum(rows.mean((jnp.conj(moves[0]) * moves[1]).real))
-    is_jitter = (state.step > _TRANSIENT) & (agreement < 0)
-    is_jitter &= (last.change <= state.change) & (state.change < largest)
-    return replace(state, change=jnp.where(is_jitter, 0, state.change))
-
-
-def _chaos(iteration: Iteration, state: State, memory: Any) -> Array:
-    """Return the factor by which four steps multiply the squared distance between two close runs.
-
-    The two differ by noise that is independent of their fields. Power iteration finds its growth.
-    """
-    network, view, transport = iteration.network, iteration.view(state), iteration.transport
-    assert isinstance(transport, MarginalLimit)
-    if any(rule.regularity == "jumps" for rule in network.rules.values()):
-        return jnp.array(jnp.inf)
-    keys = jax.random.split(state.key, len(transport.noise))
-    noise = {
-        edge: jax.random.normal(key, old.shape, old.dtype)
-        for key, (edge, old) in zip(keys, transport.noise.items(), strict=True)
-    }
-    transport = replace(transport, noise=noise, spikes={}, taught=())
-
-    def messages(fields: dict[Edge, Array]) -> dict[Edge, Array]:
-        return {
-            (v, w): rule.function(
-                replace(view[v], x={u: fields[u, v] for u in view[v].x}, key=state.key)
-            )
-            for (v, w), rule in network.rules.items()
-        }
-
-    fields = {edge: field.x for edge, field in state.fields.items()}
-
-    def advance(gaps: dict[Edge, Array], _: None) -> tuple[dict[Edge, Array], Array]:
-        sent = {
-            edge: transport.send(memory, edge, gap, 0 * fields[edge])[0]
-            for edge, gap in gaps.items()
-        }
-        gaps = jax.jvp(messages, (fields,), (sent,))[1]
-        return gaps, jnp.stack([view[v].rows.power(gap) for (v, _), gap in gaps.items()]).sum()
-
-    powers = lax.scan(advance, messages(fields), length=12)[1]
-    return divide(powers[-1], powers[-5])
-
-
 @compiled
 def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     model, plan = cast((model, plan), working_dtype(model))
     if len(plan.bits) == 1:
         return _replica(model, plan._replace(bits=plan.bits[0]), informed)
     found = lax.map(lambda bits: _replica(model, plan._replace(bits=bits), informed), plan.bits)
-    values = jax.tree.map(lambda x: x.mean(axis=0), (found.metrics, found.layers, found.covariance))
-    return FixedPoint(*values, status=worst_status(found.status), steps=found.steps.max())
+    metrics, layers, covariance = jax.tree.map(
+        lambda x: x.mean(axis=0), (found.metrics, found.layers, found.covariance)
+    )
+    return FixedPoint(metrics, layers, covariance, worst_status(found.status), found.steps.max())
 
 
 def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
@@ -256,8 +202,10 @@ def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
             (v, w): view[w].rows.gram(view[w].x[v], view[w].x[v])
             for v, w in iteration.network.edges
         }
-    values = jax.tree.map(lambda x: spoil(progress.diverged, x), (metrics, layers, covariance))
-    return FixedPoint(*values, status=progress.status, steps=progress.steps)
+    metrics, layers, covariance = jax.tree.map(
+        lambda x: spoil(progress.diverged, x), (metrics, layers, covariance)
+    )
+    return FixedPoint(metrics, layers, covariance, progress.status, progress.steps)
 
 
 def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Iteration, State]:
