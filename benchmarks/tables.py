@@ -115,7 +115,7 @@ def ratios(case, seed):
     return error / np.array(peer_errors(*data))
 
 
-def tables(first_seed=100, seeds=1, show=lambda line: None):
+def tables(first_seed=200, seeds=3, show=lambda line: None):
     found = []
     for seed, case in itertools.product(range(first_seed, first_seed + seeds), CASES):
         found.append(ratios(case, seed))

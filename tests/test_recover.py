@@ -154,6 +154,13 @@ def test_the_held_out_residuals_of_ridge_are_those_of_refits():
         np.testing.assert_allclose(fit.misses[row], y[row] - samples[row] @ weights)
 
 
+def test_columns_that_only_new_rows_tell_apart_share_their_weight():
+    samples, y, _ = five_effects(100, 20)
+    slopes = gj.recover(np.c_[samples, samples[:, 0]], y + 50 * samples[:, 0]).estimate[[0, -1]]
+    np.testing.assert_allclose(slopes.sum(), 51, atol=0.3)
+    assert slopes.min() > 51 / 5
+
+
 def test_degenerate_tables_are_fitted_exactly_or_flagged():
     samples, y, _ = five_effects(30, 4)
     assert distance(gj.recover(samples, samples[:, 0]).estimate, np.eye(4)[0]) < 1e-8

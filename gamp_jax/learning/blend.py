@@ -46,6 +46,7 @@ class Blender:
         fit = _blended(fits, data.targets[:, column])
         if data.matrix.shape[1] >= MANY_WEIGHTS:
             fit = passed(data, column, self._components, 2 * self._iterations, fit.error) or fit
+        fit = fit._replace(weights=_shared(fit.weights, data.matrix))
         return fit, min(each.error for each in fits if each.method != "gibbs")
 
 
@@ -78,6 +79,16 @@ def _stacked(fits: list[Fit]) -> np.ndarray:
     system = np.vstack([misses, costs]) / len(misses) ** 0.5
     shares = optimize.nnls(np.vstack([system, np.ones(len(fits))]), np.r_[0 * system[:, 0], 1])[0]
     return shares / shares.sum()
+
+
+def _shared(weights: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Move the weights of equal columns half way to their mean.
+
+    No row can tell whether one of them acts or all do, but new rows may differ in them.
+    """
+    keys = np.random.default_rng(0).standard_normal(len(matrix)) @ matrix / len(matrix) ** 0.5
+    groups = np.unique(keys.round(12), return_inverse=True)[1]
+    return (weights + (np.bincount(groups, weights) / np.bincount(groups))[groups]) / 2
 
 
 def _best(fits: list[Fit]) -> Fit:

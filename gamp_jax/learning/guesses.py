@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from gamp_jax import channels, priors
+from gamp_jax import channels, checks, priors
 from gamp_jax.compiling import compiled
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
@@ -26,7 +26,7 @@ from gamp_jax.precision import keeping_precision
 
 def observed(matrix: Any, y: np.ndarray) -> Problem:
     """Check the data, and return them as a problem of least squares."""
-    return GLM(denoiser=L2(0.0), loss=Square()).observe(matrix, y)
+    return GLM(denoiser=L2(checks.non_negative("lam", 0.0)), loss=Square()).observe(matrix, y)
 
 
 class Stated:
@@ -65,9 +65,10 @@ class Stated:
         deviation = float(self.problem.links[SIGNAL, OUTPUT].variance) ** 0.5
         standard, solution = _times(learned.model.input, deviation or 1.0), learned.solution
         if self._scales is not None:
+            parts: Any = (solution.estimate, 1), (solution.approximate_variance, 2)
             estimate, variance = (
                 (np.asarray(part).T / self._scales**power).T.astype(part.dtype)
-                for part, power in ((solution.estimate, 1), (solution.approximate_variance, 2))
+                for part, power in parts
             )
             solution = replace(
                 solution, estimate=estimate, approximate_variance=variance, cavity=None
@@ -83,7 +84,7 @@ class Stated:
 def first_guess(problem: Problem, components: int) -> GLM:
     """Return a sparse prior that explains the power of y, with noise 20 dB below it."""
     link, observed = problem.links[SIGNAL, OUTPUT], np.asarray(problem.y)
-    (rows, size), power = link.matrix.shape, np.mean(np.abs(observed) ** 2) or 1.0
+    (rows, size), power = link.matrix.shape, float(np.mean(np.abs(observed) ** 2)) or 1.0
     square, channel = power / (float(link.variance) * size or 1.0), channels.Gaussian(power / 100)
     if getattr(problem.model, "is_complex", False):
         rho, _, variance = first_slabs(rows, size, square, 1)

@@ -57,7 +57,8 @@ def _vamp(data: Regression, column: int, components: int, steps: int) -> tuple[F
     outside, spare = data.outside(column)
     guess, doubt, noise = np.zeros(size), y @ y / np.sum(values**2), np.mean(y**2) / 100
     slabs, weights, least = first_slabs(rows, size, doubt, components), guess, 1e-18 * noise
-    for step in range(steps):
+    step = 0
+    while True:
         # The linear step, for weights that are `guess` plus white noise of variance `doubt`.
         kept, miss = noise / (noise + doubt * values**2), along - values * (right @ guess)
         used, residual = np.sum(1 - kept), outside + left @ (kept * miss)
@@ -78,9 +79,7 @@ def _vamp(data: Regression, column: int, components: int, steps: int) -> tuple[F
         guess = damping * guess + (1 - damping) * (weights - slope * observed) / (1 - slope)
         doubt = (damping * doubt**0.5 + (1 - damping) * (blur * slope / (1 - slope)) ** 0.5) ** 2
         change = np.sqrt(np.sum((weights - old) ** 2) / variance.sum())
-        if not change > _SETTLED:
-            break
-    misses = residual / (spare + left**2 @ kept)
-    return Fit(
-        "vamp", weights, misses, 1 - shares[-1], variance**0.5, noise
-    ), change < 30 * _SETTLED
+        if not change > _SETTLED or (step := step + 1) == steps:
+            misses, is_settled = residual / (spare + left**2 @ kept), change < 30 * _SETTLED
+            fit = Fit("vamp", weights, misses, 1 - shares[-1], np.sqrt(variance), float(noise))
+            return fit, is_settled

@@ -97,7 +97,7 @@ def self_tuned(
         if where or not is_affordable_table or _is_final(problem, learned, iterations):
             return (reported(passed[0], problem) if throw else passed[0]), passed[1]
         matrix = matrix if is_stored else np.asarray(observed(matrix, y).matrix)
-    matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
+    matrix = matrix if isinstance(matrix, np.ndarray) else sparse.csr_array(matrix).toarray()
     learned, prior = fit_table(matrix, y, weights, intercept, components, iterations, progress)
     if passed and passed[0].converged and np.sum(passed[0].test_error - learned.test_error) < 0:
         return passed

@@ -23,13 +23,14 @@ def sampled(
 ) -> Fit:
     """Run one chain for each fold from its start, and a longer one for the whole table."""
     _, values, right = data.svd
-    ceiling = _CEILING * np.mean(values**2)
+    ceiling = _CEILING * float(np.mean(values**2))
     common = right[values**2 > ceiling]
-    lengths, means = [sweeps] * (len(starts) - 1) + [5 * sweeps], []
+    lengths, means, chains = [sweeps] * (len(starts) - 1) + [5 * sweeps], [], []
     for fold, start, length in zip(data.folds, starts, lengths, strict=True):
         trimmed = _Trimmed(fold, column, common, ceiling)
-        (inclusion, mean, square), noise = _chain(trimmed, start, components, length)
-        means.append(trimmed.completed(mean))
+        chains.append(_chain(trimmed, start, components, length))
+        means.append(trimmed.completed(chains[-1][0][1]))
+    (inclusion, mean, square), noise = chains[-1]
     deviations = np.sqrt(np.maximum(square - mean**2, 0))
     return Fit("gibbs", means[-1], data.misses(column, means), inclusion, deviations, noise)
 

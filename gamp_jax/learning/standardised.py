@@ -17,7 +17,7 @@ def merged_copies(matrix: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.n
     """
     used, targets = np.flatnonzero(weights), y.reshape(len(y), -1)
     matrix, targets = (
-        np.hstack([part.real, part.imag]) if np.iscomplexobj(part) else part
+        np.hstack([np.real(part), np.imag(part)]) if np.iscomplexobj(part) else part
         for part in (matrix, targets)
     )
     probe = np.random.default_rng(0).uniform(1, 2, matrix.shape[1])
@@ -89,7 +89,8 @@ class Table:
         """The deviations of the columns that vary, and those of the right-hand sides."""
         matrix, targets = both[:, self._used], both[:, self._size :]
         if self.is_complex:
-            matrix = np.block([[matrix.real, -matrix.imag], [matrix.imag, matrix.real]])
+            real, imaginary = np.real(matrix), np.imag(matrix)
+            matrix = np.block([[real, -imaginary], [imaginary, real]])
             targets, self.scales = np.vstack([targets.real, targets.imag]), np.tile(self.scales, 2)
         self.data = Regression(matrix, targets)
 

@@ -53,7 +53,7 @@ def fit_table(
         fits, errors = _fits(table, components, iterations, progress)
     standard = [fit.times(unit) for fit, unit in zip(fits, table.units, strict=True)]
     given = [fit.times(1 / table.scales) for fit in standard]
-    real = matrix.real.dtype
+    real = np.finfo(matrix.dtype).dtype
     dtype = np.result_type(real, np.complex64) if table.is_complex else real
     slopes = table.by_column(np.column_stack([fit.weights for fit in given])).astype(dtype)
     slopes, intercepts = table.completed(slopes)

@@ -44,7 +44,7 @@ class AutoLasso(AbstractRegressor):
             found.append(data.coefficients(fitter(strength, 0.0).weights, mean))
             # At the largest penalty a coefficient may be left with rounding error.
             sizes = np.abs(found[-1][0]) * (len(found) > 1)
-            freedom = np.count_nonzero(sizes > 1e-9 * sizes.max()) + self.fit_intercept
+            freedom = int(np.count_nonzero(sizes > 1e-9 * sizes.max())) + self.fit_intercept
             if freedom > _MOST_LEVERAGE * data.rows:
                 risks.append(np.inf)
                 break
