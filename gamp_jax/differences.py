@@ -7,7 +7,7 @@ only if the result depends on them.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from gamp_jax import checks
 from gamp_jax.compiling import is_transforming
 from gamp_jax.gradients import (
     AT_ZERO,
+    DRAWN,
     GradientError,
     fail_if,
     hoisted,
@@ -34,7 +35,7 @@ from gamp_jax.models.metrics import COUNTS
 from gamp_jax.numerics import contract, with_leaves
 from gamp_jax.ranges import Kind, Range, ranges
 from gamp_jax.stepped import marked_steps
-from gamp_jax.strides import Axis, Sizes, difference
+from gamp_jax.strides import FEWEST_ROWS, Axis, Sizes, difference
 
 Result = TypeVar("Result")
 
@@ -76,7 +77,8 @@ class _Derivative:
             else tangent
             for i, tangent in enumerate(tangents)
         ]
-        rough = self._rough(values, moving)
+        causes = self._rough(values, moving)
+        rough, drawn = list(causes), [i for i in causes if DRAWN in str(causes[i])]
         smooth = [i for i in moving if i not in rough]
         along = [tangents[i] for i in smooth]
         result, derivative = with_plain_refusals(lambda: self._autodiff(values, smooth, along))
@@ -87,7 +89,7 @@ class _Derivative:
             floats = partial(eqx.filter, filter_spec=eqx.is_inexact_array)
             along = [tangents[i] for i in rough]
             missed = with_plain_refusals(
-                lambda: self._differences(rough, floats, result, values, units, along)
+                lambda: self._differences(rough, floats, result, values, units, along, drawn)
             )
             derivative = eqx.apply_updates(derivative, missed)
         if smooth:
@@ -139,7 +141,9 @@ class _Derivative:
     def _autodiff(self, values: Any, chosen: list[int], along: list[Array]) -> tuple[Any, Any]:
         return jax.jvp(self._partly(values, chosen), ([values[i] for i in chosen],), (along,))
 
-    def _rough(self, values: Any, moving: list[int]) -> list[int]:
+    def _rough(self, values: Any, moving: list[int]) -> dict[int, GradientError]:
+        """The `moving` values that autodiff cannot follow, each with the reason."""
+
         def objection(chosen: list[int]) -> GradientError | None:
             try:
                 jax.eval_shape(lambda v: self._autodiff(v, chosen, [v[i] for i in chosen]), values)
@@ -148,8 +152,9 @@ class _Derivative:
             return None
 
         if (cause := objection(moving)) is None:
-            return []
-        rough = moving if len(moving) == 1 else [i for i in moving if objection([i])]
+            return {}
+        causes = {i: cause if len(moving) == 1 else objection([i]) for i in moving}
+        rough = {i: error for i, error in causes.items() if error}
         if _size(values, rough) > MOST_DIFFERENCES:
             raise GradientError(f"{cause} {_TOO_MANY} Here there are {_size(values, rough)}.")
         return rough
@@ -162,8 +167,12 @@ class _Derivative:
         values: Any,
         units: Any,
         along: Any,
+        drawn: Sequence[int] = (),
     ) -> Any:
-        """The derivative of `part(result)` along the tangents of the `chosen` values."""
+        """The derivative of `part(result)` along the tangents of the `chosen` values.
+
+        Those that are `drawn` move a teacher's discrete draw.
+        """
         given, axes = [values[i] for i in chosen], []
         for i, value in zip(chosen, map(_as_real, given), strict=True):
             kind = "real" if jnp.iscomplexobj(values[i]) else self.kinds[i]
@@ -171,7 +180,10 @@ class _Derivative:
             if kind == "positive":
                 scale = scale if value.ndim else fail_if(AT_ZERO, value == 0, scale)
                 scale = jnp.where(value == 0, 0, scale)
-            axes.append(Axis(value, scale, *Range(kind).room(value)))
+            # A rare outcome's probability must move far enough for some rows to change.
+            is_chance = i in drawn and kind in ("fraction", "probabilities")
+            least = jnp.full_like(value, is_chance * min(FEWEST_ROWS / self.rows, 0.05))
+            axes.append(Axis(value, scale, *Range(kind).room(value), least))
         centre, unravel = ravel_pytree([axis.value for axis in axes])
         flat = Axis(*(ravel_pytree(field)[0] for field in zip(*axes, strict=True)))
 
@@ -212,5 +224,5 @@ def _sizes(result: Any) -> Sizes:
     return Sizes(of("metrics", "layers", "covariance", "estimate"), of("record", "summary"))
 
 
-def _size(values: Any, chosen: list[int]) -> int:
+def _size(values: Any, chosen: Iterable[int]) -> int:
     return sum(values[i].size for i in chosen)

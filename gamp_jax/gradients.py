@@ -16,6 +16,7 @@ from gamp_jax.numerics import root
 
 Tree = TypeVar("Tree")
 _REFUSAL = "No gradient: "
+DRAWN = "is drawn from discrete outcomes"
 AT_ZERO = (
     "A teacher's parameter is exactly 0, at the end of its range. Take the gradient at a small "
     "positive value, or leave that parameter out."
@@ -63,7 +64,7 @@ def _(cause: str, primals: Any, tangents: Any) -> Any:
 def sampled(name: str, value: Tree) -> Tree:
     """`value`, on which a discrete draw depends."""
     cause = (
-        f"it moves {name}, which is drawn from discrete outcomes. Differentiate gj.simulate or "
+        f"it moves {name}, which {DRAWN}. Differentiate gj.simulate or "
         "gj.state_evolution, which allow for that"
     )
     return jumping(cause, value)

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from gamp_jax.numerics import divide, select
 
 _MOST_TRIES = 20
-_FEWEST_ROWS = 50
+FEWEST_ROWS = 100
 """A change that fewer rows could cause is mostly noise."""
 _MOST_BEND = 0.25
 """A result is linear if the even part of its change is at most this share of the odd part."""
@@ -31,6 +31,8 @@ class Axis(NamedTuple):
     below: Array
     """How far the number may move down."""
     above: Array
+    least: Array
+    """The shortest step that may be taken."""
 
 
 class Sizes(NamedTuple):
@@ -71,7 +73,7 @@ def difference(
     dtype = axis.value.dtype
     # This change balances a difference's bias against the noise of the rows that it moves.
     share = 0.5 * rows**-0.2
-    faintest = min(_FEWEST_ROWS / rows, share / 4)
+    faintest = min(FEWEST_ROWS / rows, share / 2)
 
     def attempt(search: _Search) -> _Search:
         axis = search.axis
@@ -82,18 +84,19 @@ def difference(
         odd, even = (x.astype(dtype) for x in _changes(runs[1], centre[1], sizes, step, offsets))
         change = jnp.where(jnp.isfinite(odd + even), jnp.hypot(odd, even), jnp.inf)
 
-        # Two very different steps with the same effect are both far too long.
+        # Two very different steps with the same effect are both far too long, unless that effect
+        # is so faint that they may have moved the same few rows.
         last_step, last_change = search.last
-        is_saturated = (jnp.abs(jnp.log(step / last_step)) > 1.9) & (change > faintest / 8)
-        is_saturated &= jnp.abs(jnp.log(change / last_change)) < jnp.where(
-            search.is_check, 0.5, 0.2
-        )
+        gain = jnp.abs(jnp.log(change / last_change))
+        is_stalled = jnp.abs(jnp.log(step / last_step)) > 1.9
+        is_stalled &= gain < jnp.where(search.is_check, 0.5, 0.2)
+        is_saturated = is_stalled & (change > 4 * faintest)
         is_confirmed = search.is_check & ~is_saturated
         most = jnp.where(is_saturated, jnp.minimum(change, search.most), search.most)
-        effect = change / most
-        is_heard = (effect >= share / 8) | search.has_bent & (change >= faintest)
-        is_bent = is_heard & (even > _MOST_BEND * odd)
-        is_excessive = is_saturated | (effect > min(4 * share, 0.5))
+        effect, wanted = change / most, jnp.maximum(share / 2 * most, 1.5 * faintest)
+        is_heard = (change >= faintest) & ((effect >= share / 8) | search.has_bent)
+        is_bent = is_heard & (even > _MOST_BEND * odd + jnp.sqrt(faintest * change) / 2)
+        is_excessive = is_saturated | (change > jnp.minimum(8 * wanted, most / 2))
         is_long, is_short = is_excessive | is_bent, ~is_excessive & ~is_heard
         long = jnp.where(is_saturated, jnp.minimum(step, last_step), step)
         long = jnp.where(is_long, jnp.minimum(long, search.long), search.long)
@@ -101,7 +104,7 @@ def difference(
 
         # Where nothing moves, the leaps grow, so that a few of them cross the range of floats.
         leap = 1e3 ** jnp.minimum(search.tries + 1, 4).astype(dtype)
-        factor = jnp.where(change > 0, jnp.minimum(share / 2 / effect, 1e3), leap)
+        factor = jnp.where((change > 0) & ~is_stalled, jnp.minimum(wanted / change, 1e3), leap)
         factor = jnp.where(is_long, jnp.minimum(factor, 1 / 3), factor)
         factor = jnp.where(is_long & (effect > 0.9), 1 / jnp.sqrt(leap), factor)
         new = jnp.minimum(factor * jnp.minimum(step, long), jnp.sqrt(jnp.finfo(dtype).max))
@@ -120,7 +123,7 @@ def difference(
         rooms = jnp.where(is_edge & ~is_finite, 0, jnp.stack([axis.below, axis.above]))
         flaw = jnp.fmin(even / odd, 1) + jnp.minimum(jnp.sqrt(faintest / change), 2)
         flaw += jnp.where(is_excessive, 3 + jnp.minimum(effect, 10), 0)
-        is_better = ((flaw < search.flaw) | is_saturated | is_good) & ~is_confirmed
+        is_better = ((flaw < search.flaw) & ~is_stalled | is_saturated | is_good) & ~is_confirmed
         return _Search(
             axis._replace(below=rooms[0], above=rooms[1]),
             *select(is_edge, (step, search.short, search.long), (new, short, long)),
@@ -152,7 +155,9 @@ def difference(
 
 def _points(axis: Axis, step: Array) -> tuple[Array, Array]:
     """Two points a step to either side, or if there is no room on one side, and that step."""
-    step = jnp.maximum(step, jnp.finfo(step.dtype).eps * jnp.abs(axis.value))
+    step = jnp.maximum(
+        jnp.maximum(step, axis.least), jnp.finfo(step.dtype).eps * jnp.abs(axis.value)
+    )
     is_central = step <= jnp.minimum(axis.below, axis.above) / 2
     step = jnp.minimum(step, jnp.maximum(axis.below, axis.above) / 2.5)
     onward = jnp.where(axis.above >= axis.below, step, -step)

@@ -293,7 +293,7 @@ def test_a_difference_finds_the_scale_of_what_it_moves(unoptimised, dtype):
     ]
     with jax.enable_x64(dtype is np.float64):
         for axis, *law in cases:
-            received = slope(Axis(*np.array(axis, dtype)), *np.array(law, dtype))
+            received = slope(Axis(*np.array([*axis, 0], dtype)), *np.array(law, dtype))
             # At least 600 rows cross, so the standard error is at most 4%.
             np.testing.assert_allclose(received, stats.norm.pdf(axis[0], *law[:2]) * law[1], 0.12)
 
