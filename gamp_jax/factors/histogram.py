@@ -79,7 +79,7 @@ class Histogram(NamedTuple):
     def landmarks(self) -> list[Landmark]:
         """A fixed number of landmarks, each placed on the cell that the others resolve worst."""
         (low, high), masses = lax.stop_gradient((self.ends, self.masses))
-        count = min(2 * self._complexity() + 2, _MOST_LANDMARKS)
+        count = min(self._complexity() + 3, _MOST_LANDMARKS)
         centres, widths = jnp.where(masses[:, 0] > masses[:, -1], low, high), high - low
 
         def place(misses: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
