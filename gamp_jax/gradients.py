@@ -12,7 +12,7 @@ from jax import lax
 from jax.core import Tracer, eval_jaxpr
 from jaxtyping import Array, Bool
 
-from gamp_jax.numerics import root
+from gamp_jax.numerics import contract, root
 
 Tree = TypeVar("Tree")
 _REFUSAL = "No gradient: "
@@ -68,6 +68,21 @@ def sampled(name: str, value: Tree) -> Tree:
         "gj.state_evolution, which allow for that"
     )
     return jumping(cause, value)
+
+
+def with_differenced_jacobian(function: Callable[[Array], Array], point: Array) -> Array:
+    """Evaluate a `function` of a few logarithms that passes through a rule that jumps.
+
+    Its derivative in `point` is a central difference. All else that it reads is marked `jumping`.
+    """
+    fixed, step = lax.stop_gradient(point), 0.05
+    shifts = step * jnp.eye(len(point), dtype=point.dtype)
+    points = fixed[None] + jnp.concatenate([0 * shifts[:1], shifts, -shifts])
+    evaluate, inputs = hoisted(lambda: lax.map(function, points))
+    values = evaluate(lax.stop_gradient(inputs))
+    above, below = jnp.split(values[1:], 2)
+    value = jumping("it passes through a rule that jumps", values[0], inputs)
+    return value + contract(point - fixed, (above - below) / (2 * step))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
