@@ -41,6 +41,7 @@ def test_four_narrow_peaks_have_their_moments_and_posteriors():
     np.testing.assert_allclose(derived, closed, rtol=1e-3, atol=1e-5)
 
 
+@example(370, 0)  # A cell of few floats has a zero at its very end.
 @example(536, 4)  # Far out, the function's own rounding overflows.
 @given(st.integers(0, 2**31), st.integers(-7, 7))
 def test_any_mixture_equals_its_closed_form(seed, exponent):

@@ -270,6 +270,8 @@ def _examine(
     # A cut at one of the two outermost points would only shave off a sliver.
     cuts = jnp.where(cuts >= points[-1:], high[None], cuts)
     cuts = jnp.where(cuts <= points[:1], low[None], cuts)
+    is_inside = (cuts > low[None]) & (cuts < high[None])
+    cuts = jnp.where(is_inside[:1] | is_inside[1:], cuts, (low + high)[None] / 2)
     return known, jnp.concatenate([low[None], cuts, high[None]]), splits, keeps
 
 
