@@ -185,7 +185,13 @@ def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoin
     metrics, layers, covariance = jax.tree.map(
         lambda x: x.mean(axis=0), (found.metrics, found.layers, found.covariance)
     )
-    return FixedPoint(metrics, layers, covariance, worst_status(found.status), found.steps.max())
+    return FixedPoint(
+        metrics=metrics,
+        layers=layers,
+        covariance=covariance,
+        status=worst_status(found.status),
+        steps=found.steps.max(),
+    )
 
 
 def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
@@ -205,7 +211,13 @@ def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     metrics, layers, covariance = jax.tree.map(
         lambda x: spoil(progress.diverged, x), (metrics, layers, covariance)
     )
-    return FixedPoint(metrics, layers, covariance, progress.status, progress.steps)
+    return FixedPoint(
+        metrics=metrics,
+        layers=layers,
+        covariance=covariance,
+        status=progress.status,
+        steps=progress.steps,
+    )
 
 
 def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Iteration, State]:
