@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +76,7 @@ def in_8_bits(monkeypatch):
     monkeypatch.setattr(matrix, "_WORTH_BORROWING", 2**17)
 
     def both(problem, **options):
+        problem = eqx.tree_at(lambda p: p.instance.truth, problem, {})  # A truth rules out 8 bits.
         used, find = [], amp._coarse_matrices
         with monkeypatch.context() as patch:
             patch.setattr(amp, "_coarse_matrices", lambda *a: used.append(find(*a)) or used[-1])
@@ -99,9 +101,6 @@ def test_8_bit_products_end_where_exact_ones_do(in_8_bits, key, signals):
     assert np.all(fast.converged)
     assert distance(fast.estimate, plain.estimate) < 5e-6
     assert np.mean(fast.steps) < np.mean(plain.steps) + 1.5
-    np.testing.assert_allclose(
-        *(np.mean(r.metrics["mse"], (0,) * len(signals)) for r in (fast, plain)), rtol=0.1
-    )
 
 
 @on_cpu

@@ -138,10 +138,11 @@ class Independent(AbstractRowMixture):
                 f"{type(prior).__name__} is not."
             )
         self.prior, self.column_count = prior, checks.count("columns", columns)
-        if (count := len(prior.components()) ** self.column_count) > MOST_COMPONENTS:
+        each = len(prior.components())
+        if each ** min(self.column_count, MOST_COMPONENTS) > MOST_COMPONENTS:
             raise ValueError(
-                f"{columns} columns of {type(prior).__name__} make {count} components, and the "
-                f"limit is {MOST_COMPONENTS}."
+                f"{columns} columns of {type(prior).__name__} make {each}^{columns} components, "
+                f"and the limit is {MOST_COMPONENTS}."
             )
 
     @property

@@ -10,6 +10,7 @@ from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
 from gamp_jax.matrices.design import DOUBTS
 from gamp_jax.models.base import Problem
+from gamp_jax.models.spiked import Spiked
 from gamp_jax.results import ConvergenceWarning, DivergenceError, Solution
 
 _UNBOUNDED = (
@@ -19,6 +20,10 @@ _UNBOUNDED = (
 _MISFIT = (
     "The run settled, but its residuals are far larger than the model allows, so do not trust the "
     "estimate. The noise may be larger than stated, or the prior wrong: gj.learn fits both."
+)
+_MISFIT_OF_SPIKE = (
+    "The data contradict the stated snr, rank or prior, or their noise is correlated, so do not "
+    "trust the estimate."
 )
 _AMBIGUOUS = (
     "The run settled on one of several signals that fit the data about as well, since columns of "
@@ -32,10 +37,11 @@ def complain(problem: Problem, solution: Solution, design: Any, steps: int | Non
     if np.all(solution.converged):
         return
     doubt = f" Note that {DOUBTS[design]}." if design in DOUBTS else ""
+    misfit = _MISFIT_OF_SPIKE if isinstance(problem.model, Spiked) else _MISFIT
     messages = [
         (Status.diverged, partial(_explain_divergence, problem, solution, doubt)),
         (Status.unbounded, lambda: _UNBOUNDED),
-        (Status.misfit, lambda: _MISFIT + doubt),
+        (Status.misfit, lambda: misfit + doubt),
         (Status.ambiguous, lambda: _AMBIGUOUS),
     ]
     if steps is None:
