@@ -18,7 +18,9 @@ from benchmarks import (
     recovery,
     regression,
     sweeps,
+    tables,
     theory,
+    uncertainty,
     width,
 )
 
@@ -49,6 +51,8 @@ OTHERS = (
     sweeps.sweep_memory,
     sweeps.finite_size,
     longevity.longevity,
+    tables.tables,
+    uncertainty.uncertainty,
 )
 SUITES = {suite.__name__: suite for suite in PEERS + OTHERS}
 

@@ -83,11 +83,11 @@ def require(name: str, value: Any, holds: Callable[[Any], Any], wanted: str) -> 
         raise ValueError(f"{name} must be {wanted}, but {where} is {value[index]}.")
 
 
-def finite(name: str, value: Any, allow_complex: bool = False) -> Array:
-    """Return a copy of `value` as an array with no NaN or infinity."""
+def finite(name: str, value: Any, allow_complex: bool = False, copies: bool = True) -> Array:
+    """Return `value` as an array with no NaN or infinity, which by default is the caller's own."""
     value = (numeric_array if allow_complex else real_array)(name, value)
     require(name, value, np.isfinite, "finite")
-    return owned(value)
+    return owned(value) if copies else value
 
 
 def number(

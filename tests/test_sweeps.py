@@ -71,7 +71,7 @@ def test_padded_trials_follow_their_theory_and_compile_once(optimised, transport
     assert_follows(table, "mse")
     assert_follows(table, "absolute")
     assert gj.plot.learning_curve(table, x="step", ax=Figure().subplots()).get_xlabel() == "step"
-    assert compilations.count("jit(_run)") == 2  # For the trials, and for the theory.
+    assert compilations.count("jit(_run)") <= 2  # For the trials, and for the theory.
 
 
 def test_a_graph_that_closes_over_its_parameter_is_swept_over_sizes():

@@ -36,7 +36,7 @@ def solve_with_intercept(
     means, level = np.zeros(size), np.zeros(y.shape[1:])
     if is_dense := isinstance(matrix, np.ndarray):
         # Measured from the first row, a constant column is exactly 0 and leaves no rounding to fit.
-        first = checks.finite("The matrix", matrix, allow_complex=True)[0]
+        first = checks.finite("The matrix", matrix, allow_complex=True, copies=False)[0]
         matrix = matrix - first
         matrix -= (rest := matrix.mean(axis=0, dtype=np.result_type(matrix, float)))
         means = first + rest

@@ -32,7 +32,8 @@ class Runs(eqx.Module):
         elif self.through == "simulation":
             values = jax.vmap(self._value)(simulate(model, key, trials=self.trials, **self.options))
         elif self.through == "fixed_point":
-            values = self._value(fixed_point(model, samples=self.options.get("samples")))
+            point = fixed_point(model, **{k: v for k, v in self.options.items() if k != "steps"})
+            values = jnp.where(point.converged, self._value(point), jnp.nan)
         else:
             values = self._value(state_evolution(model, key=key, **self.options))
         if callable(self.objective):

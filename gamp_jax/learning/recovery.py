@@ -115,7 +115,7 @@ def _checked(matrix: Any, y: np.ndarray) -> Any:
         entries = checks.finite("The matrix's stored entries", matrix.data, allow_complex=True)
         matrix = matrix.astype(entries.dtype)
     else:
-        matrix = np.asarray(checks.finite("The matrix", matrix, allow_complex=True))
+        matrix = np.asarray(checks.finite("The matrix", matrix, allow_complex=True, copies=False))
         checks.shape("The matrix", matrix, (None, None))
     rows, size = matrix.shape
     if not rows * size:

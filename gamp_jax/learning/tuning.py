@@ -32,7 +32,6 @@ _SOURCES = ("state_evolution", "fixed_point", "simulation")
 _UNUSED = {
     "a problem": ("size", "samples"),
     "a function": ("objective", "size", "samples", "damping"),
-    "fixed_point": ("size", "damping"),
     "simulation": ("samples",),
 }
 _DIRECTION = optax.chain(optax.clip_by_global_norm(10.0), optax.scale_by_adam(b2=0.99))

@@ -113,7 +113,7 @@ class GaussianMixture(AbstractModel):
 
         Classes are in sorted order. `alpha` defaults to n/d; vary it for a learning curve.
         """
-        values = np.asarray(checks.finite("The samples", samples), float)
+        values = np.asarray(checks.finite("The samples", samples, copies=False), float)
         checks.shape("The samples", values, (None, None))
         checks.shape(f"For {len(values)} samples, labels", np.asarray(labels), (len(values),))
         names, index, counts = np.unique(labels, return_inverse=True, return_counts=True)

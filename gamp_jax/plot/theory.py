@@ -28,17 +28,22 @@ def fixed_points(
 ) -> Axes:
     """Where `build(value)` ends from either start, with a line at each named threshold."""
     ax, places = style.axes(ax), np.asarray(checks.vector("values", values))
-    drawn = []
+    drawn, restless = [], []
     # Points and not lines, which would draw a jump as a slope.
     for start, name, marker, fill in (
         ("uninformed", "AMP", ".", "full"),
         ("informed", "from the truth", "o", "none"),
     ):
-        found = [fixed_point(build(float(x)), start=start).metrics for x in places]  # pyright: ignore[reportArgumentType]
-        metric = style.chosen(metric, found[0])
-        ends = [f[metric] for f in found]
-        drawn += ends
-        ax.plot(places, ends, marker, color=style.THEORY, markersize=4, fillstyle=fill, label=name)
+        found = [fixed_point(build(float(x)), start=start) for x in places]  # pyright: ignore[reportArgumentType]
+        metric = style.chosen(metric, found[0].metrics)
+        ends = np.array([point.metrics[metric] for point in found])
+        rests = np.array([point.converged for point in found])
+        drawn += list(ends[np.isfinite(ends)])
+        restless += zip(places[~rests], ends[~rests], strict=True)
+        look = {"color": style.THEORY, "markersize": 4, "fillstyle": fill, "label": name}
+        ax.plot(places, np.where(rests, ends, np.nan), marker, **look)
+    if restless:
+        ax.plot(*np.transpose(restless), "x", color="red", markersize=4, label="not converged")
     for index, (name, value) in enumerate((thresholds or {}).items(), start=1):
         place = float(np.asarray(value))
         ax.axvline(
@@ -48,7 +53,8 @@ def fixed_points(
             label=style.literal(f"{name} threshold, {place:.4g}"),
         )
     heights = np.array(drawn)
-    if heights.min() > 1e-8 * heights.max():  # Exact recovery has no place on a log axis.
+    # Exact recovery has no place on a log axis.
+    if drawn and heights.min() > 1e-8 * heights.max():
         style.fit_scale(ax, heights)
     ax.set(xlabel=next(iter(inspect.signature(build).parameters)), ylabel=style.label(str(metric)))
     ax.legend(**style.ABOVE)

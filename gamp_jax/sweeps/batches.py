@@ -123,6 +123,8 @@ class Theory(AbstractJob):
             options = Options(model, settings.steps, damping, tolerance, record, None, False)
             theory = predict(model, options, self.samples, whole)
             errors = settings.columns(theory.standard_error)
+            if taken := [name for name in errors if name + UNCERTAINTY in errors]:
+                raise ValueError(f"record cannot call a value {taken[0] + UNCERTAINTY!r}.")
             found = settings.columns(theory) | {name + UNCERTAINTY: x for name, x in errors.items()}
         found["status"] = status_code(theory.status)
         return {THEORY + name: x for name, x in cast(found, self.dtype).items()}

@@ -73,6 +73,14 @@ def sweep(
         raise ValueError("Give trials=. For the theory alone, leave out the key.")
     if record is not None and theory == "fixed_point":
         raise ValueError("A fixed point has no record. Use state evolution, or theory=None.")
+    # These are not refused, since a checkpoint resumes only under the options that it was made with.
+    for is_idle, option in (
+        (samples is not None and theory is None, "samples= does nothing with no theory"),
+        (transport != "auto" and not trials, "transport= does nothing with no trials"),
+        (history and theory == "fixed_point" and not trials, "a fixed point has no history"),
+    ):
+        if is_idle:
+            checks.warn(f"In this sweep {option}.", UserWarning)
     seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
     checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
