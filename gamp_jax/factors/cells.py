@@ -119,7 +119,7 @@ def any_of(flags: Array) -> Array:
 
 def _highest_ranked(flags: Bool[Array, "places cells"], order: np.ndarray) -> Array:
     """The flagged place that comes last in `order`, or −1, from the top bit of a sum of bits."""
-    bits = contract(2 ** np.argsort(order).astype(np.float32), flags.astype(np.float32))
+    bits = contract(jnp.asarray(2 ** np.argsort(order), np.float32), flags.astype(np.float32))
     return jnp.asarray([-1, *order], np.int32)[32 - lax.clz(bits.astype(np.int32))]
 
 

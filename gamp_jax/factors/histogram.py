@@ -42,17 +42,17 @@ class Histogram(NamedTuple):
     def of(cls, integrand: Integrand, peak: Array) -> "Histogram":
         zero = jnp.zeros(1, peak.dtype)
         cells = integrand.cells(zero, Tilt(peak[None], zero + 1, zero, zero))
-        is_real = jnp.arange(_MOST_CELLS, dtype=np.int32) < cells.count
+        is_real = jnp.arange(_MOST_CELLS, dtype=np.int32) < cells.filled
         ends = cells.table[:_MOST_CELLS, 1:].T
         order = jnp.argsort(jnp.where(is_real, ends[0], jnp.inf))
-        ends = ends[:, order[jnp.minimum(np.arange(_MOST_CELLS, dtype=np.int32), cells.count - 1)]]
+        ends = ends[:, order[jnp.minimum(np.arange(_MOST_CELLS, dtype=np.int32), cells.filled - 1)]]
         ends = integrand.moving(0 * ends[0], 0 * ends[0], ends)
         nodes, weights = legendre(ends.T, 2, _BINS)
         logs = integrand.function(0 * nodes, nodes).astype(nodes.dtype)
         logs = jnp.where(is_real[:, None] & jnp.isfinite(logs), logs, -jnp.inf)
         masses = weights / cells.width[0] * jnp.exp(logs - lax.stop_gradient(logs.max()))
         masses = masses[:, ::2] + masses[:, 1::2]
-        failures = cells.failures | (jnp.arange(2) == 0) & (cells.count > _MOST_CELLS)
+        failures = cells.failures | (jnp.arange(2) == 0) & (cells.filled > _MOST_CELLS)
         return cls(integrand, ends, masses / masses.sum(), failures)
 
     def quantiles(self, normals: Array) -> Array:
@@ -128,7 +128,7 @@ class Histogram(NamedTuple):
         return _MOST_LANDMARKS if is_open else max(sum(map(len, switches[:4])), 1)
 
 
-def check_density(ends: Array, masses: Array, failures: Array) -> None:
+def check_density(ends: np.ndarray, masses: np.ndarray, failures: Array) -> None:
     """Raise a `ValueError` unless a histogram has a finite variance and resolved peaks."""
     refused(failures, None, *FAILURES)
     dtype, (ends, masses) = ends.dtype, (np.asarray(x, float) for x in (ends, masses))

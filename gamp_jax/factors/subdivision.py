@@ -72,7 +72,7 @@ class Cells(NamedTuple):
 
     table: Float[Array, "room 3"]
     """Each cell's row, and its ends as offsets from that row's origin."""
-    count: Int[Array, ""]
+    filled: Int[Array, ""]
     mode: Float[Array, " rows"]
     """An offset in the heaviest part of each row."""
     width: Float[Array, " rows"]
@@ -107,7 +107,7 @@ class _Search(NamedTuple):
     next: Array
     """The batch on top of `waiting`. Carrying it spares XLA a copy of the stack in each round."""
     kept: Array
-    count: Array
+    filled: Array
     known: _Known
     rounds: Array
 
@@ -127,7 +127,7 @@ def subdivide(
     first = _first_cells(tilt, support)
 
     def goes_on(search: _Search) -> Array:
-        has_room = (search.height < len(search.waiting)) & (search.count < room)
+        has_room = (search.height < len(search.waiting)) & (search.filled < room)
         return (search.height > 0) & has_room & (search.rounds < most_rounds)
 
     def uppermost(waiting: Array, height: Array) -> Array:
@@ -145,7 +145,7 @@ def subdivide(
         parts = _table(table[:, 0], edges)
         is_part = jnp.concatenate([splits] * 3) & (parts[:, 2] > parts[:, 1])
         waiting, top = _appended(search.waiting, start, parts, is_part)
-        kept, count = _appended(search.kept, search.count, _table(table[:, 0], edges[::3]), keeps)
+        kept, count = _appended(search.kept, search.filled, _table(table[:, 0], edges[::3]), keeps)
         top = jnp.where(height > 0, top, search.height)
         return _Search(waiting, top, uppermost(waiting, top), kept, count, known, search.rounds + 1)
 
@@ -158,14 +158,14 @@ def subdivide(
     kept = jnp.zeros((room, 3), dtype)
     search = _Search(waiting, height, uppermost(waiting, height), kept, zero, known, zero)
     search = lax.while_loop(lambda search: any_in_batch(goes_on(search)), examine, search)
-    known, is_full = search.known, (search.height > 0) | (search.count > room)
+    known, is_full = search.known, (search.height > 0) | (search.filled > room)
     grain, is_gentle = resolution(tilt.origin, known.mode), known.rough_mass < known.mass - 16
     width = jnp.fmax(jnp.exp(known.mass - known.top), resolution(0 * known.mode, known.mode))
     # A needle's weight does not matter if it is all that the row has.
     extent = jnp.maximum(known.needles[:, 0] - known.mode, known.needles[:, 1] + known.mode)
     is_alone = jnp.fmax(extent, jnp.exp((known.moment - known.mass) / 2)) < 100 * grain
     failures = jnp.stack([is_full, jnp.any((extent > -jnp.inf) & ~is_alone)])
-    return Cells(search.kept, search.count, known.mode, width, is_gentle, failures)
+    return Cells(search.kept, search.filled, known.mode, width, is_gentle, failures)
 
 
 def _first_cells(tilt: Tilt, support: tuple[float, float]) -> Array:

@@ -54,7 +54,7 @@ class Switches(NamedTuple):
 
 
 def with_switches(
-    function: LogFunction, kinks: Sequence[float], y: Array, x: Array
+    function: LogFunction, kinks: Sequence[Array | float], y: Array, x: Array
 ) -> tuple[Array, Switches]:
     """Evaluate `function` and its switches at `x`, counting the listed `kinks` among them."""
 

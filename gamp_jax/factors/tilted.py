@@ -35,7 +35,7 @@ class Integrand(NamedTuple):
     """A user's log-density f(y, x), with what is known about it."""
 
     function: LogFunction
-    kinks: Sequence[float]
+    kinks: Sequence[Array | float]
     support: tuple[float, float] = (-np.inf, np.inf)
     ceiling: Array | float = 0.0
     """A guess at the highest value of f, which only matters far out in the tilt's tails."""
@@ -56,9 +56,13 @@ class Integrand(NamedTuple):
         rows = -(-y.size // blocks)
 
         def in_blocks(values: Array) -> Array:
-            return jnp.pad(values.ravel(), (0, blocks * rows - y.size), "edge").reshape(blocks, -1)
+            return jnp.pad(values.ravel(), (0, blocks * rows - y.size), mode="edge").reshape(
+                blocks, -1
+            )
 
-        block = jax.checkpoint(lambda parts: self._block(*parts, with_slope), prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+        block = jax.checkpoint(
+            lambda parts: self._block(*parts, with_slope=with_slope), prevent_cse=False
+        )  # pyright: ignore[reportPrivateImportUsage]
         moments, failures = lax.map(block, jax.tree.map(in_blocks, (y, tilt)))
         moments = jax.tree.map(lambda x: x.ravel()[: y.size].reshape(y.shape), moments)
         return refused(failures.any(axis=0), moments, *FAILURES)
@@ -91,7 +95,7 @@ class Integrand(NamedTuple):
 
         def add(start: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             index = start + jnp.arange(size, dtype=np.int32)
-            is_real = index < cells.count
+            is_real = index < cells.filled
             table = cells.table[jnp.where(is_real, index, 0)].T
             row = table[0].astype(np.int32)
             own = jax.tree.map(lambda x: x[row], fixed)
@@ -121,7 +125,7 @@ class Integrand(NamedTuple):
 
         @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
         def add_if_filled(totals: Any, start: Array) -> tuple[Any, None]:
-            is_filled = any_in_batch(start < cells.count)
+            is_filled = any_in_batch(start < cells.filled)
             return lax.cond(is_filled, add, lambda _, totals: totals, start, totals), None
 
         nothing = jnp.full(rows, jnp.finfo(y.dtype).min), jnp.zeros((rows, 4), y.dtype)
