@@ -57,9 +57,8 @@ def test_any_mixture_equals_its_closed_form(seed, exponent):
     np.testing.assert_allclose((derived[1] - closed[1]) / spread**2, 0, atol=2e-3)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("double well", np.float32)])
-def test_densities_match_dense_quadrature(name, dtype):
-    assert peaks.density_errors(name, dtype).max() < (1e-5 if dtype is np.float64 else 1e-3)
+def test_the_wells_of_a_polynomial_match_dense_quadrature():
+    assert peaks.density_errors("triple well", np.float32).max() < 1e-3
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("sine", np.float32), ("square", np.float64)])

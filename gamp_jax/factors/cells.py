@@ -109,7 +109,21 @@ def hidden_peaks(logs: Array, negligible: Array, noise: Array) -> Array:
     # Where f overflows at the first nodes already, nothing is known of the stretch before them.
     end = jnp.where(np.arange(ORDER)[:, None] == 0, left, right)
     is_blind = is_outermost & jnp.isfinite(end) & ~jnp.isfinite(bend) & (noise < 1)[None]
-    return (excess > 4 + rounding) & (best + excess > negligible[None]) | is_blind
+    is_high = (excess > 4 + rounding) & (best + excess > negligible[None])
+    return is_high | is_blind | _is_unresolved(logs, negligible, noise)
+
+
+def _is_unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
+    """Whether a parabola's error, from each node to the next, could hide mass that matters."""
+    windows = np.lib.stride_tricks.sliding_window_view(PLACES, 4)
+    gaps = windows[:, :, None] - windows[:, None] + np.eye(4)
+    reach = (windows[:, 2] - windows[:, 1]) ** 2 * (windows[:, 3] - windows[:, 0]) / 4
+    weights = reach[:, None] / gaps.prod(axis=2)  # Of the third divided difference.
+    terms = [column(weights[:, k], logs.dtype) * logs[k : k + ORDER - 1] for k in range(4)]
+    error = jnp.abs(sum(terms))
+    rounding = 16 * noise[None] + 64 * jnp.finfo(logs.dtype).eps * sum(map(jnp.abs, terms))
+    is_high = jnp.maximum(logs[1:-2], logs[2:-1]) + error > negligible[None]
+    return jnp.pad((error > 4 + rounding) & is_high, ((0, 1), (0, 0)))
 
 
 def any_of(flags: Array) -> Array:
