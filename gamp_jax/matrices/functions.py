@@ -196,7 +196,7 @@ _REAL_SIGNAL = (
 
 
 @compiled
-def _images(operator: Functions, x: Array, y: Array, factor: Array) -> tuple[Array, ...]:
+def _images(operator: Functions, x: Any, y: Any, factor: Any) -> tuple[Array, ...]:
     other = jnp.flip(x) + 1
     images = lax.map(operator.forward, jnp.stack([x, other, factor * x + other]))
     return *images, operator.adjoint(y)

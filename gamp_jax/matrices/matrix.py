@@ -68,7 +68,7 @@ class AbstractMatrix(eqx.Module):
 
 
 @compiled
-def _some_rows(matrix: AbstractMatrix, indices: Array) -> Array:
+def _some_rows(matrix: AbstractMatrix, indices: np.ndarray) -> Array:
     return matrix.transpose_times(jax.nn.one_hot(indices, matrix.shape[0], dtype=matrix.dtype).T).T
 
 
@@ -309,5 +309,5 @@ def as_matrix(values: Any) -> Any:
     body = values.reshape(-1)[offset : offset + (rows - 1) * columns].reshape(-1, columns)
     first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
     last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
-    parts = (Dense(jax.device_put(part)) for part in (body, first_columns, last_row))
-    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32)).imprinted()  # pyright: ignore[reportCallIssue]
+    parts = [Dense(jax.device_put(part)) for part in (body, first_columns, last_row)]
+    return Borrowed(parts[0], parts[1], parts[2], jnp.asarray(offset, jnp.int32)).imprinted()

@@ -8,6 +8,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gamp_jax.trajectory import Observable
@@ -21,7 +22,7 @@ def with_split_integers(record: Observable, view: Any) -> dict[str, Any]:
     found = record(view)
     named = dict(found) if isinstance(found, dict) else {"record": found}
     for name, value in list(named.items()):
-        is_integer = eqx.is_array(value) and jax.dtypes.issubdtype(value.dtype, np.integer)
+        is_integer = eqx.is_array(value) and jnp.issubdtype(value.dtype, np.integer)
         if is_integer and value.dtype.itemsize >= 4 and isinstance(name, str):
             low = value & _MASK
             named[name], named[name + _LOW] = (value - low).astype(float), low

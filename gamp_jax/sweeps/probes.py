@@ -42,12 +42,12 @@ _TOLERANCE = 1e-4
 
 def probes(grid: Grid, observable: Observable | None, size: int | None, steps: int) -> Probes:
     """Return the probes of the functions in every model of the `grid`, and of the `observable`."""
-    prober, totals = _Prober(observable, steps), defaultdict(float)
+    prober, totals = _Prober(observable, steps), defaultdict(partial(np.zeros, ()))
     for index in range(grid.count):
         if holds_users_code((model := grid.model(index), observable)):
             with grid.blaming(index):
                 for name, summary in prober.at(model, grid.point(index).get(SIZE, size)).items():
-                    totals[name] += summary
+                    totals[name] = totals[name] + summary
     return {name: np.asarray(total).tolist() for name, total in totals.items()}
 
 
@@ -155,7 +155,11 @@ def _summary(results: Any) -> np.ndarray:
         if checks.is_key(leaf) or np.asarray(leaf).dtype.kind not in "biufc":
             continue
         values = np.asarray(leaf).ravel()
-        values = np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
+        values = (
+            np.concatenate([np.real(values), np.imag(values)])
+            if np.iscomplexobj(values)
+            else values
+        )
         values = np.nan_to_num(values.astype(float), nan=0, posinf=0, neginf=0)
         scale = np.median(np.abs(values[values != 0])) if values.any() else 1.0
         values = np.arcsinh(values / scale) / max(len(values), 1) ** 0.5

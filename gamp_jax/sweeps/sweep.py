@@ -73,7 +73,7 @@ def sweep(
         raise ValueError("Give trials=. For the theory alone, leave out the key.")
     if record is not None and theory == "fixed_point":
         raise ValueError("A fixed point has no record. Use state evolution, or theory=None.")
-    # These are not refused, since a checkpoint resumes only under the options that it was made with.
+    # These are not refused, since a checkpoint resumes only under its own options.
     for is_idle, option in (
         (samples is not None and theory is None, "samples= does nothing with no theory"),
         (transport != "auto" and not trials, "transport= does nothing with no trials"),

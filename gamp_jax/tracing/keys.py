@@ -80,7 +80,7 @@ def _rule(equation: core.JaxprEqn, orders: int) -> Hashable:
     primal = equation.params["call_jaxpr"].jaxpr
     if (primal.debug_info.func_filename or "").startswith(_LIBRARY):
         return None
-    inputs = [core.Var(atom.aval) for atom in equation.invars]
+    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
     outputs = [core.Var(variable.aval) for variable in equation.outvars]
     alone = equation.replace(invars=inputs, outvars=outputs)
     jaxpr = primal.replace(constvars=[], invars=inputs, eqns=[alone], outvars=outputs)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.tree_util import Partial
 
@@ -127,8 +128,8 @@ def restored(tree: Any, functions: list[Any]) -> Any:
             return node
         if type(inner := node.function) is _Hole:
             return functions[inner.index]
-        if isinstance(inner, Partial) and type(inner.func) is _Hole:
-            function = functions[inner.func.index]
+        if isinstance(inner, Partial) and isinstance(hole := inner.func, _Hole):
+            function = functions[hole.index]
             return Partial(function, *within(inner.args), **within(inner.keywords))
         return within(inner)
 
@@ -194,7 +195,7 @@ class Recorder:
         return found.result.filled(found.evaluate([*marks, *arrays]))
 
     def _marked(self, kind: Any) -> Any:
-        self.constants.append(kind := jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type))
+        self.constants.append(kind := ShapedArray(kind.shape, kind.dtype, kind.weak_type))
         with core.set_current_trace(self.outermost):
             return _constant.bind(index=len(self.constants) - 1, kind=kind)
 

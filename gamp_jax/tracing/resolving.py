@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import eval_jaxpr
 
 from gamp_jax import checks
 from gamp_jax.functions import is_users
@@ -153,9 +154,7 @@ def _by_its_whole_trace(
 
     def make() -> Program:
         jaxpr = (whole.with_safe_sums() if needs_safe_sums else whole).jaxpr
-        return Program(
-            _name(function), lambda inputs: (None, jax.core.eval_jaxpr(jaxpr, (), *inputs))
-        )
+        return Program(_name(function), lambda inputs: (None, eval_jaxpr(jaxpr, (), *inputs)))
 
     return Call(_programs.get_or_make((whole.key, needs_safe_sums), make), constants, whole.result)
 
