@@ -110,10 +110,10 @@ def hidden_peaks(logs: Array, negligible: Array, noise: Array) -> Array:
     end = jnp.where(np.arange(ORDER)[:, None] == 0, left, right)
     is_blind = is_outermost & jnp.isfinite(end) & ~jnp.isfinite(bend) & (noise < 1)[None]
     is_high = (excess > 4 + rounding) & (best + excess > negligible[None])
-    return is_high | is_blind | _is_unresolved(logs, negligible, noise)
+    return is_high | is_blind
 
 
-def _is_unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
+def unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
     """Whether a parabola's error, from each node to the next, could hide mass that matters."""
     windows = np.lib.stride_tricks.sliding_window_view(PLACES, 4)
     gaps = windows[:, :, None] - windows[:, None] + np.eye(4)
@@ -123,7 +123,7 @@ def _is_unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
     error = jnp.abs(sum(terms))
     rounding = 16 * noise[None] + 64 * jnp.finfo(logs.dtype).eps * sum(map(jnp.abs, terms))
     is_high = jnp.maximum(logs[1:-2], logs[2:-1]) + error > negligible[None]
-    return jnp.pad((error > 4 + rounding) & is_high, ((0, 1), (0, 0)))
+    return (error > 4 + rounding) & is_high
 
 
 def any_of(flags: Array) -> Array:

@@ -356,9 +356,11 @@ def _look_between(
         any_of(any_of(jnp.abs(jnp.diff(x, axis=1)) > 1))
         for x in (switches.phases, switches.indices)
     )
-    suspects = cells.hidden_peaks(logs, verdict.negligible - jnp.log(width), verdict.noise)
+    evidence = logs, verdict.negligible - jnp.log(width), verdict.noise
+    suspects = cells.hidden_peaks(*evidence)
     suspects |= cells.dips(cells.trusted(switches.peaks, is_buried))
-    suspect = jnp.where(searches, most_central(suspects), -1)
+    suspect = jnp.maximum(most_central(suspects), most_central(cells.unresolved(*evidence)))
+    suspect = jnp.where(searches, suspect, -1)
     is_open = (suspect >= 0) | searches & (is_aliased & ~is_buried | skips)
     cuts = batch.low[None] + width[None] * verdict.cuts
     cuts = jnp.where(suspect[None] < 0, cuts, stacked(*map(batch.point, (suspect, suspect + 2))))
