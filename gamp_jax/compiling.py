@@ -114,7 +114,9 @@ def side_by_side(function: Callable[..., Result], calls: Sequence[tuple[Any, ...
     """
     # Compiled here, since a new thread would not share the caller's JAX settings.
     options, is_wide = _options(True, True), jax.enable_x64.value
-    if (program := _shelved(function, options, calls[0])) is None:
+    if (shelved := _shelved(function, options, calls[0])) is not None:
+        program = shelved
+    else:
         with _guarding(True):
             found, arrays = resolve(function, calls[0], False)
             executable = found.program.jitted(options).lower(*found.constants, *arrays).compile()

@@ -315,3 +315,16 @@ def test_a_record_that_is_a_step_function_has_its_gradient(unoptimised):
     density = stats.norm.pdf(0.4, 0, 0.5 * 2**0.5)
     received = jax.jit(jax.grad(share_above))(jnp.array([0.5, 0.4]))
     np.testing.assert_allclose(received, [density * 0.4 / 0.5, -density], rtol=0.05)
+
+
+def test_a_rule_that_jumps_has_a_fixed_point_with_a_gradient(unoptimised):
+    def model(offset):
+        cut = lambda r, v: jnp.where(jnp.abs(r - offset) > 2.5 * jnp.sqrt(v), r, 0)  # noqa: E731
+        rule = gj.Rule(cut, regularity="jumps", rowwise=True)
+        signal = priors.GaussBernoulli(0.1, 1.0, 1.0)
+        return models.GLM(signal, channels.Gaussian(1e-2), 0.5, denoiser=rule)
+
+    program = jax.jit(jax.value_and_grad(lambda x: gj.fixed_point(model(x)).metrics["mse"]))
+    (below, _), (value, gradient), (above, _) = map(program, (-0.03, 0.0, 0.03))
+    np.testing.assert_allclose(value, last(gj.state_evolution(model(0.0), steps=30)), rtol=0.01)
+    np.testing.assert_allclose(gradient, (above - below) / 0.06, rtol=0.1)

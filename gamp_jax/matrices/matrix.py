@@ -180,7 +180,7 @@ class Borrowed(AbstractMutable):
     last_row: Dense
     """Laid out like a row of `body`, with zeros for the wrapped end."""
     offset: Array
-    imprint: Array | None = None
+    imprint: Array | None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -310,4 +310,4 @@ def as_matrix(values: Any) -> Any:
     first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
     last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
     parts = [Dense(jax.device_put(part)) for part in (body, first_columns, last_row)]
-    return Borrowed(parts[0], parts[1], parts[2], jnp.asarray(offset, jnp.int32)).imprinted()
+    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32), imprint=None).imprinted()  # pyright: ignore[reportCallIssue, reportArgumentType]

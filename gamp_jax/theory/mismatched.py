@@ -21,7 +21,7 @@ from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
-from gamp_jax.gradients import without_gradient
+from gamp_jax.gradients import with_differenced_jacobian, without_gradient
 from gamp_jax.numerics import divide, root
 from gamp_jax.theory.nodes import (
     log_ratio,
@@ -129,7 +129,12 @@ class MismatchedMap(eqx.Module):
 
     def update(self, point: Array) -> Array:
         # Short strides: far from the fixed point, a threshold can silence the whole estimate.
-        return point + 3 * jnp.tanh((self.sweep(point, fine=False)[0] - point) / 3)
+        def stride(point: Array) -> Array:
+            return point + 3 * jnp.tanh((self.sweep(point, fine=False)[0] - point) / 3)
+
+        if any(rule.regularity == "jumps" for rule in self.network.rules.values()):
+            return with_differenced_jacobian(stride, point)
+        return stride(point)
 
     def sweep(self, point: Array, fine: bool) -> tuple[Array, dict[Vertex, At]]:
         """The next point and both vertices. `fine` resolves metrics that are step functions."""
