@@ -203,3 +203,13 @@ def test_a_table_takes_a_few_times_the_memory_of_its_numbers(tmp_path):
 def test_pandas_is_imported_only_for_a_table():
     code = "import sys, gamp_jax.cli.jobs; sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("kind", "after"), [("sum", ""), ("mean", ""), ("mean", "sd,1,2,3\n")])
+def test_a_row_that_summarises_the_others_is_refused_whatever_its_label(read, kind, after):
+    values = np.random.default_rng(0).uniform(1, 9, (20, 3)).round(2)
+    frame = pd.DataFrame(values, columns=list("abc")).assign(site=[f"s{k:02}" for k in range(20)])
+    text = frame.pivot_table(index="site", aggfunc=kind, margins=True).to_csv()
+    with pytest.raises(ValueError, match=f"line 22.* the {kind} of those above"):
+        read(text + after)
+    np.testing.assert_array_equal(read(text.replace("All", "# All")).values, values)

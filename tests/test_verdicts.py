@@ -259,3 +259,15 @@ def test_a_run_that_goes_on_for_its_certificate_keeps_its_first_steps():
     loose, plain = gj.solve(problem, tolerance=1e-2), gj.solve(problem)
     assert len(loose.metrics["mse"]) == loose.steps
     np.testing.assert_allclose(loose.metrics["mse"][:5], plain.metrics["mse"][:5])
+
+
+def test_a_design_with_ten_entries_a_column_is_solved_as_well_as_by_an_oracle():
+    """Plain AMP settles here at 120 times the error of least squares on the true support."""
+    rng = np.random.default_rng(40)
+    matrix = rng.normal(size=(100, 200)) * (rng.random((100, 200)) < 0.1)
+    x = rng.normal(size=200) * (rng.random(200) < 0.1)
+    y = matrix @ x + 1e-3**0.5 * rng.normal(size=100)
+    result = gj.solve(sparse_recovery(noise=1e-3).observe(matrix, y))
+    oracle = np.sum((np.linalg.lstsq(matrix[:, x != 0], y)[0] - x[x != 0]) ** 2)
+    assert result.converged
+    assert np.sum((result.estimate - x) ** 2) < 2 * oracle

@@ -27,6 +27,8 @@ _LEAST_ROWS, _MOST_ROWS = 32, 2**14
 """The bounds on a block's rows. pandas spends some time on each column of each block."""
 _IDENTIFIER = re.compile(r"(?i:#|no\.?|nr\.?|row|index|(.*[\W_])?id)|.*[a-z](Id|ID)|\.\.\.1")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average):?")
+_SUMMARY_ROWS, _LEAST_SUMMED = 8, 6
+"""The last rows that may summarise a table, and the fewest rows that one is taken to summarise."""
 _NOT_DATA = "If the line is not data, start it with '# '."
 
 
@@ -75,7 +77,7 @@ def read_table(
         except UnicodeError:
             raise ValueError(
                 f"{path} is not {encoding or 'UTF-8'} text. Save it as CSV UTF-8, or name its "
-                "encoding, as in --encoding cp1252 or --encoding utf-16."
+                "encoding, as in --encoding cp1252 or --encoding utf-16. Unpack a compressed file."
             ) from None
         except ValueError as error:
             raise ValueError(f"{path}{',' * isinstance(error, LineError)} {error}") from None
@@ -131,7 +133,7 @@ class _Columns:
         self.tally = {kind: np.zeros(layout.width, int) for kind in Kind}
         self.faults: dict[int, Line] = {}
         """Each column's first line that has no finite number."""
-        self.last: Line = (0, "")
+        self.last: list[Line] = []
 
     def add(self, block: list[Line], may_be_missing: Any) -> None:
         """Parse a block. `may_be_missing` picks the columns that may have gaps, or is False."""
@@ -153,7 +155,7 @@ class _Columns:
         for column in np.flatnonzero(is_fault.any(axis=0)).tolist():
             self.faults.setdefault(column, block[is_fault[:, column].argmax()])
         self.blocks.append(values)
-        self.last = block[-1]
+        self.last = [*self.last, *block[-_SUMMARY_ROWS:]][-_SUMMARY_ROWS:]
 
     def table(self, target: int | None) -> Table:
         """Return the columns that hold numbers, and refuse any of them that has another cell."""
@@ -175,6 +177,8 @@ class _Columns:
             block = self.blocks.pop()[:, kept]
             values[end - len(block) : end] = block if is_complex else block.real
             end -= len(block)
+        if self.layout.header is not None:
+            self._check_summaries(values, has_labels=bool(others) or target is not None)
         return Table(
             values,
             None if self.layout.header is None else [self._name(k) for k in kept],
@@ -238,9 +242,25 @@ class _Columns:
         return False
 
     def _check_last_row(self, labels: list[int]) -> None:
-        cells = split(self.last, self.layout.delimiter)
+        cells = split(last := self.last[-1], self.layout.delimiter)
         for label in (cells[k] for k in labels if k < len(cells) and _TOTAL.fullmatch(cells[k])):
-            raise LineError(self.last[0], f"the row {label!r} may sum up the others. {_NOT_DATA}")
+            raise LineError(last[0], f"the row {label!r} may sum up the others. {_NOT_DATA}")
+
+    def _check_summaries(self, values: np.ndarray, has_labels: bool) -> None:
+        """Refuse a row near the end that is the sum or the mean of those above, in every column.
+
+        With no `has_labels`, a mean may be the centre of a designed experiment, and is kept.
+        """
+        first = max(len(values) - len(self.last), _LEAST_SUMMED)
+        total, sample = values[:first].sum(axis=0), values[: first : 1 + first // 1000]
+        largest, spread = np.abs(sample).max(axis=0), np.abs(sample - sample[0]).max(axis=0)
+        for count in range(first, len(values)) if np.count_nonzero(spread) > 1 else ():
+            row = values[count]
+            is_sum = np.allclose(row, total, 1e-3, 0) and np.any(np.abs(row) > 1.5 * largest)
+            if is_sum or (has_labels and np.allclose(row, total / count, 1e-12, 1e-3 * spread)):
+                problem = f"the row is the {'sum' if is_sum else 'mean'} of those above it."
+                raise LineError(self.last[count - len(values)][0], f"{problem} {_NOT_DATA}")
+            total = total + row
 
     def _refusal(self, line: Line, column: int) -> LineError:
         """Return the error for a cell that is no finite number, in a column of numbers."""

@@ -15,7 +15,7 @@ from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.matrices.operators import AbstractFast
 
 Design = Literal[
-    "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent"
+    "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent", "sparse"
 ]
 
 SUITED: tuple[Design, ...] = ("independent", "unchecked")
@@ -25,10 +25,11 @@ DOUBTS: dict[Design, str] = {
     "small": "the matrix has fewer than 20 rows or columns",
     "uneven": "the rows of the matrix differ in size",
     "dependent": "the columns of the matrix are correlated, uncentred or of uneven size",
+    "sparse": "a few entries make up each row or column of the matrix",
 }
 """Why the theory of AMP does not hold for a design."""
 
-LEAST_SIDE = 20
+LEAST_SIDE, _LEAST_TERMS = 20, 14
 _SAMPLED_ROWS, _MOST_SAMPLED_ENTRIES = 128, 2**23
 
 
@@ -78,4 +79,7 @@ def design_of(matrix: Any) -> Design:
     )
     if abs(products.mean() - 1) > allowed or is_uneven(powers, count) or has_faint_column:
         return "dependent"
-    return "uneven" if is_uneven(norms, columns) else "independent"
+    if is_uneven(norms, columns):
+        return "uneven"
+    # A product with so few large terms is not Gaussian. Gaussian entries have an excess of 2.
+    return "sparse" if 3 * min(rows, columns) / (1 + excess) < _LEAST_TERMS else "independent"

@@ -154,11 +154,8 @@ def _methods(
     others = ("descent", *others) if may_descend and is_open_ended else others
     is_cheap = sturdy.factorisation_flops(problem) <= _MOST_EP_FLOPS
     if suits_ep and is_cheap and problem.design != "independent":
-        others = (
-            ("ep", "vamp")
-            if problem.instance.rows[SIGNAL].count <= _MOST_EP_FIRST
-            else ("vamp", "ep")
-        )
+        is_small = problem.instance.rows[SIGNAL].count <= _MOST_EP_FIRST
+        others = ("ep", "vamp") if is_small or problem.design == "sparse" else ("vamp", "ep")
     # With columns, AMP's step for a free coordinate can be singular.
     is_awkward = model.column_count and isinstance(model.input, WeightedPenalty)
     return ("amp", *others) if problem.design in SUITED and not is_awkward else others
