@@ -1,5 +1,6 @@
 """The library's files are written whole or not at all, by one writer, and have a version."""
 
+import functools
 import glob
 import hashlib
 import os
@@ -126,6 +127,13 @@ class ExclusiveFile:
             return zlib.crc32(self._target.read_bytes())
         except FileNotFoundError:
             return None
+
+
+@functools.cache
+def source_digest() -> str:
+    """Return a digest of the library's own source, for a file that only the same code may trust."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def check_version(path: str | os.PathLike[str], found: object, readable: int) -> None:

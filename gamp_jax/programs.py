@@ -23,7 +23,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from gamp_jax import devices
-from gamp_jax.files import read_cached, remove_leftovers, write_cached
+from gamp_jax.files import read_cached, remove_leftovers, source_digest, write_cached
 
 _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError, NotImplementedError, ValueError
 
@@ -116,8 +116,6 @@ def _read(path: Path) -> tuple[Any, Any] | None:
 @cache
 def _circumstances() -> Any:
     """All else on which a program depends."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
     versions = (
         sys.version,
@@ -127,7 +125,7 @@ def _circumstances() -> Any:
         np.__version__,
     )
     return (
-        source,
+        source_digest(),
         settings,
         versions,
         platform.node(),

@@ -20,6 +20,7 @@ from scipy import sparse, stats
 import gamp_jax as gj
 from gamp_jax import audits, channels, losses, models, penalties, priors
 from gamp_jax.compiling import compiled
+from gamp_jax.sweeps import probes
 from gamp_jax.tracing import program_cache
 from tests.helpers import counting_compilations, distance
 
@@ -90,13 +91,6 @@ def behind_a_callback(gain):
         return x + on_host
 
     return function
-
-
-class Scaled(eqx.Module):
-    read: object = eqx.field(static=True)
-
-    def __call__(self, x):
-        return self.read() * x
 
 
 @pytest.mark.quick
@@ -202,6 +196,52 @@ def test_a_checkpoint_knows_a_function_by_what_it_computes(is_shared, tmp_path, 
         assert run(gain, checkpoint=checkpoint) == pytest.approx(first_error(gain), rel=0.06)
     with pytest.raises(ValueError, match="differs in: what a function"):
         run(0.501, checkpoint=path)
+    monkeypatch.setattr(probes, "as_text", lambda key: "Another JAX traces to other steps.")
+    monkeypatch.setattr(probes, "source_digest", lambda: "another")
+    with pytest.raises(ValueError, match="differs in: what a function"):
+        run(0.501, checkpoint=path)
+    assert run(0.5, checkpoint=path) == pytest.approx(first_error(0.5), rel=0.06)
+
+
+def test_a_checkpoint_notices_edits_beyond_the_reach_of_its_probes(tmp_path, key):
+    class Wide(priors.AbstractMixturePrior):
+        def components(self):
+            return [priors.Component(1.0, 0.0, 4.0)]
+
+    def run(name, student):
+        options = {"size": 50, "trials": 1, "steps": 1, "theory": None}
+        gj.sweep(
+            lambda a: linear_model(student), {"a": [1]}, key, checkpoint=tmp_path / name, **options
+        )
+
+    run("clipped", lambda r, _: jnp.minimum(r, 1e3))
+    run("prior", Wide())
+    Wide.posterior = lambda self, field, precision: (field / 2, precision)
+    for name, student in ("clipped", lambda r, _: jnp.minimum(r, 1e4)), ("prior", Wide()):
+        with pytest.raises(ValueError, match="differs in: what a function"):
+            run(name, student)
+
+
+def test_a_callback_compiles_once_and_is_not_taken_for_one_whose_variable_has_moved_on():
+    def shifted(x):
+        return jax.pure_callback(lambda x: x + shift, x, x)
+
+    run, shift = compiled(lambda function, x: function(x)), 1.0
+    run(shifted, X)
+    with counting_compilations() as compilations:
+        run(shifted, X)
+    assert not compilations
+    functions = [behind_a_callback(1.0), behind_a_callback(1.0)]
+    run(functions[0], X)
+    functions[0].__closure__[0].cell_contents = 5.0  # As a loop rebinds its variable.
+    np.testing.assert_array_equal(run(functions[1], X), 2 * X)
+
+
+def test_settings_that_cannot_be_hashed_are_read_anew():
+    settings = types.SimpleNamespace(gain=1.0)
+    function = jax.tree_util.Partial(lambda settings, x: settings.gain * x, settings)
+    for settings.gain in (1.0, 2.0):
+        np.testing.assert_array_equal(value_and_slope(function, X)[0], settings.gain * X)
 
 
 @pytest.mark.quick

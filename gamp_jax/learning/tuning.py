@@ -52,7 +52,7 @@ def tune(
     *,
     through: str | Callable[[Any, Array], Array] | None = None,
     objective: Objective = None,
-    optimiser: optax.GradientTransformation | None = None,
+    optimiser: optax.GradientTransformation | optax.MultiSteps | None = None,
     iterations: int = 300,
     steps: int = 10,
     trials: int = 8,
@@ -83,6 +83,8 @@ def tune(
     """
     iterations, trials = checks.count("iterations", iterations), checks.count("trials", trials)
     optimiser = adam(0.03, iterations) if optimiser is None else optimiser
+    if isinstance(optimiser, optax.MultiSteps):
+        optimiser = optimiser.gradient_transformation()
     checks.instance("optimiser", optimiser, optax.GradientTransformation, "an optax optimiser")
     checks.instance("objective", objective, str | Callable | None, "a metric's name or a function")
     options: dict[str, Any] = {"steps": checks.count("steps", steps), "damping": damping}

@@ -87,7 +87,7 @@ class Source(AbstractUnknown):
             level = jnp.diagonal(precision, axis1=-2, axis2=-1).mean(axis=-1) / field.shape[1]
             precision = precision + level[..., None, None]
         if side is not None:
-            if isinstance(student, AbstractPenalty | priors.Gaussian):
+            if isinstance(student, AbstractPenalty) or type(student) is priors.Gaussian:
                 return _correlated_step(student, side, field, precision), None
             # Undo the covariance, which leaves the signal plus correlated noise.
             inverse = jnp.linalg.inv(side.covariances[0])

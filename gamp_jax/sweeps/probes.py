@@ -1,12 +1,14 @@
-"""What the user's functions in a sweep give on fixed probe rows.
+"""How a checkpoint knows the user's functions in a sweep.
 
-A checkpoint knows a function by this, within a tolerance. A jaxpr would change with JAX's version,
-and the function's text shows neither what it calls nor what it reads.
+Their text shows neither what they call nor what they read. So it knows them by their traces, with
+their constants within a tolerance. Those change with the version of JAX or of this library, and so
+it also knows what the functions give on fixed probe rows.
 """
 
 import hashlib
 import math
 import operator
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable
@@ -20,17 +22,21 @@ import numpy as np
 
 from gamp_jax import checks
 from gamp_jax.compiling import compiled
+from gamp_jax.files import source_digest
 from gamp_jax.functions import holds_users_code
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.numerics import cast
 from gamp_jax.run import Layout, run_trial
 from gamp_jax.sweeps.grid import SIZE, Grid
+from gamp_jax.tracing.keys import as_text
 from gamp_jax.tracing.outlines import Outline, Slot, split
 from gamp_jax.tracing.recording import Opaque, record, traced_call, with_stand_ins
+from gamp_jax.tracing.traces import trace
 from gamp_jax.trajectory import Observable, Options
 
 Probes = dict[str, list[float]]
-"""For each way in which a trial calls a function, a summary of its results over all points."""
+"""For each way in which a trial calls a function, summaries over all points of its results and of
+its constants. The latter are named after its trace. One empty entry names the code's versions."""
 
 _SIZE = 1024
 """Stands for the size of a sweep that has none."""
@@ -48,17 +54,27 @@ def probes(grid: Grid, observable: Observable | None, size: int | None, steps: i
             with grid.blaming(index):
                 for name, summary in prober.at(model, grid.point(index).get(SIZE, size)).items():
                     totals[name] = totals[name] + summary
-    return {name: np.asarray(total).tolist() for name, total in totals.items()}
+    return {name: total.tolist() for name, total in totals.items()} | {_versions(): []}
 
 
 def are_alike(stored: Probes, current: Probes, points: int) -> bool:
-    """Return whether the functions agree, wherever the two releases called them alike."""
+    """Return whether the functions agree. Under other versions, only what both saw can count."""
+    if _versions() in stored and stored.keys() != current.keys():
+        return False
     slack = _TOLERANCE * points**0.5
-    return all(
-        len(stored[name]) == len(current[name])
-        and np.allclose(stored[name], current[name], _TOLERANCE / 10, slack)
-        for name in stored.keys() & current.keys()
-    )
+    shared = stored.keys() & current.keys()
+    return all(np.allclose(stored[n], current[n], _TOLERANCE / 10, slack) for n in shared)
+
+
+def _versions() -> str:
+    python = "{}.{}".format(*sys.version_info)
+    return f"gamp_jax {source_digest()[:12]}, jax {jax.__version__}, Python {python}"
+
+
+def _named(label: str, results: Any) -> dict[str, np.ndarray]:
+    """Return the summary of `results`, under a name that only summaries of its length have."""
+    summary = _summary(results)
+    return {hashlib.sha256(f"{label} {len(summary)}".encode()).hexdigest()[:12]: summary}
 
 
 class _Prober:
@@ -87,11 +103,19 @@ class _Prober:
                     partial(_trial, layout=layout), split(hidden)[0], functions, False
                 )
             except Opaque:
-                return {"trial": _summary(compiled(_trial)(model, options, layout))}
+                return self._whole_trial(model, options, layout)
             self._calls[form] = tuple(recording.calls)
             found = self._summaries(self._calls[form], functions)
         self._last = form, functions, found
         return found
+
+    def _whole_trial(
+        self, model: AbstractModel, options: Options, layout: Layout
+    ) -> dict[str, np.ndarray]:
+        """Stand a whole trial for functions that cannot be traced by themselves."""
+        traced, constants = trace(_trial, split((model, options, layout))[0])
+        found = _named("trial", compiled(_trial)(model, options, layout))
+        return found | _named(as_text(traced.key), constants)
 
     def _summaries(self, calls: tuple[Outline, ...], functions: list[Any]) -> dict[str, np.ndarray]:
         found = {}
@@ -110,7 +134,9 @@ class _Prober:
             results = self._programs[traced.key](constants, rows)
             label = repr([(name, getattr(leaf, "shape", leaf)) for name, leaf in named])
             fixed = [x for x in traced.result.leaves if type(x) is not Slot]
-            found[hashlib.sha256(label.encode()).hexdigest()[:12]] = _summary([results, fixed])
+            found |= _named(label, [results, fixed]) | _named(
+                label + as_text(traced.key), constants
+            )
         return found
 
 
@@ -128,7 +154,7 @@ def _each_round(traced: Any, constants: list[Any], rows: list[Any]) -> list[Any]
 def _probe_rows(rounds: int, steps: int, place: str, slot: Slot) -> Any:
     """Return an argument's value in each round. It depends on its `place` and its shape alone.
 
-    Floats range from 1/64 to 8 in size, and have few bits, so that none falls within rounding of a
+    Floats range from 1/4096 to 64 in size, and have few bits, so that none falls within rounding of a
     threshold. Since any of them may be a variance, they are positive in every other round.
     """
     shape = (rounds, *slot.shape)
@@ -136,8 +162,8 @@ def _probe_rows(rounds: int, steps: int, place: str, slot: Slot) -> Any:
         return jax.random.split(jax.random.key(0, dtype=slot.dtype), shape)
     index = zlib.crc32(place.encode()) % 2**16 + np.arange(min(math.prod(shape), 2**16 + 1))
     if not jnp.issubdtype(slot.dtype, jnp.inexact):
-        return np.resize(index % steps, shape).astype(slot.dtype)
-    values = np.ldexp(1 + (2 * (index * 1237 % 2003) + 1) / 2**12, index * 389 % 1009 % 9 - 6)
+        return np.resize(index % max(steps, 16), shape).astype(slot.dtype)
+    values = np.ldexp(1 + (2 * (index * 1237 % 2003) + 1) / 2**12, index * 389 % 1009 % 18 - 12)
     is_positive = (np.arange(rounds) % 2 == 0).reshape(-1, *[1] * len(slot.shape)) | (
         not slot.shape
     )

@@ -1,12 +1,13 @@
 """A hashable key for a jaxpr, which also tells apart what its printed form does not."""
 
-import contextlib
 import hashlib
+import os
+import re
 import weakref
 from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jax.extend import core
 
 from gamp_jax import checks
 
-_LIBRARY = str(Path(__file__).parent.parent)
+_LIBRARY = f"{Path(__file__).parent.parent}{os.sep}"
 _ORDERS = 2
 """The derivatives whose rules count: the Onsager term, and a gradient through that."""
 _LABELS = {"name", "ctx_mesh"}
@@ -39,6 +40,35 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
+
+
+class _Cell:
+    """A variable in a callback's closure, compared by its present value, which may have changed."""
+
+    def __init__(self, cell: CellType, orders: int, depth: int) -> None:
+        self._cell, self._limits = cell, (orders, depth)
+
+    def key(self) -> Hashable:
+        return _parameter(_held_in(self._cell), *self._limits)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Cell) and self.key() == other.key()
+
+
+def as_text(key: Any) -> str:
+    """Return a key as text that is the same in every process with these versions of the code."""
+    if isinstance(key, _Cell):
+        return as_text(key.key())
+    if isinstance(key, tuple):
+        return f"({', '.join(map(as_text, key))})"
+    if isinstance(key, CodeType):
+        return as_text((key.co_code, key.co_names, key.co_consts))
+    if isinstance(key, frozenset):
+        return as_text(tuple(sorted(map(as_text, key))))
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(key))
 
 
 def jaxpr_key(jaxpr: core.Jaxpr, orders: int = _ORDERS) -> Hashable:
@@ -108,6 +138,8 @@ def _parameter(value: Any, orders: int, depth: int) -> Hashable:
     """Return the key of a primitive's parameter, such as a jaxpr, a shape or a callback."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return _nested(value, orders)
+    if isinstance(value, CellType):
+        return _Cell(value, orders, depth)
     if depth and (parts := _parts(value)) is not None:
         return type(value), *(_parameter(part, orders, depth - 1) for part in parts)
     if depth == _DEPTH and isinstance(value, np.ndarray):
@@ -130,16 +162,15 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.func, value.args, *value.keywords.items()]
     is_jax = str(getattr(value, "__module__", "")).startswith(("jax.", "equinox."))
     if isinstance(value, FunctionType):
-        parts = [value.__code__, _Same(value.__globals__), value.__defaults__]
-        parts += (value.__kwdefaults__ or {}).items()
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is not assigned yet.
-                parts.append(cell.cell_contents)
-    elif is_jax and callable(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-        parts = list(vars(value).values())
+        cells, defaults = value.__closure__ or (), (value.__kwdefaults__ or {}).items()
+        parts = [value.__code__, _Same(value.__globals__), value.__defaults__, *defaults]
+        parts += map(_held_in, cells) if is_jax else cells
+    elif is_jax and callable(value) and not isinstance(value, type):
+        names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+        parts = [getattr(value, name, None) for name in names if name != "__weakref__"]
     else:
         return None
-    return list(map(_frozen, parts)) if is_jax else parts
+    return (list(map(_frozen, parts)) or None) if is_jax else parts
 
 
 def _frozen(value: Any) -> Any:
@@ -147,6 +178,13 @@ def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return tuple(value.items())
     return tuple(value) if isinstance(value, list) else value
+
+
+def _held_in(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is not assigned yet.
+        return None
 
 
 def _contents(value: Any) -> Hashable:

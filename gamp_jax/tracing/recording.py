@@ -101,8 +101,10 @@ def with_stand_ins(tree: Any) -> tuple[Any, list[Any]]:
         return _Hole(len(functions) - 1)
 
     def replaced(node: Any) -> Any:
-        if not is_users(node):
-            return node
+        if not is_users(node):  # An object that cannot be hashed is hidden as a function is.
+            return (
+                node if eqx.is_array(node) or isinstance(node, Hashable) else _Function(hole(node))
+            )
         if isinstance(node, Partial):
             return _Function(Partial(hole(node.func), *within(node.args), **within(node.keywords)))
         if jax.tree_util.all_leaves([node]):
