@@ -111,8 +111,12 @@ def follow(
     stop_early: bool = True,
     assess: Callable[[dict[Vertex, At]], dict[str, Array]] = lambda view: {},
     warm: Warm | None = None,
+    adjust: Callable[[Iteration, State], State] = lambda iteration, state: state,
 ) -> tuple[Progress, Measurements]:
-    """Start, iterate and measure. `assess` gives metrics beyond the model's own."""
+    """Start, iterate and measure. `assess` gives metrics beyond the model's own.
+
+    `adjust` acts on the state after each step.
+    """
 
     def record(state: State) -> Any:
         view = iteration.view(state)
@@ -135,6 +139,7 @@ def follow(
             tolerance=tolerance,
             stop_early=stops,
             record=record,
+            adjust=lambda state, _: adjust(iteration, state),
         )
         return progress, records
 

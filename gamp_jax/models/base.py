@@ -15,6 +15,7 @@ from gamp_jax.compiling import compiled, is_transforming
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
+from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
@@ -61,6 +62,10 @@ class AbstractModel(eqx.Module):
     def is_convex(self) -> bool:
         """Whether the student minimises a convex objective, so that no start changes its answer."""
         return False
+
+    def adjust(self, iteration: Iteration, state: State) -> State:
+        """Return the state from which `solve` goes on after a step. A model may speed it up."""
+        return state
 
     def outline(self) -> Network:
         """The network with shapes in place of its arrays: enough to plan a run."""

@@ -14,7 +14,8 @@ from gamp_jax import checks, resources
 from gamp_jax.compiling import compiled
 from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
-from gamp_jax.engine.network import Network, RandomMatrix
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.network import Message, Network, RandomMatrix
 from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.factors.base import AbstractPrior
@@ -28,13 +29,14 @@ from gamp_jax.models.glm import SIGNAL
 from gamp_jax.models.multilayer import Multilayer, check_hidden
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.readouts import Readout
-from gamp_jax.models.spiked_fields import Factor, second_moment, surprise
+from gamp_jax.models.spiked_fields import Factor, balance, kurtosis, second_moment, surprise
 from gamp_jax.models.spiked_matrix import (
     Expected,
     Sides,
     Standardised,
     leftover,
     looks_plain,
+    noise_beside_spike,
     standardised,
 )
 from gamp_jax.models.vertices import Source
@@ -44,6 +46,7 @@ from gamp_jax.ranges import Positive, Ratio
 
 SPIKE, LEFT = "spike", "left"
 _MOST_WARM_UP = 1_000_000
+_NEARLY_SETTLED = 0.05
 _LEAST_RATE = 1.5
 """A run has missed a spike that the model says it should see, if errors grow this much a step."""
 
@@ -173,27 +176,54 @@ class Spiked(AbstractModel):
         looked_at = held((stored, diagonal, mean_square, expected))
         is_plain = looks_plain(*looked_at, is_symmetric)
 
+        rank = self.rank or 1
+
+        def refit() -> tuple[Array, Array]:
+            fits, noise = noise_beside_spike(stored, mean_square, expected, is_symmetric, rank)
+            return fits, root(divide(1 / size, noise))
+
         def mend() -> Standardised:
             may_scale = not isinstance(self.prior, Multilayer)
-            return standardised(stored, expected, is_symmetric, self.rank or 1, may_scale)
+            return standardised(stored, expected, is_symmetric, rank, may_scale)
 
-        def keep() -> Standardised:
+        def keep(scale: Array) -> Standardised:
             ones = jnp.ones(stored.shape[0], scale.dtype), jnp.ones(size, scale.dtype)
             return Standardised(stored.to_array() * scale * size**0.5, ones)
 
         if checks.is_traced(is_plain):
+            fits, refitted = jax.lax.cond(any_in_batch(~is_plain), refit, lambda: (is_plain, scale))
+            kept, fits = keep(jnp.where(is_plain, scale, refitted)), fits | is_plain
             values, gains = jax.lax.cond(
-                any_in_batch(~is_plain), lambda: select(is_plain, keep(), mend()), keep
+                any_in_batch(~fits), lambda: select(fits, kept, mend()), lambda: kept
             )
         elif is_plain:
             return Link(stored, variance, scale), None
         else:
-            job = "Removing the offsets or the uneven noise of a spiked matrix"
+            job = "Measuring the offsets and the noise of a spiked matrix"
             resources.reserve(2 * stored.shape[0] * size, scale.dtype, job)
+            fits, scale = refit()
+            if fits:
+                return Link(stored, variance, scale), None
             values, gains = mend()
             if not checks.is_traced(gains) and all(np.ptp(np.asarray(g)) == 0 for g in gains):
                 gains = None
         return Link(Dense(values), variance, jnp.sqrt(variance)), gains
+
+    def adjust(self, iteration: Iteration, state: State) -> State:
+        """Return the state with the scale of v against u moved towards its fixed point."""
+        if (found := self._balance(iteration.view(state))) is None:
+            return state
+        # The first steps are left to follow state evolution.
+        step = jnp.where(state.change < _NEARLY_SETTLED, found[0], 0)
+        value, slope = (jnp.exp(step) * part for part in jax.tree.leaves(state.pending))
+        change = jnp.maximum(state.change, jnp.abs(held(step)))
+        return replace(state, pending={(SPIKE, LEFT): Message(value, slope)}, change=change)
+
+    def _balance(self, view: dict[Vertex, At]) -> tuple[Array, Array] | None:
+        if self.left is None or self.rank or isinstance(self.prior, Multilayer):
+            return None
+        chain: Any = self._chain()
+        return balance(chain.source, chain.end, view)
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
         """Return the `surprise` of the fields, which is below 1 while they fit the model."""
@@ -218,9 +248,18 @@ class Spiked(AbstractModel):
                 variance, is_rescaled = gains**2 * variance, is_rescaled | (jnp.ptp(gains) > 0)
                 found = gains[:, None] * found if name == SPIKE else found
             rate *= self.snr * jnp.mean(variance**2) * len(variance) / size
-        edge = (1 + (rows / size) ** 0.5) * (1.02 + 2.2 * min(rows, size) ** (-2 / 3))
+        # The rate of this draw differs from the model's by the squares of the norms of u and v.
+        kurtoses = _kurtoses(self, found.dtype)
+        scatter = (kurtoses[1] - 1) / size + (0 if self.left is None else (kurtoses[0] - 1) / rows)
+        luck, ratio = jnp.exp(6 * root(scatter)), rows / size
+        # So a run that found nothing may leave a spike of this squared strength.
+        strength = rate * luck if self.left is None else root(ratio * rate * luck)
+        is_blank = jnp.mean(found**2) < 0.1 * jnp.mean(jnp.abs(jnp.asarray(factors[0].variance)))
+        strength = jnp.maximum(jnp.where(is_blank, strength, 0), ratio**0.5)
+        edge = root((1 + strength) * (ratio + strength) / strength)
+        edge *= 1.02 + 2.2 * min(rows, size) ** (-2 / 3)
         stands_out = link.scale * leftover(link.matrix, found, self.left is None) > edge
-        return stands_out | (rate > _LEAST_RATE ** len(factors)), is_rescaled
+        return stands_out | (rate > luck * _LEAST_RATE ** len(factors)), is_rescaled
 
     def as_observed(self, edge: Edge, link: Link) -> Link:
         if edge[0] != SPIKE:
@@ -261,6 +300,8 @@ class Spiked(AbstractModel):
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
         layers = self._chain().readouts(self._without_gains(view))
+        if (found := self._balance(view)) is not None:
+            layers = [replace(x, variance=x.variance + found[1] * x.estimate**2) for x in layers]
         return replace(
             layers[len(self._right_sizes()) - 1], layers=tuple(layers) if len(layers) > 1 else ()
         )
@@ -297,11 +338,11 @@ class Spiked(AbstractModel):
 def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tuple[Expected, Array]:
     """Return what a model says of its matrix, and the factor that would then make it Y/√d.
 
-    The spike of a generative prior is left out.
+    The spike of a generative prior is left out, and may have any mean.
     """
     model, (rows, size) = cast(model, mean_square.dtype), shape
     mean = diagonal = energy = jnp.zeros_like(mean_square)
-    spreads = mean, mean
+    spreads = mean + jnp.inf, mean + jnp.inf
     if not isinstance(model.prior, Multilayer):
         priors = model.left or model.prior, model.prior
         (left, left_spread), (right, right_spread) = (
@@ -315,4 +356,14 @@ def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tupl
             model.snr * rows / size * contract(left, contract(right_spread, left)),
         )
     power = 1 + (energy + int(model.left is None)) / size
-    return Expected(mean, diagonal, power, spreads), root(divide(power / size, mean_square))
+    expected = Expected(mean, diagonal, power, spreads, held(_kurtoses(held(model), mean.dtype)))
+    return expected, root(divide(power / size, mean_square))
+
+
+def _kurtoses(model: Spiked, dtype: Any) -> tuple[Array, Array]:
+    """Return the kurtoses of u and v. A generative prior counts as sparse, as a ReLU makes it."""
+    left, right = (
+        jnp.asarray(6 if isinstance(prior, Multilayer) else kurtosis(prior), dtype)
+        for prior in (model.left or model.prior, model.prior)
+    )
+    return left, right

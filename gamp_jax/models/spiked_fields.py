@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.vertex import At, Edge
+from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.models.vertices import AbstractUnknown, Source
-from gamp_jax.numerics import by_row, contract, divide, matrix_root, root
+from gamp_jax.numerics import by_row, contract, divide, held, matrix_root, root
 
 _DEVIATIONS = 4.5
+_SLOW = 10
+"""The scale of u against v is solved for once AMP would take about this many steps to move it."""
 
 
 class Factor(Source):
@@ -51,6 +53,49 @@ def second_moment(prior: Any) -> Array:
     return jnp.atleast_2d(variance) + jnp.outer(mean, mean)
 
 
+def kurtosis(prior: Any) -> Array:
+    """Return E[v⁴]/E[v²]² for a prior's first column, from the cumulants that its tilts show."""
+    mean, variance = prior.moments()
+    zero = jnp.zeros((), variance.dtype)
+    direction = jnp.eye(1, prior.columns, dtype=zero.dtype) if prior.columns else zero[None] + 1
+
+    def second(field: Array) -> Array:
+        return prior.posterior(field * direction, jnp.zeros_like(variance))[1].ravel()[0]
+
+    third, fourth = jax.jvp(lambda x: jax.jvp(second, (x,), (zero + 1,))[1], (zero,), (zero + 1,))
+    mean, spread = jnp.ravel(mean)[0], jnp.ravel(variance)[0]
+    moment = fourth + 4 * third * mean + 3 * spread**2 + 6 * spread * mean**2 + mean**4
+    ratio = divide(moment, (spread + mean**2) ** 2)
+    return jnp.where(jnp.isfinite(ratio), jnp.maximum(ratio, 1), 3)
+
+
+def balance(right: Factor, left: Factor, view: dict[Vertex, At]) -> tuple[Array, Array]:
+    """Return the Newton step in t towards the likeliest pair eᵗ v, e⁻ᵗ u, and the variance of t.
+
+    The matrix is the same for every t, so only the priors decide it. With a strong spike AMP moves
+    t very slowly, and its variances leave t out. With a weak one, both results are 0.
+    """
+    sides = [(v.student, *v.tilt(view[v.name])) for v in (right, left)]
+
+    def slope(t: Array, sides: list) -> Array:
+        pulls = []
+        for (prior, field, precision), factor in zip(sides, (jnp.exp(-t), jnp.exp(t)), strict=True):
+            field, precision = factor * field, factor**2 * precision
+            mean, variance = prior.posterior(field, precision)
+            pulls.append(jnp.sum((field - precision * mean) * mean - precision * variance))
+        return pulls[1] - pulls[0]
+
+    zero, fixed = jnp.zeros((), sides[0][1].dtype), held(sides)
+    curvature = -jax.jvp(lambda t: slope(t, fixed), (zero,), (zero + 1,))[1]
+    stiffness = sum(jnp.sum(a * prior.posterior(b, a)[0] ** 2) for prior, b, a in fixed)
+    is_slow = (curvature > 1) & (stiffness > _SLOW * curvature)
+    variance = jnp.where(is_slow, divide(1, curvature), 0)
+    step = jnp.clip(slope(zero, sides) * variance, -0.3, 0.3)
+    # A step within rounding error would keep the run from settling, but its derivative counts.
+    is_rounding = jnp.abs(step) < jnp.finfo(zero.dtype).eps * stiffness * variance
+    return step - held(jnp.where(is_rounding, step, 0)), variance
+
+
 def surprise(vertex: AbstractUnknown, at: At) -> Array:
     """Return how far a vertex's field is from its law under the model. Over 1 is too far.
 
@@ -82,6 +127,10 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
         ratios = _times(whiten, observed, whiten)
         sizes = jnp.trace(ratios, axis1=1, axis2=2) / columns
         errors = jnp.clip(divide(sizes.var(), sizes.mean() ** 2) * columns, 2, 0.02 * count + 2)
+        if not is_noise:  # The power of a sparse signal rests on a few entries.
+            strength = jnp.trace(_times(unit, precision, unit).mean(axis=0)) / columns
+            tails = (kurtosis(vertex.student) - 3) * (strength / (1 + strength)) ** 2
+            errors = jnp.maximum(errors, 2 + tails)
         sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * root(errors / count)
         # A mismatch that changes the error by little is let pass, however significant.
         harmless = 0.25 if is_noise else jnp.minimum(0.25, _harmless(unit, precision))

@@ -20,6 +20,8 @@ _ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
 _EXPONENTS, _PREFERENCES = (-1.0, 0.0, 1.0), (4.0, 0.0, 0.0)
 """A gain is one of these powers of the noise level. The last is that of counts, as in a graph.
 The first is taken unless the data favour another by this many nats."""
+_STRONG = 0.05
+"""A spike with this much of the noise's power is fitted before the noise is measured."""
 
 Sides = tuple[Array, ...]
 """One number for each row, and one for each column."""
@@ -36,6 +38,8 @@ class Expected(NamedTuple):
     """The mean square of the entries."""
     spreads: tuple[Array, Array]
     """The variance that the spike adds to the means of rows and of columns, over the noise's."""
+    kurtoses: tuple[Array, Array]
+    """E[u⁴]/E[u²]² and E[v⁴]/E[v²]², which say how much of the spike a few entries may hold."""
 
 
 class Standardised(NamedTuple):
@@ -52,23 +56,47 @@ def looks_plain(
     expected: Expected,
     is_symmetric: bool,
 ) -> Bool[Array, ""]:
-    """Return whether the means and sizes of rows and columns are those that the model expects."""
-    rows, size = matrix.shape
+    """Return whether the spike is weak, and rows and columns have the expected means and sizes."""
     noise = or_one(mean_square) / expected.power
-    sums, squares = [matrix.times(jnp.ones(size, matrix.dtype))], [matrix.column_squares()]
+    is_plain = (expected.power < 1 + _STRONG) & _is_centred(matrix, noise, expected, is_symmetric)
+    is_plain &= ~_is_uneven(matrix.column_squares(), matrix.shape[0])
     if not is_symmetric:
-        sums.append(matrix.transpose_times(jnp.ones(rows, matrix.dtype)))
-        squares.append(matrix.row_squares())
-    offset = sums[0].mean() / size / root(noise) - expected.mean
-    # An offset this small adds a singular value of a fifth of the least that AMP can detect.
-    is_plain = jnp.abs(offset) < max(0.2 / (rows * size) ** 0.25, 6 / (rows * size) ** 0.5)
-    for totals, spread, terms in zip(sums, expected.spreads, (size, rows), strict=False):
-        is_plain &= ~_has_offsets((totals - totals.mean()) / root(terms * noise), spread, expected)
-    for totals in squares:
-        is_plain &= ~_is_uneven(totals, rows * size // len(totals))
+        is_plain &= ~_is_uneven(matrix.row_squares(), matrix.shape[1])
     if diagonal is not None:
-        is_plain &= ~_has_odd_diagonal(diagonal / root(noise), expected)
+        is_plain &= ~_is_odd(diagonal / root(noise) - expected.diagonal)
     return is_plain | (mean_square == 0)
+
+
+@compiled
+def noise_beside_spike(
+    matrix: AbstractMatrix, mean_square: Array, expected: Expected, is_symmetric: bool, rank: int
+) -> tuple[Bool[Array, ""], Array]:
+    """Return whether the matrix is a plausible spike plus even noise, and the noise's variance.
+
+    A strong or sparse spike makes rows uneven, and its power strays far from the prior's mean. So
+    its singular vectors are fitted, and the noise is judged by what they leave.
+    """
+    values = matrix.to_array()
+    rows, size = values.shape
+    start = jax.random.normal(jax.random.key(0), (size, rank), values.dtype)
+    left, right = _low_rank(values, start, False, 2 * _POWER_STEPS)
+    residual = values - contract(left, right.T)
+    noise = jnp.sum(residual**2) / max((rows - rank) * (size - rank + is_symmetric), 1)
+    total, energy = or_one(mean_square) / expected.power, size * (expected.power - 1)
+    fits = (noise > 0) & _is_centred(matrix, total, expected, is_symmetric)
+    # A huge row or entry has singular vectors too, but no draw from the priors looks like them.
+    most = 30 * (energy * rows + (rows**0.5 + size**0.5) ** 2) * noise
+    fits &= (jnp.sum(left**2) < most) | jnp.isinf(expected.spreads[0])
+    for axis, vectors, kurtosis in zip((1, 0), (left, right), expected.kurtoses, strict=True):
+        squares = jnp.sum(vectors**2, axis=1)
+        fits &= squares.max() <= 12 * jnp.maximum(kurtosis, 3) * squares.mean()
+        # A sparse spike that is too weak for the fit still shows in its largest rows.
+        hidden = jnp.clip(8 * (kurtosis - 3) * energy / size, 0, 1.5)
+        if axis == 1 or not is_symmetric:
+            fits &= ~_is_uneven(jnp.sum(residual**2, axis), values.shape[axis], hidden)
+        else:
+            fits &= ~_is_odd(divide(jnp.diagonal(residual), root(noise)), hidden)
+    return fits, noise
 
 
 @compiled
@@ -117,8 +145,7 @@ def standardised(
     def refine(state: tuple, _: None) -> tuple[tuple, None]:
         levels, right, _ = state
         values = whitened(levels)
-        right = _leading_rows(values, right)
-        left = contract(values, right)
+        left, right = _low_rank(values, right, is_symmetric)
         residual = jnp.where(on_diagonal, 0, values - contract(left, right.T))
         return (rescaled(levels, residual**2), right, left), None
 
@@ -138,8 +165,9 @@ def standardised(
     values += expected.mean * jnp.outer(gains[0], gains[1])
     if is_symmetric:
         diagonal = divide(diagonal, levels[0] ** 2) + expected.mean
-        is_odd = _has_odd_diagonal(diagonal, expected)
-        diagonal = jnp.where(is_odd, expected.diagonal * gains[0] ** 2, diagonal)
+        left, right = _low_rank(jnp.where(on_diagonal, 0, values), right, True)
+        fitted = jnp.sum(left * right, axis=1)
+        diagonal = jnp.where(_is_odd(diagonal - fitted), fitted, diagonal)
         values = jnp.where(on_diagonal, diagonal[None], values)
     return Standardised(values, gains)
 
@@ -169,33 +197,72 @@ def leftover(matrix: AbstractMatrix, found: Float[Array, "d rank"], is_symmetric
     return largest if is_symmetric else root(largest)
 
 
+def _is_centred(
+    matrix: AbstractMatrix, noise: Array, expected: Expected, is_symmetric: bool
+) -> Array:
+    """Return whether the noise and a spike from the priors explain the means of the matrix."""
+    rows, size = matrix.shape
+    sums = [matrix.times(jnp.ones(size, matrix.dtype))]
+    if not is_symmetric:
+        sums.append(matrix.transpose_times(jnp.ones(rows, matrix.dtype)))
+    offset = sums[0].mean() / size / root(noise) - expected.mean
+    of_spike = 6 * root(expected.spreads[0] + expected.spreads[1]) + 20 * root(expected.power - 1)
+    # An offset this small adds a singular value of a fifth of the least that AMP can detect.
+    harmless = 0.2 / (rows * size) ** 0.25
+    is_centred = jnp.abs(offset) < jnp.maximum(harmless, (6 + of_spike) / (rows * size) ** 0.5)
+    for totals, spread, terms in zip(sums, expected.spreads, (size, rows), strict=False):
+        means = (totals - totals.mean()) / root(terms * noise)
+        is_centred &= ~_has_offsets(means, spread, expected)
+    return is_centred
+
+
 def _has_offsets(means: Array, spread: Array, expected: Expected) -> Array:
     """Return whether centred means, in units of their noise, vary more than the model allows."""
     allowed = 1 + spread + 12 * (expected.power - 1)
     return jnp.mean(means**2) > allowed * (1 + 6 * (2 / len(means)) ** 0.5)
 
 
-def _is_uneven(squares: Array, terms: int) -> Array:
-    """Return whether mean squares of `terms` entries each vary more than Gaussian noise does."""
+def _is_uneven(squares: Array, terms: int, hidden: Array | float = 0) -> Array:
+    """Return whether mean squares of `terms` entries each vary more than Gaussian noise does.
+
+    A spike may add `hidden` times the noise's variance to a few of them.
+    """
     ratios, tail = divide(squares, squares.mean()), (math.log(len(squares)) + 9) / terms
-    is_spread = ratios.var() > 0.01 + 2 / terms * (1 + 6 * (2 / len(squares)) ** 0.5)
-    return is_spread | (ratios.max() > max(1.5, 1 + 2 * tail**0.5 + 2 * tail))
+    is_spread = ratios.var() > 0.01 + hidden**2 / len(squares) + 2 / terms * (
+        1 + 6 * (2 / len(squares)) ** 0.5
+    )
+    return is_spread | (ratios.max() > hidden + max(1.5, 1 + 2 * tail**0.5 + 2 * tail))
 
 
-def _has_odd_diagonal(diagonal: Array, expected: Expected) -> Array:
-    """Return whether the diagonal would move eigenvalues by more than its own noise does."""
-    excess, size = diagonal - expected.diagonal, len(diagonal)
+def _is_odd(excess: Array, hidden: Array | float = 0) -> Array:
+    """Return whether a diagonal's excess over the spike's moves eigenvalues more than noise does.
+
+    A spike may add `hidden` times √d to a few entries.
+    """
+    size = len(excess)
     is_shifted = jnp.abs(excess.mean()) > 0.02 * size**0.5 + (50 / size) ** 0.5
-    return is_shifted | (jnp.abs(excess).max() > 7 + 0.2 * size**0.5 + 10 * expected.diagonal)
+    return is_shifted | (jnp.abs(excess).max() > 7 + (0.2 + hidden) * size**0.5)
 
 
-def _leading_rows(values: Array, right: Array) -> Array:
-    """Return orthonormal columns that are closer to the leading right singular vectors."""
+def _low_rank(
+    values: Array, right: Array, lacks_diagonal: bool, steps: int = _POWER_STEPS
+) -> tuple[Array, Array]:
+    """Return L and an orthonormal R, improved from `right`, such that L Rᵀ is close to `values`.
 
-    def advance(_: int, right: Array) -> Array:
-        return jnp.linalg.qr(Dense(values).transpose_times(contract(values, right)))[0]
+    If the matrix has zeros in place of its diagonal, the fit's own diagonal stands in for it.
+    """
+    matrix = Dense(values)
 
-    return jax.lax.fori_loop(0, _POWER_STEPS, advance, right)
+    def advance(_: int, fit: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, right = fit
+        fill = jnp.sum(left * right, axis=1, keepdims=True) if lacks_diagonal else None
+        image = matrix.transpose_times(left)
+        right = jnp.linalg.qr(image if fill is None else image + fill * left)[0]
+        image = matrix.times(right)
+        return image if fill is None else image + fill * right, right
+
+    right = jnp.linalg.qr(right)[0]
+    return jax.lax.fori_loop(0, steps, advance, (matrix.times(right), right))
 
 
 def _gains(levels: Array, vectors: Array, share: Array) -> Array:

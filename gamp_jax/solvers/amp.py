@@ -105,7 +105,14 @@ def _run(
                 start.estimate, variance / iteration.transport.gains[SIGNAL, OUTPUT], cavity.score
             )
     progress, measured = follow(
-        model, iteration, memory, draws, options, assess=model.assess, warm=warm
+        model,
+        iteration,
+        memory,
+        draws,
+        options,
+        assess=model.assess,
+        adjust=model.adjust,
+        warm=warm,
     )
     view = iteration.view(progress.state)
     readout: Any = model.readout(view)
