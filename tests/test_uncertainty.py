@@ -160,7 +160,7 @@ def test_a_spike_is_found_behind_offsets_and_uneven_noise(kind):
 @pytest.mark.parametrize("kind", survey.CONTRADICTED)
 def test_a_spike_that_the_data_contradict_is_a_misfit(kind):
     model, matrix, _ = survey.spiked_data(kind, True, False, 0)
-    with pytest.warns(gj.ConvergenceWarning, match="settled"):
+    with pytest.warns(gj.ConvergenceWarning, match="contradict"):
         result = gj.solve(model.observe(matrix))
     assert result.status == gj.Status.misfit
     assert not result.state_evolution_applies

@@ -254,12 +254,13 @@ class Spiked(AbstractModel):
         luck, ratio = jnp.exp(6 * root(scatter)), rows / size
         # So a run that found nothing may leave a spike of this squared strength.
         strength = rate * luck if self.left is None else root(ratio * rate * luck)
-        is_blank = jnp.mean(found**2) < 0.1 * jnp.mean(jnp.abs(jnp.asarray(factors[0].variance)))
-        strength = jnp.maximum(jnp.where(is_blank, strength, 0), ratio**0.5)
+        known, unknown = jnp.mean(found**2), jnp.mean(jnp.abs(jnp.asarray(factors[0].variance)))
+        strength = jnp.maximum(jnp.where(known < 0.1 * unknown, strength, 0), ratio**0.5)
         edge = root((1 + strength) * (ratio + strength) / strength)
         edge *= 1.02 + 2.2 * min(rows, size) ** (-2 / 3)
         stands_out = link.scale * leftover(link.matrix, found, self.left is None) > edge
-        return stands_out | (rate > luck * _LEAST_RATE ** len(factors)), is_rescaled
+        is_stuck = (unknown > 0.1 * known) & (rate > luck * _LEAST_RATE ** len(factors))
+        return stands_out | is_stuck, is_rescaled
 
     def as_observed(self, edge: Edge, link: Link) -> Link:
         if edge[0] != SPIKE:

@@ -92,7 +92,8 @@ def balance(right: Factor, left: Factor, view: dict[Vertex, At]) -> tuple[Array,
     variance = jnp.where(is_slow, divide(1, curvature), 0)
     step = jnp.clip(slope(zero, sides) * variance, -0.3, 0.3)
     # A step within rounding error would keep the run from settling, but its derivative counts.
-    is_rounding = jnp.abs(step) < jnp.finfo(zero.dtype).eps * stiffness * variance
+    rounding = 4 * jnp.finfo(zero.dtype).eps * stiffness / min(len(b) for _, b, _ in sides) ** 0.5
+    is_rounding = jnp.abs(step) < rounding * variance
     return step - held(jnp.where(is_rounding, step, 0)), variance
 
 
@@ -127,10 +128,12 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
         ratios = _times(whiten, observed, whiten)
         sizes = jnp.trace(ratios, axis1=1, axis2=2) / columns
         errors = jnp.clip(divide(sizes.var(), sizes.mean() ** 2) * columns, 2, 0.02 * count + 2)
-        if not is_noise:  # The power of a sparse signal rests on a few entries.
+        if not is_noise:
             strength = jnp.trace(_times(unit, precision, unit).mean(axis=0)) / columns
+            # The power of a sparse signal rests on a few entries, and near the threshold a small
+            # change in the leading singular value is a large one in the overlap.
             tails = (kurtosis(vertex.student) - 3) * (strength / (1 + strength)) ** 2
-            errors = jnp.maximum(errors, 2 + tails)
+            errors = jnp.maximum(errors, 2 + tails + 2 / (strength + count ** (-1 / 3)))
         sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * root(errors / count)
         # A mismatch that changes the error by little is let pass, however significant.
         harmless = 0.25 if is_noise else jnp.minimum(0.25, _harmless(unit, precision))

@@ -79,7 +79,22 @@ def _judged_spike(solution: Solution, problem: Problem) -> tuple[Solution, Array
         factors.append(Readout(solution.layers[-1]["estimate"], solution.layers[-1]["variance"]))
     run = solution.status, solution.steps, solution.metrics["surprise"], factors
     status, flaw = _spike_verdict(problem, *run)
-    return replace(solution, status=status), flaw
+    solution = replace(solution, status=status)
+    if model.left is None and model.rank is None and problem.design != "independent":
+        variance = _with_unknown_noise(model.snr, solution.estimate, solution.approximate_variance)
+        solution = replace(solution, approximate_variance=variance)
+    return solution, flaw
+
+
+@compiled
+def _with_unknown_noise(snr: Array, estimate: Array, variance: Array) -> Array:
+    """Return a symmetric spike's variances, given that the level of its noise was measured.
+
+    That level has a relative error of 1/d, and the scale of v half of it. An entry follows the
+    scale as far as its prior lets it, which is its precision times its variance.
+    """
+    freedom = cast(snr, variance.dtype) * jnp.mean(estimate**2) * variance
+    return variance + (jnp.minimum(freedom, 1) * estimate / (2 * len(estimate))) ** 2
 
 
 @compiled
