@@ -6,6 +6,8 @@ from scipy import stats
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
+from gamp_jax.tracing import resolving
+from gamp_jax.tracing.program_cache import ProgramCache
 
 
 def sparse_recovery(rho=0.1, alpha=0.5, noise=1e-2, **student):
@@ -56,6 +58,12 @@ def lasso_model(lam):
 
 def distance(received, expected):
     return np.linalg.norm(np.asarray(received) - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+def with_own_programs(monkeypatch):
+    """For a test that alters the library: it neither meets nor leaves any compiled program."""
+    for name in ("_programs", "_recorded_calls"):
+        monkeypatch.setattr(resolving, name, ProgramCache())
 
 
 @contextmanager

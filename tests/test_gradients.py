@@ -14,7 +14,7 @@ from gamp_jax import channels, denoisers, losses, models, penalties, priors
 from gamp_jax.engine import onsager
 from gamp_jax.engine.network import Message
 from gamp_jax.strides import Axis, Sizes, difference
-from tests.helpers import largest_deviation, lasso_model, sparse_recovery
+from tests.helpers import largest_deviation, lasso_model, sparse_recovery, with_own_programs
 
 KEY, NOISE = jax.random.key(0), 5e-4
 
@@ -87,6 +87,7 @@ def test_unrolled_gradients_have_the_expected_mean(build, value, expected):
 
 
 def test_plain_autodiff_would_have_the_wrong_sign(monkeypatch):
+    with_own_programs(monkeypatch)
     monkeypatch.setattr(onsager, "_with_gradient_of", lambda slope, _: slope)
     jax.clear_caches()
     assert unrolled_gradients(soft, 1.3, trials=20).mean() < 0

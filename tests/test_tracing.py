@@ -22,7 +22,7 @@ from gamp_jax import audits, channels, losses, models, penalties, priors
 from gamp_jax.compiling import compiled
 from gamp_jax.sweeps import probes
 from gamp_jax.tracing import program_cache
-from tests.helpers import counting_compilations, distance
+from tests.helpers import counting_compilations, distance, with_own_programs
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 X = np.linspace(-1, 1, 5, dtype=np.float32)
@@ -267,13 +267,15 @@ def test_under_a_users_jit_no_sum_is_fused_with_a_broadcast(total, optimised):
 
 @pytest.mark.skipif(not program_cache.memory_maps()[0], reason="Only Linux counts memory maps.")
 def test_programs_of_ever_new_shapes_are_freed(monkeypatch):
+    with_own_programs(monkeypatch)
     monkeypatch.setattr(program_cache, "_MOST_PROGRAMS", 4)
     counts = []
-    for length in range(1, 25):
+    for length in range(1, 17):
         value_and_slope(jnp.sin, np.ones(length, np.float32))
-        gc.collect()
+        if length % 8 == 0:
+            gc.collect()
         counts.append(program_cache.memory_maps()[0])
-    assert counts[-1] - counts[7] < 16  # Each program has several maps.
+    assert counts[-1] - counts[7] < 8  # Each program has several maps.
 
 
 def test_results_let_go_of_old_matrices_and_keep_their_variances(monkeypatch):

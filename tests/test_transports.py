@@ -10,7 +10,7 @@ import gamp_jax as gj
 from gamp_jax.engine import iteration
 from gamp_jax.engine.transports.basis import Basis
 from gamp_jax.engine.vertex import Rows
-from tests.helpers import deviation_from_theory, sparse_recovery
+from tests.helpers import deviation_from_theory, sparse_recovery, with_own_programs
 
 
 def random_graph(seed, **options):
@@ -41,6 +41,7 @@ def test_random_graphs_agree_on_every_covariance(unoptimised, monkeypatch, seed,
 
 
 def drop_the_onsager_term(monkeypatch):
+    with_own_programs(monkeypatch)
     with_term = iteration.onsager_term
     monkeypatch.setattr(iteration, "onsager_term", lambda *parts: 0 * with_term(*parts))
 

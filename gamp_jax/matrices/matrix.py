@@ -87,7 +87,7 @@ class AbstractMutable(AbstractMatrix):
 @compiled
 def _imprint(matrix: AbstractMatrix) -> Array:
     places = jnp.arange(matrix.shape[1], dtype=np.uint32) * np.uint32(2654435761)
-    return matrix.times((1 + places.astype(np.float32) / 2**32).astype(matrix.dtype))
+    return matrix.times((1 + places.astype(np.float32) / 2.0**32).astype(matrix.dtype))
 
 
 @keeping_precision

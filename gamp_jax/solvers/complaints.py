@@ -22,8 +22,8 @@ _MISFIT = (
     "estimate. The noise may be larger than stated, or the prior wrong: gj.learn fits both."
 )
 _MISFIT_OF_SPIKE = (
-    "The data contradict the stated snr, rank or prior, or their noise is correlated, so do not "
-    "trust the estimate."
+    "The run settled, but the data contradict the stated snr, rank or prior, or their noise is "
+    "correlated, so do not trust the estimate."
 )
 _AMBIGUOUS = (
     "The run settled on one of several signals that fit the data about as well, since columns of "
