@@ -128,7 +128,7 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
         ratios = _times(whiten, observed, whiten)
         sizes = jnp.trace(ratios, axis1=1, axis2=2) / columns
         errors = jnp.clip(divide(sizes.var(), sizes.mean() ** 2) * columns, 2, 0.02 * count + 2)
-        if not is_noise:
+        if isinstance(vertex, Source) and not is_noise:
             strength = jnp.trace(_times(unit, precision, unit).mean(axis=0)) / columns
             # The power of a sparse signal rests on a few entries, and near the threshold a small
             # change in the leading singular value is a large one in the overlap.

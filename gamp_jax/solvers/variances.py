@@ -81,7 +81,8 @@ def _judged_spike(solution: Solution, problem: Problem) -> tuple[Solution, Array
     status, flaw = _spike_verdict(problem, *run)
     solution = replace(solution, status=status)
     if model.left is None and model.rank is None and problem.design != "independent":
-        variance = _with_unknown_noise(model.snr, solution.estimate, solution.approximate_variance)
+        variance: Any = solution.approximate_variance
+        variance = _with_unknown_noise(model.snr, solution.estimate, variance)
         solution = replace(solution, approximate_variance=variance)
     return solution, flaw
 
