@@ -1,6 +1,6 @@
 """Posterior variances for matrices on which those of the solver do not hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +24,10 @@ from gamp_jax.models.spiked_fields import posterior_by_row
 from gamp_jax.numerics import by_row, cast, contract, divide, squared
 from gamp_jax.precision import keeping_precision
 from gamp_jax.results import Solution
+from gamp_jax.solvers.sturdy import factorisation_flops
 
-_MOST_EP_FLOPS = 1e10
-"""For one step of expectation propagation."""
+_MOST_CORRECTION_FLOPS = 1e10
+"""The most that one step of expectation propagation may cost when it corrects a variance."""
 _LOG_CONCAVE = priors.Gaussian, priors.Laplace, priors.Exponential, priors.Uniform
 _MOST_LIKENESS = 0.5
 """If two columns are more alike, a prior with several modes may leave either to explain y."""
@@ -62,7 +63,7 @@ def _errors(problem: Problem, solution: Solution, solve: Solver, flaw: Flaw) -> 
     elif not is_flawed or (posterior := _propagated_posterior(problem, solution, solve)) is None:
         return None
     mean, variance = posterior
-    misses = _misses(solution.estimate, mean)
+    misses = _misses(solution.estimate, mean, _is_even(model, [model.output]))
     if model.column_count:
         return misses[:, :, None] * misses[:, None] + variance[..., None] * np.eye(misses.shape[1])
     return np.abs(misses) ** 2 + variance
@@ -88,19 +89,28 @@ def _layer_errors(problem: Problem, solution: Solution, solve: Solver) -> Correc
     better = solve(replace(problem, model=model), throw=False)
     if not better.converged or better.audit.flaw() in CAUSES:
         return []
-    return [
-        (
-            old["estimate"],
-            np.asarray(new["variance"]) + _misses(old["estimate"], new["estimate"]) ** 2,
-        )
-        for old, new in zip(solution.layers, better.layers, strict=True)
-    ]
+    corrections = []
+    for depth, (old, new) in enumerate(zip(solution.layers, better.layers, strict=True)):
+        misses = _misses(old["estimate"], new["estimate"], _is_even(model, model.channels[depth:]))
+        corrections.append((old["estimate"], np.asarray(new["variance"]) + misses**2))
+    return corrections
 
 
-def _misses(estimate: Any, mean: Any) -> np.ndarray:
-    """Return the difference up to a sign, which two runs of an even model may choose apart."""
+def _is_even(model: Any, later: Sequence[Any]) -> bool:
+    """Return whether the sign of the unknown that feeds the `later` channels is left open."""
+    if not any(isinstance(channel, AbstractChannel) and channel.may_be_even for channel in later):
+        return False
+    start = model.network().spectral
+    if start is None or not (start.active or start.nudged):
+        return False
+    return all(abs(skewness) < 1e-3 for _, skewness in start.odd_moments.values())
+
+
+def _misses(estimate: Any, mean: Any, is_even: bool) -> np.ndarray:
+    """Return the difference, up to a sign if the model `is_even`: two runs may choose it apart."""
     estimate, mean = np.asarray(estimate), np.asarray(mean)
-    return estimate - np.where(np.sum(estimate.conj() * mean, axis=0).real < 0, -mean, mean)
+    is_mirrored = is_even & (np.sum(estimate.conj() * mean, axis=0).real < 0)
+    return estimate - np.where(is_mirrored, -mean, mean)
 
 
 def _relative(squares: np.ndarray) -> np.ndarray:
@@ -167,10 +177,9 @@ def _propagated_posterior(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Return the posterior mean and variance by expectation propagation, where it is reliable."""
     model: Any = problem.model
-    matrix = problem.links[SIGNAL, OUTPUT].matrix
     if model.is_complex or model.column_count or not isinstance(model.output, AbstractChannel):
         return None
-    if sum(matrix.shape) * matrix.shape[1] ** 2 * (problem.count or 1) > _MOST_EP_FLOPS:
+    if factorisation_flops(problem) > _MOST_CORRECTION_FLOPS:
         return None
     if type(model.input) not in _LOG_CONCAVE and _likeness(problem) > _MOST_LIKENESS:
         return None
