@@ -162,23 +162,52 @@ def drawn_case(kind, shape, seed, has_labels, draws=120):
     return _compared(name, [np.nanmean(error) / np.nanmean(given) for error, given in groups])
 
 
+def _covered(matrix, truth, rng, is_noise_even, penalty):
+    """Return whether each interval holds the truth, or None. The penalty is in units of √n."""
+    noise = rng.standard_normal(len(matrix)) * (1 if is_noise_even else np.abs(matrix[:, 0]))
+    model = models.GLM(denoiser=penalties.L1(penalty * len(matrix) ** 0.5), loss=losses.Square())
+    found = _given(lambda: gj.debias(model.observe(matrix, matrix @ truth + noise)))
+    return None if found is None else (found.low < truth) & (truth < found.high)
+
+
+def _coverage(name, is_noise_even, outcomes, splits):
+    """Return the coverage of each group of coordinates, unless most draws are refused."""
+    name = f"intervals, {'even' if is_noise_even else 'uneven'} noise, {name}"
+    covered = [outcome for outcome in outcomes if outcome is not None]
+    if len(covered) < len(outcomes) / 2:
+        return Case(name)
+    return _compared(name, [part.mean() for part in np.split(np.array(covered), splits, 1)])
+
+
 def interval_case(kind, shape, seed, is_noise_even, draws=100):
     """Measure the coverage of the first two coordinates, of the next four, and of the rest."""
-    covered = []
+    outcomes = []
     for draw in range(draws):
         matrix, rng = design(kind, shape, draws * seed + draw)
-        matrix *= shape[1] ** 0.5
         truth = rng.standard_normal(shape[1]) * (rng.random(shape[1]) < 0.08)
         truth[0] = 1
-        noise = rng.standard_normal(shape[0]) * (1 if is_noise_even else np.abs(matrix[:, 0]))
-        model = models.GLM(denoiser=penalties.L1(1.5 * shape[0] ** 0.5), loss=losses.Square())
-        problem = model.observe(matrix, matrix @ truth + noise)
-        if (found := _given(lambda problem=problem: gj.debias(problem))) is not None:
-            covered.append((found.low < truth) & (truth < found.high))
-    name = f"intervals, {'even' if is_noise_even else 'uneven'} noise, {kind}, {shape}"
-    if len(covered) < draws / 2:
-        return Case(name)
-    return _compared(name, [part.mean() for part in np.split(np.array(covered), [2, MARKED], 1)])
+        outcomes.append(_covered(matrix * shape[1] ** 0.5, truth, rng, is_noise_even, 1.5))
+    return _coverage(f"{kind}, {shape}", is_noise_even, outcomes, [2, MARKED])
+
+
+CLUSTERS = {
+    "strong effects": (0.3, 2.0, 3.0),
+    "strong effects, large penalty": (0.3, 2.0, 10.0),
+    "strong effects, nothing selected": (0.2, 2.0, 60.0),
+    "faint effects": (0.3, 0.15, 1.5),
+}
+"""The correlation of five columns, the effect of four of them, and the penalty in units of √n."""
+
+
+def cluster_case(kind, shape, is_noise_even, draws=400):
+    """Measure the coverage of each of five mildly correlated columns, of which the last is null."""
+    (correlation, effect, penalty), outcomes = CLUSTERS[kind], []
+    rng, truth = np.random.default_rng(0), effect * (np.arange(shape[1]) < 4)
+    for _ in range(draws):
+        matrix, shared = rng.standard_normal(shape), rng.standard_normal((shape[0], 1))
+        matrix[:, :5] = (1 - correlation) ** 0.5 * matrix[:, :5] + correlation**0.5 * shared
+        outcomes.append(_covered(matrix, truth, rng, is_noise_even, penalty))
+    return _coverage(f"cluster with {kind}, {shape}", is_noise_even, outcomes, range(1, 6))
 
 
 SIDE, SNR = 400, 4.0
@@ -297,8 +326,13 @@ FAMILIES = {
     "layers": (layered_case, DESIGNS, SHAPES, [0]),
     "draws": (drawn_case, DESIGNS, SHAPES, [0], FLAGS),
     "intervals": (interval_case, DESIGNS, SHAPES, [0], FLAGS),
+    "clusters": (cluster_case, CLUSTERS, SHAPES, FLAGS),
     "spikes": (spiked_case, SPIKES, FLAGS, FLAGS),
 }
+
+
+COVERAGES = "intervals", "clusters"
+"""The families that measure a coverage."""
 
 
 def cases(family):
@@ -309,7 +343,7 @@ def cases(family):
 def holds(family, case):
     if not case.is_given:
         return True
-    return case.low >= 0.9 if family == "intervals" else 0.5 <= case.low <= case.high <= 2
+    return case.low >= 0.9 if family in COVERAGES else 0.5 <= case.low <= case.high <= 2
 
 
 def uncertainty():
@@ -317,7 +351,7 @@ def uncertainty():
         found = list(cases(family))
         given = [case for case in found if case.is_given]
         reach = f"{min(c.low for c in given):.2f} to {max(c.high for c in given):.2f}"
-        target = "coverage ≥ 0.9" if family == "intervals" else "error/variance within 0.5 to 2"
+        target = "coverage ≥ 0.9" if family in COVERAGES else "error/variance within 0.5 to 2"
         is_met = all(holds(family, case) for case in found)
         yield (
             f"uncertainty, {family}",

@@ -18,6 +18,7 @@ from gamp_jax.matrices import flaws
 from gamp_jax.matrices.flaws import Flaw
 from gamp_jax.matrices.matrix import Dense
 from gamp_jax.matrices.operators import Sparse
+from gamp_jax.solvers import corrections
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 RIDGE = models.GLM(priors.Gaussian(), channels.Gaussian(0.01))
@@ -209,6 +210,44 @@ def test_intervals_cover_when_the_noise_depends_on_a_column(kind, shape):
     case = survey.interval_case(kind, shape, 0, False)
     assert case.is_given
     assert survey.holds("intervals", case), case
+
+
+@pytest.mark.parametrize("shape", [TALL, WIDE])
+def test_each_of_a_few_mildly_correlated_columns_is_covered_under_a_large_penalty(shape):
+    """Intervals that take these columns for independent cover under half of the time."""
+    case = survey.cluster_case("strong effects, large penalty", shape, True, draws=200)
+    assert case.is_given
+    assert survey.holds("clusters", case), case
+
+
+@pytest.mark.parametrize("shape", [TALL, WIDE])
+def test_intervals_on_independent_columns_are_almost_as_narrow_as_if_the_rest_were_known(shape):
+    """With unit noise and entries, the standard error would then be 1/√n."""
+    rng, lasso = np.random.default_rng(0), penalties.L1(2 * shape[0] ** 0.5)
+    matrix = rng.standard_normal(shape)
+    y = matrix[:, :4].sum(axis=1) + rng.standard_normal(shape[0])
+    found = gj.debias(models.GLM(denoiser=lasso, loss=losses.Square()).observe(matrix, y))
+    assert found.standard_error.mean() * shape[0] ** 0.5 < 1.3
+
+
+@pytest.mark.parametrize(
+    ("prior", "channel", "miss"),
+    [
+        (priors.Gaussian(), channels.Gaussian(0.1), 2),
+        (priors.Gaussian(), channels.Abs(0.1), 0),
+        (priors.Gaussian(mean=1.0), channels.Abs(0.1), 2),
+    ],
+)
+def test_only_an_even_model_forgives_an_estimate_of_the_wrong_sign(prior, channel, miss):
+    is_even = corrections._is_even(models.GLM(prior, channel), [channel])
+    np.testing.assert_array_equal(corrections._misses(np.ones(3), -np.ones(3), is_even), miss)
+
+
+def test_an_even_layer_leaves_open_only_the_signs_before_it():
+    layers = [(2.0, channels.Abs(0.1)), (2.0, channels.Gaussian(0.1))]
+    model = models.Multilayer(priors.Gaussian(), layers)
+    assert corrections._is_even(model, model.channels)
+    assert not corrections._is_even(model, model.channels[1:])
 
 
 @pytest.mark.parametrize("kind", ["repeated", "total of 50", "dummies"])

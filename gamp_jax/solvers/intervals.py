@@ -1,4 +1,9 @@
-"""`debias`: confidence intervals and p-values for a LASSO (Javanmard and Montanari)."""
+"""`debias`: confidence intervals and p-values for a LASSO (Javanmard and Montanari).
+
+The error of the LASSO in one coefficient biases that of every column correlated with it. Each
+column's score is therefore made orthogonal to the columns that could bias it, in the manner of
+Zhang and Zhang.
+"""
 
 from typing import Any
 
@@ -18,6 +23,11 @@ from gamp_jax.solvers.ladder import solve
 
 _LEAST_FREEDOM = 20
 _MOST_ENTRIES = 2**31
+_FALSE_CONTROLS = 0.005
+"""The expected number of columns without an effect that pass for controls, per row of the data."""
+_RANKINGS, _MOST_SUSPECTS = 3, 256
+_CHANCE_CORRELATION = 2.0
+"""The standard errors of correlation beyond which a suspect is projected out of a score."""
 
 
 class Intervals(eqx.Module):
@@ -35,8 +45,8 @@ class Intervals(eqx.Module):
 def debias(problem: Problem, solution: Solution | None = None, level: float = 0.95) -> Intervals:
     """Return intervals at this confidence `level` from a LASSO's `solution`, or from a fresh one.
 
-    The noise may differ from row to row. A matrix with correlated columns needs full column rank
-    and 20 more rows than columns, and the debiased estimate is then that of least squares.
+    The noise may differ from row to row. Given 20 more rows than columns, the debiased estimate is
+    that of least squares if the columns are correlated or the rows are twice as many.
     """
     checks.instance("problem", problem, Problem, "from model.observe(...)")
     checks.number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")
@@ -51,8 +61,12 @@ def debias(problem: Problem, solution: Solution | None = None, level: float = 0.
     if not (is_filled := matrix.any(axis=0)).all():
         raise ValueError(f"Intervals do not hold here, since column {is_filled.argmin()} is empty.")
     weights = None if solution is None else _minimiser(model, matrix, y, solution)
-    cause = _doubt(matrix)
-    if cause and len(matrix) >= matrix.shape[1] + _LEAST_FREEDOM:
+    rows, size = matrix.shape
+    # With twice as many rows as columns, least squares is at most √2 as wide as if the other
+    # coefficients were known.
+    is_tall = rows >= size + max(size, _LEAST_FREEDOM)
+    cause = None if is_tall else _doubt(matrix)
+    if is_tall or (cause and rows >= size + _LEAST_FREEDOM):
         return _intervals(*_least_squares(matrix, y), level)
     if cause:
         matrix, y = _standardised(matrix, y)
@@ -104,18 +118,93 @@ def _standardised(matrix: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.nda
 def _debiased(
     matrix: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return w + Aᵀr/(1 − k/n) over the columns' squared norms, its error, and n − k.
+    """Return w + Zᵀr (n − s)/(n − k), its standard error, and the degrees of freedom.
 
-    Here r is the residual of the LASSO's weights w, of which k are not zero.
+    Here r is the residual of the LASSO's weights w, of which k are not zero, and Z holds the
+    scores. The controls are the columns with a clear effect, and s of them have a weight.
     """
     if (freedom := len(y) - np.count_nonzero(weights)) < _LEAST_FREEDOM:
         raise ValueError(
             f"Intervals need at least {_LEAST_FREEDOM} more rows than non-zero coefficients, and "
             f"there are {len(y)} and {len(y) - freedom}. Raise the penalty."
         )
-    misses = (y - matrix @ weights) * (len(y) / freedom)
-    scores = matrix / np.einsum("ij,ij->j", matrix, matrix)
-    return weights + misses @ scores, _errors(scores, misses, np.mean(misses**2)), int(freedom)
+    rows, residual = len(y), y - matrix @ weights
+
+    def fit(controls: np.ndarray, suspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores, basis = _scores(matrix, controls, suspects)
+        scaled = residual * float((rows - np.count_nonzero(weights[controls])) / freedom)
+        noise = scaled - basis @ (scaled @ basis)
+        misses = noise / np.maximum(1 - np.sum(basis**2, axis=1), 1e-6) ** 0.5
+        error = _errors(scores, misses, float(noise @ noise) / (rows - len(controls)))
+        return weights + scaled @ scores, error
+
+    controls = suspects = none = np.arange(0)
+    plain, error = fit(controls, none)
+    # The first ranking favours columns that agree by chance with a shrunken one. Later ones do not.
+    for _ in range(_RANKINGS):
+        controls, suspects = _influential(_ratios(plain, error), rows)
+        plain, error = fit(controls, none)
+    estimate, error = fit(controls, suspects)
+    # Suspects are picked for their fit to what the controls leave, which may be noise. The shift
+    # that they then give to a control is a further error.
+    widened = np.hypot(error, estimate - plain)[controls]
+    error *= _narrowing(matrix, residual, controls, suspects)
+    error[controls] = widened
+    return estimate, error, int(min(freedom, rows - len(controls)))
+
+
+def _narrowing(
+    matrix: np.ndarray, residual: np.ndarray, controls: np.ndarray, suspects: np.ndarray
+) -> float:
+    """Return the factor by which the suspects lessen the error of a column that is no control.
+
+    A score loses the share E[g²; |g| > θ] of its square along the suspects, where g is standard
+    Gaussian and θ the chance correlation. More of the residual lies there than of the score.
+    """
+    basis = np.linalg.qr(matrix[:, np.concatenate([controls, suspects])])[0]
+    along = residual @ basis
+    inside, outside = np.sum(along[len(controls) :] ** 2), np.sum((residual - basis @ along) ** 2)
+    lost = special.chdtrc(3, _CHANCE_CORRELATION**2)
+    of_residual = inside / (inside + outside or 1)
+    of_score = len(suspects) / (len(matrix) - len(controls))
+    return float((1 - lost * of_residual) / (1 - lost * of_score)) ** 0.5
+
+
+def _influential(ratios: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the controls, whose effect is clear, and the suspects, which come next in rank.
+
+    The `ratios` are of debiased estimates to their errors, so a column that a large penalty leaves
+    out of the LASSO can be a control.
+    """
+    chance = -special.ndtri(_FALSE_CONTROLS * rows / len(ratios) / 2)
+    count = min(int(np.sum(ratios > chance)), rows // 2, rows - _LEAST_FREEDOM)
+    order = np.argsort(-ratios)
+    return order[:count], order[count : count + min(rows // 4, _MOST_SUSPECTS)]
+
+
+def _scores(
+    matrix: np.ndarray, controls: np.ndarray, suspects: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's score zⱼ, with zⱼᵀaⱼ = 1, and an orthonormal basis of the controls.
+
+    A score is orthogonal to all other controls, and to the suspects that are correlated with it.
+    """
+    basis, triangle = np.linalg.qr(matrix[:, controls])
+    scores = matrix - basis @ (basis.T @ matrix)
+    scores[:, controls] = basis @ np.linalg.inv(triangle).T
+    lengths = np.linalg.norm(scores, axis=0)
+    scores /= lengths
+    remainders = scores[:, suspects]
+    gram, cosines = remainders.T @ remainders, scores.T @ matrix[:, suspects] / lengths[suspects]
+    cosines[suspects, np.arange(len(suspects))] = 0
+    is_close = np.abs(cosines) > _CHANCE_CORRELATION / (len(matrix) - len(controls)) ** 0.5
+    shares = np.zeros_like(cosines)
+    for column in np.flatnonzero(is_close.any(axis=1)):
+        close = is_close[column]
+        shares[column, close] = np.linalg.lstsq(gram[close][:, close], cosines[column, close])[0]
+    scores -= remainders @ shares.T
+    scores /= np.einsum("ij,ij->j", scores, matrix)
+    return scores, basis
 
 
 def _least_squares(matrix: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
@@ -128,8 +217,9 @@ def _least_squares(matrix: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.nd
             "combination of others, so the data cannot tell their coefficients apart. Leave it out."
         )
     scores, residual = left / singular @ right / norms, y - left @ (y @ left)
-    # The residual that each row would have if it were left out of the fit.
-    misses = residual / np.maximum(1 - np.sum(left**2, axis=1), 1e-8)
+    # The residual that each row would have if it were left out of the fit. That includes the
+    # error of the fit, whose average share d/n is taken off.
+    misses = residual / np.maximum(1 - np.sum(left**2, axis=1), 1e-8) * (freedom / len(y)) ** 0.5
     return y @ scores, _errors(scores, misses, residual @ residual / freedom), freedom
 
 
@@ -142,8 +232,11 @@ def _errors(scores: np.ndarray, misses: np.ndarray, noise: float | np.floating) 
     return np.sqrt(np.maximum(misses**2 @ squares, noise * squares.sum(axis=0)))
 
 
+def _ratios(estimate: np.ndarray, error: np.ndarray) -> np.ndarray:
+    return np.divide(np.abs(estimate), error, out=np.zeros_like(error), where=error > 0)
+
+
 def _intervals(estimate: np.ndarray, error: np.ndarray, freedom: int, level: float) -> Intervals:
     reach = special.stdtrit(freedom, (1 + level) / 2) * error
-    ratio = np.divide(np.abs(estimate), error, out=np.zeros_like(error), where=error > 0)
-    p_value = 2 * special.stdtr(freedom, -ratio)
+    p_value = 2 * special.stdtr(freedom, -_ratios(estimate, error))
     return Intervals(estimate, error, estimate - reach, estimate + reach, p_value)
