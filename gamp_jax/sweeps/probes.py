@@ -154,8 +154,8 @@ def _each_round(traced: Any, constants: list[Any], rows: list[Any]) -> list[Any]
 def _probe_rows(rounds: int, steps: int, place: str, slot: Slot) -> Any:
     """Return an argument's value in each round. It depends on its `place` and its shape alone.
 
-    Floats range from 1/4096 to 64 in size, and have few bits, so that none falls within rounding of a
-    threshold. Since any of them may be a variance, they are positive in every other round.
+    Floats range from 1/4096 to 64 in size, and have few bits, so that none falls within rounding
+    of a threshold. Since any of them may be a variance, they are positive in every other round.
     """
     shape = (rounds, *slot.shape)
     if jnp.issubdtype(slot.dtype, jax.dtypes.prng_key):
