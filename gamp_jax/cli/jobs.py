@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 import gamp_jax as gj
 from gamp_jax.cli import reports
@@ -151,8 +152,8 @@ def threshold(
         )
     (name,) = model.variables
 
-    # A partial has a name in the cache of programs, which must not stand for a file's contents.
-    build = (lambda value: _at(model, name, value)) if model.files else partial(_at, model, name)
+    # A Partial has a name in the cache of programs, which must not stand for a file's contents.
+    build = (lambda value: _at(model, name, value)) if model.files else Partial(_at, model, name)
     with reports.working("Searching"):
         found = float(gj.threshold(build, bracket, kind=kind))
         if plot is not None:

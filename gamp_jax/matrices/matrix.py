@@ -3,7 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import equinox as eqx
 import jax
@@ -78,10 +78,21 @@ class AbstractMutable(AbstractMatrix):
     imprint: eqx.AbstractVar[Array | None]
     """Its product with a fixed vector, as it was then."""
 
-    def imprinted(self) -> Self:
-        """Return the matrix with the imprint of its present entries."""
-        imprint = None if is_transforming() else _imprint(self)
-        return eqx.tree_at(lambda m: m.imprint, self, imprint, is_leaf=lambda x: x is None)
+
+def _is_mutable(part: Any) -> TypeGuard[AbstractMutable]:
+    return isinstance(part, AbstractMutable)
+
+
+def imprinted(matrix: AbstractMatrix) -> AbstractMatrix:
+    """Return the matrix with an imprint of each part that its user could change."""
+
+    def renewed(part: Any) -> Any:
+        if not _is_mutable(part):
+            return part
+        imprint = None if is_transforming() else _imprint(part)
+        return eqx.tree_at(lambda m: m.imprint, part, imprint, is_leaf=lambda x: x is None)
+
+    return jax.tree.map(renewed, matrix, is_leaf=_is_mutable)
 
 
 @compiled
@@ -93,8 +104,8 @@ def _imprint(matrix: AbstractMatrix) -> Array:
 @keeping_precision
 def check_unchanged(tree: Any) -> None:
     """Raise a `ValueError` if a matrix in `tree` is not what it was when it was checked."""
-    for part in jax.tree.leaves(tree, lambda part: isinstance(part, AbstractMutable)):
-        if not isinstance(part, AbstractMutable) or part.imprint is None or is_transforming():
+    for part in jax.tree.leaves(tree, _is_mutable):
+        if not _is_mutable(part) or part.imprint is None or is_transforming():
             continue
         old, new = jax.device_get((part.imprint, _imprint(part)))
         if not np.all(np.abs(new - old) <= 32 * np.finfo(old.dtype).eps * np.abs(old).max()):
@@ -310,4 +321,4 @@ def as_matrix(values: Any) -> Any:
     first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
     last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
     parts = [Dense(jax.device_put(part)) for part in (body, first_columns, last_row)]
-    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32), imprint=None).imprinted()  # pyright: ignore[reportCallIssue, reportArgumentType]
+    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32), imprint=None)  # pyright: ignore[reportCallIssue, reportArgumentType]

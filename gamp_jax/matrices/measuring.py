@@ -15,7 +15,7 @@ from gamp_jax import checks
 from gamp_jax.compiling import compiled
 from gamp_jax.matrices.centred import CentredArray
 from gamp_jax.matrices.functions import Functions, as_functions, check_linear
-from gamp_jax.matrices.matrix import AbstractMatrix, Transposed, as_matrix
+from gamp_jax.matrices.matrix import AbstractMatrix, Transposed, as_matrix, imprinted
 from gamp_jax.matrices.operators import AbstractFast, Sparse
 from gamp_jax.numerics import cast, divide, working_dtype
 
@@ -66,7 +66,8 @@ def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[Abstra
         raise TypeError(f"{name} is complex, and only a GLM takes complex data.")
     if isinstance(matrix, Functions):
         check_linear(name, matrix)
-        matrix = matrix.imprinted()
+    if is_array or isinstance(matrix, Functions):  # The estimators' centred arrays die with a fit.
+        matrix = imprinted(matrix)
     mean_square = mean_square_of(matrix)
     if not checks.is_traced(mean_square):
         if not np.isfinite(mean_square) and is_array:
