@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 from scipy import ndimage, sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
@@ -60,9 +58,10 @@ HOLDERS = [
 
 
 @pytest.mark.quick
-@given(st.sampled_from(TYPES), st.sampled_from(HOLDERS), st.integers(0, 99))
-def test_every_type_of_array_gives_the_answer_of_its_numbers(dtype, hold, seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("hold", HOLDERS)
+def test_every_type_of_array_gives_the_answer_of_its_numbers(dtype, hold):
+    rng = np.random.default_rng(0)
     matrix, y = rng.integers(2, size=(12, 5)), rng.integers(2, size=12)
     result = gj.solve(RIDGE.observe(hold(matrix.astype(dtype)), y.astype(dtype)))
     np.testing.assert_allclose(result.estimate, ridge_solution(matrix, y), atol=1e-5)

@@ -54,7 +54,7 @@ def probes(grid: Grid, observable: Observable | None, size: int | None, steps: i
             with grid.blaming(index):
                 for name, summary in prober.at(model, grid.point(index).get(SIZE, size)).items():
                     totals[name] = totals[name] + summary
-    return {name: total.tolist() for name, total in totals.items()} | {_versions(): []}
+    return {name: np.ravel(total).tolist() for name, total in totals.items()} | {_versions(): []}
 
 
 def are_alike(stored: Probes, current: Probes, points: int) -> bool:
