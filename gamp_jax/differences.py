@@ -34,8 +34,8 @@ from gamp_jax.gradients import (
 from gamp_jax.models.metrics import COUNTS
 from gamp_jax.numerics import contract, with_leaves
 from gamp_jax.ranges import Kind, Range, ranges
-from gamp_jax.stepped import marked_steps
 from gamp_jax.strides import FEWEST_ROWS, Axis, Sizes, difference
+from gamp_jax.tracing.stepped import marked_steps
 
 Result = TypeVar("Result")
 

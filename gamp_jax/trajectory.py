@@ -26,7 +26,7 @@ from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.numerics import cast
 from gamp_jax.results import Measurements
-from gamp_jax.stepped import with_steps_marked
+from gamp_jax.tracing.stepped import with_steps_marked
 
 Observable = Callable[[dict[Any, At]], Any]
 _MOST_STEPS = 1_000_000

@@ -1,6 +1,6 @@
 """How a user's function treats the rows of a vertex, read from what it traces to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from gamp_jax.engine.vertex import At, Rows, Vertex
+from gamp_jax.tracing.equations import all_equations
 
 _MIXING = ("sort", "cum", "rev", "fft", "conv_", "reduce_window", "gather", "scatter", "dynamic")
 _MIXING += ("pad", "iota", "scan", "pure_callback", "io_callback", "ffi_call", "pallas_call")
@@ -33,7 +34,7 @@ def is_entrywise(function: Callable[[At], Any], at: At) -> bool:
         long = jax.make_jaxpr(function)(replace(jax.tree.map(doubled, at), rows=Rows(2 * rows)))
     except Exception:  # A user's function refuses another length in whatever way it likes.
         return False
-    first, second = list(_equations(short)), list(_equations(long.jaxpr))
+    first, second = list(all_equations(short)), list(all_equations(long.jaxpr))
     return len(first) == len(second) and all(
         _keeps_rows_apart(*pair, rows) for pair in zip(first, second, strict=True)
     )
@@ -63,13 +64,6 @@ def ignores_weights(function: Callable[[dict[Vertex, At]], Any], view: dict[Vert
         elif with_rows and not has_rows(equation.outvars):
             return True
     return False
-
-
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
 
 
 def _keeps_rows_apart(short: Any, long: Any, rows: int) -> bool:

@@ -16,8 +16,7 @@ from gamp_jax.learning.folds import Fit
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.slabs import law_of
 from gamp_jax.learning.standardised import Table
-from gamp_jax.matrices.flaws import Flaw, flaw_of
-from gamp_jax.matrices.matrix import as_matrix
+from gamp_jax.matrices.flaws import Flaw, flaw_of_array
 from gamp_jax.models.glm import GLM
 from gamp_jax.precision import keeping_precision
 from gamp_jax.progress import progress_bar
@@ -117,7 +116,7 @@ def _fits(
 
 @keeping_precision
 def _flaw(matrix: np.ndarray) -> Flaw:
-    return Flaw(int(flaw_of(as_matrix(matrix), True)))
+    return flaw_of_array(matrix)
 
 
 def _prior(fits: list[Fit], components: int, is_complex: bool) -> AbstractPrior:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float, Int
@@ -17,7 +18,7 @@ from scipy import special
 
 from gamp_jax.compiling import compiled
 from gamp_jax.matrices.design import LEAST_SIDE
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense
+from gamp_jax.matrices.matrix import AbstractMatrix, Dense, as_matrix
 from gamp_jax.matrices.operators import AbstractOperator
 from gamp_jax.numerics import add_to_diagonal, contract, divide, root, squared
 
@@ -56,6 +57,11 @@ def flaw_of(matrix: AbstractMatrix, is_thorough: bool) -> Int[Array, ""]:
     if is_affordable(matrix, is_thorough):
         return _flaw_of_entries(matrix)
     return _flaw_of_products(matrix, is_thorough)
+
+
+def flaw_of_array(matrix: np.ndarray) -> Flaw:
+    """Return the worst `Flaw` of a NumPy array, after a thorough look."""
+    return Flaw(int(flaw_of(as_matrix(matrix), is_thorough=True)))
 
 
 @compiled

@@ -86,13 +86,13 @@ def _is_mutable(part: Any) -> TypeGuard[AbstractMutable]:
 def imprinted(matrix: AbstractMatrix) -> AbstractMatrix:
     """Return the matrix with an imprint of each part that its user could change."""
 
-    def renewed(part: Any) -> Any:
+    def with_imprint(part: Any) -> Any:
         if not _is_mutable(part):
             return part
         imprint = None if is_transforming() else _imprint(part)
         return eqx.tree_at(lambda m: m.imprint, part, imprint, is_leaf=lambda x: x is None)
 
-    return jax.tree.map(renewed, matrix, is_leaf=_is_mutable)
+    return jax.tree.map(with_imprint, matrix, is_leaf=_is_mutable)
 
 
 @compiled

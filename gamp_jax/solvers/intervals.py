@@ -15,8 +15,7 @@ from gamp_jax import checks
 from gamp_jax.audits import CAUSES
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L1
-from gamp_jax.matrices.flaws import Flaw, flaw_of
-from gamp_jax.matrices.matrix import as_matrix
+from gamp_jax.matrices.flaws import Flaw, flaw_of_array
 from gamp_jax.models.base import Problem
 from gamp_jax.results import Solution
 from gamp_jax.solvers.ladder import solve
@@ -80,7 +79,7 @@ def debias(problem: Problem, solution: Solution | None = None, level: float = 0.
 
 def _doubt(matrix: np.ndarray) -> str | None:
     """Return why the columns, whatever their sizes, cannot be taken for independent."""
-    flaw = Flaw(int(flaw_of(as_matrix(matrix), True)))
+    flaw = flaw_of_array(matrix)
     return CAUSES[flaw] if flaw > Flaw.UNEVEN else None
 
 

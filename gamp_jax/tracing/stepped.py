@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
+from gamp_jax.tracing.equations import all_equations
+
 Tree = TypeVar("Tree")
 
 _PREFIX = "step function at "
@@ -43,11 +45,9 @@ def with_steps_marked(function: Callable[[], Tree]) -> Tree:
 
 def marked_steps(jaxpr: core.Jaxpr) -> Iterator[str]:
     """Yield the path, within its record or summary, of each leaf that was marked."""
-    for equation in jaxpr.eqns:
+    for equation in all_equations(jaxpr):
         if equation.primitive.name == "name" and equation.params["name"].startswith(_PREFIX):
             yield equation.params["name"].removeprefix(_PREFIX)
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from marked_steps(inner)
 
 
 def _motion_of(variable: Any) -> _Motion:
