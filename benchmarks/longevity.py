@@ -7,7 +7,7 @@ import numpy as np
 import gamp_jax as gj
 from benchmarks import task
 from benchmarks.measuring import in_fresh_process, resident_bytes
-from gamp_jax.tracing.program_cache import memory_maps
+from gamp_jax._backend.program_cache import memory_maps
 
 
 def _gauges(count):

@@ -2,7 +2,8 @@
 
 import lazy_loader
 
-from gamp_jax import forks as forks  # It must see a fork that comes before the library's first use.
+# This import must see a fork that comes before the library's first use.
+from gamp_jax._backend import forks as _forks  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -6,8 +6,8 @@ from scipy import stats
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
-from gamp_jax.tracing import resolving
-from gamp_jax.tracing.program_cache import ProgramCache
+from gamp_jax._backend.program_cache import ProgramCache
+from gamp_jax._backend.tracing import resolving
 
 
 def sparse_recovery(rho=0.1, alpha=0.5, noise=1e-2, **student):

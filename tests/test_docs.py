@@ -33,9 +33,7 @@ def run_command(line):
 
 
 @pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if BLOCK.search(text)])
-def test_the_examples_run_and_print_numbers(page, capsys, tmp_path, monkeypatch, request):
-    if page not in ("README.md", "gradients.md"):  # Their arrays are large.
-        request.getfixturevalue("unoptimised")
+def test_the_examples_run_and_print_numbers(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

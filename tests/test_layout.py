@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 
 import gamp_jax as gj
-from gamp_jax import channels, checks, models, priors
+from gamp_jax import channels, models, priors
+from gamp_jax._utils import checks
 from gamp_jax.cli.expressions import Expression
-from gamp_jax.engine.network import Message, Network, Plant, RandomMatrix
+from gamp_jax.engine.network import Message, Network, RandomMatrix, TeacherStep
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.models.catalogue import public_classes
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import Output, Source
 from gamp_jax.ranges import Positive
+from gamp_jax.storage.catalogue import public_classes
 from tests.helpers import assert_follows, distance
 
 ROOT = Path(__file__).parent.parent
@@ -113,7 +114,7 @@ def exported(monkeypatch):
 
 
 @pytest.mark.quick
-def test_an_exported_prior_is_read_saved_learned_and_tuned(exported, unoptimised, tmp_path):
+def test_an_exported_prior_is_read_saved_learned_and_tuned(exported, tmp_path):
     gj.save(tmp_path / "model", Expression("GLM(TwoPoints(1.4), Gaussian(0.1), 2.0)")())
     guess = gj.load(tmp_path / "model")
     assert type(guess.prior) is TwoPoints
@@ -154,10 +155,10 @@ class Fusion(AbstractModel):
 
     def network(self):
         edges, rules = tuple(("signal", name) for name in self.sensors), self._source().rules()
-        teacher = [Plant(self.prior, "signal")]
+        teacher = [TeacherStep(self.prior, "signal")]
         for name, channel in self.sensors.items():
             rules |= Output(name, "signal", channel).rules()
-            teacher.append(Plant(channel, name, "signal", observed=True))
+            teacher.append(TeacherStep(channel, name, "signal", observed=True))
         return Network(
             rules=rules,
             matrices=dict.fromkeys(edges, RandomMatrix()),
@@ -177,7 +178,7 @@ class Fusion(AbstractModel):
         return TwoSensors("signal", "near", self.prior)
 
 
-def test_a_new_model_is_solved_simulated_and_predicted_with_no_change_elsewhere(unoptimised, key):
+def test_a_new_model_is_solved_simulated_and_predicted_with_no_change_elsewhere(key):
     noises, alphas = {"far": 1.0, "near": 0.1}, {"far": 1.5, "near": 0.5}
     model = Fusion(priors.Gaussian(), {n: channels.Gaussian(v) for n, v in noises.items()}, alphas)
     errors = [1.0]

@@ -59,7 +59,8 @@ def test_the_archives_hold_the_package_its_type_marker_and_its_licence(tmp_path,
     with tarfile.open(tmp_path / backend.build_sdist(str(tmp_path))) as archive:
         sdist = {name.partition("/")[2] for name in archive.getnames()}
     package = {source.relative_to(ROOT).as_posix() for source in SOURCES}
-    package |= {"gamp_jax/py.typed", "gamp_jax/__init__.pyi"}
+    package |= {stub.relative_to(ROOT).as_posix() for stub in ROOT.glob("gamp_jax/**/*.pyi")}
+    package |= {"gamp_jax/py.typed"}
     assert {name for name in wheel if ".dist-info/" not in name} == package
     assert any(name.endswith("/LICENSE") for name in wheel)
     assert sdist >= package | {"LICENSE", "CITATION.cff"}

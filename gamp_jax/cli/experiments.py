@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import gamp_jax as gj
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.cli import reports
 from gamp_jax.cli.cells import suggestion
 from gamp_jax.cli.expressions import Expression

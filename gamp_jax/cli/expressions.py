@@ -12,10 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors, storage
+from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
 from gamp_jax.cli.failures import tell
 from gamp_jax.cli.reading import read_array
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.storage import archives
 
 _MODULES = models, priors, channels, penalties, losses, denoisers, ensembles
 _PREFERRED = {
@@ -96,7 +97,7 @@ class Expression:
             case ast.Call(ast.Name("read"), [ast.Constant(str(name))]):
                 return self._read(name)
             case ast.Call(ast.Name("load"), [ast.Constant(str(name))]):
-                return storage.load(self.folder / name)
+                return archives.load(self.folder / name)
             case ast.Call(callee, given, keywords):
                 part = _named(ast.unparse(callee), place)
                 try:

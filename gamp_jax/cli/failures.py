@@ -29,7 +29,7 @@ def reporting(programs: Path | None = None) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
             if programs is not None:
-                from gamp_jax.compiling import keep_programs_in
+                from gamp_jax._backend import keep_programs_in
 
                 keep_programs_in(programs)
             try:

@@ -9,7 +9,8 @@ import numpy as np
 import scipy  # Its parts load on first use.
 from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import divide
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty, AbstractPrior
 from gamp_jax.factors.denoisers import AbstractDenoiser
@@ -18,8 +19,7 @@ from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.factors.weighted import WeightedPenalty
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM
-from gamp_jax.numerics import divide
-from gamp_jax.results import Solution
+from gamp_jax.run.results import Solution
 
 
 def solve_with_intercept(

@@ -19,7 +19,7 @@ from gamp_jax.cli.reading import read_array, read_problem
 from gamp_jax.cli.tables import Table
 from gamp_jax.factors.channels import Missing
 from gamp_jax.models import GLM, GaussianMixture, Spiked
-from gamp_jax.results import Solution
+from gamp_jax.run.results import Solution
 
 
 def solve(

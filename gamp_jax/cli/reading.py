@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy  # Its parts load on first use.
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.cli.cells import places_of
 from gamp_jax.cli.tables import Table, read_table
 

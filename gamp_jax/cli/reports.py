@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from gamp_jax._utils.files import written_atomically
 from gamp_jax.cli.failures import tell
 from gamp_jax.engine.status import STATUS_NAMES, Status, status_code
-from gamp_jax.files import written_atomically
 
 _MOST_ROWS = 40
 

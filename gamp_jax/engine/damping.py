@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.engine.vertex import Rows
 from gamp_jax.ranges import Fraction
 
@@ -27,7 +27,7 @@ class Damping(eqx.Module):
     share: Fraction | None = None
     """The share of its old value that a variable keeps."""
     adaptive: bool = eqx.field(static=True, default=False)
-    """Whether a `Watch` on the estimate sets the share instead."""
+    """Whether a `OscillationDetector` on the estimate sets the share instead."""
 
     @classmethod
     def of(cls, damping: ArrayLike | None) -> "Damping":
@@ -37,13 +37,13 @@ class Damping(eqx.Module):
         share = checks.rate("damping", damping)
         return cls(share if checks.is_traced(share) or share > 0 else None)
 
-    def kept(self, step: Array, watch: "Watch | None") -> Array | None:
-        if self.adaptive and watch is not None:
-            return watch.damping
+    def kept(self, step: Array, detector: "OscillationDetector | None") -> Array | None:
+        if self.adaptive and detector is not None:
+            return detector.damping
         return None if self.share is None else jnp.where(step == 0, 0, self.share)
 
 
-class Watch(eqx.Module):
+class OscillationDetector(eqx.Module):
     flips: Float[Array, ""]
     update: Array
     """The estimate's last update."""
@@ -54,14 +54,14 @@ class Watch(eqx.Module):
         return jnp.clip(_INCREMENT * (self.flips - _PATIENCE), 0, _MOST)
 
     @classmethod
-    def start(cls, estimate: Array) -> "Watch":
+    def start(cls, estimate: Array) -> "OscillationDetector":
         zero = jnp.zeros((), estimate.real.dtype)
         return cls(zero, jnp.zeros_like(estimate), zero)
 
-    def see(self, update: Array, rows: Rows) -> "Watch":
+    def see(self, update: Array, rows: Rows) -> "OscillationDetector":
         update = lax.stop_gradient(update)
         power = lax.stop_gradient(rows.power(update))
         agreement = jnp.sum(rows.mean((jnp.conj(update) * self.update).real))
         flips = agreement < -_REVERSAL * jnp.sqrt(power) * jnp.sqrt(self.power)
         flips &= power > _PERSISTENCE**2 * self.power
-        return Watch(self.flips + flips.astype(power.dtype), update, power)
+        return OscillationDetector(self.flips + flips.astype(power.dtype), update, power)

@@ -11,9 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
-from gamp_jax import devices
+from gamp_jax._backend import devices, normals
 from gamp_jax.engine.network import Network
-from gamp_jax.engine.normals import normals
 from gamp_jax.engine.vertex import Rows, Vertex
 
 
@@ -102,7 +101,7 @@ class SobolDraws(Draws):
         slots = (sends + 3) * sum(
             network.column_count(e) * network.noise_copies(e) for e in network.edges
         )
-        teacher = sum(network.normals(plant) for plant in network.teacher)
+        teacher = sum(network.normals(teacher_step) for teacher_step in network.teacher)
         return 2 + (1 + network.is_complex) * (teacher + slots)
 
     def normals(self, vertex: Vertex, count: int) -> Float[Array, "count rows"]:

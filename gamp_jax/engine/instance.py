@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, complex_of
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Edge, Rows, Vertex
-from gamp_jax.numerics import cast, complex_of
 
 
 class Instance(eqx.Module):
@@ -33,8 +33,8 @@ def draw_instance(
     """
     rows = draws.rows() | (rows or {})
     data, truth = draw_data(network, draws), {}
-    for plant in network.teacher:
-        vertex, parent = plant.vertex, plant.parent
+    for teacher_step in network.teacher:
+        vertex, parent = teacher_step.vertex, teacher_step.parent
         incoming = []
         if parent is not None:
             incoming = [
@@ -43,9 +43,11 @@ def draw_instance(
         weighted = (
             draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated
         )
-        normals = (draws.noise if incoming else draws.normals)(vertex, network.normals(plant))
-        truth[vertex], weights = plant.law.draw(normals, *incoming, weighted)
-        if plant.observed:
+        normals = (draws.noise if incoming else draws.normals)(
+            vertex, network.normals(teacher_step)
+        )
+        truth[vertex], weights = teacher_step.law.draw(normals, *incoming, weighted)
+        if teacher_step.observed:
             data[vertex] = truth[vertex]
         if weights is not None:
             rows[vertex] = rows[vertex].reweighted(weights)

@@ -16,16 +16,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gamp_jax import checks
-from gamp_jax.engine.damping import Damping, Watch
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import contract, divide
+from gamp_jax.engine.damping import Damping, OscillationDetector
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import reads
 from gamp_jax.engine.structure import Structure
-from gamp_jax.engine.transports.base import AbstractTransport
+from gamp_jax.engine.transport import AbstractTransport
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
-from gamp_jax.numerics import contract, divide
 
 
 class Field(eqx.Module):
@@ -47,7 +47,7 @@ class State(eqx.Module):
     key: Array
     change: Float[Array, ""]
     """The largest relative change, in root mean square, of a message that must settle."""
-    watch: Watch | None = None
+    detector: OscillationDetector | None = None
 
     def message(self, edge: Edge) -> Array:
         """The latest message on `edge`."""
@@ -90,8 +90,12 @@ class Iteration(eqx.Module):
                 pending[edge] = Message(value, slope)
             else:
                 pending[edge] = self._evaluate(state, edge)
-        watch = Watch.start(fields[network.estimates[0]].message) if network.estimates else None
-        return replace(state, pending=pending, watch=watch)
+        detector = (
+            OscillationDetector.start(fields[network.estimates[0]].message)
+            if network.estimates
+            else None
+        )
+        return replace(state, pending=pending, detector=detector)
 
     def step(self, state: State, memory: Any) -> tuple[State, Any]:
         """Update every edge once, and evaluate the messages that the next step sends first."""
@@ -107,8 +111,14 @@ class Iteration(eqx.Module):
                     rows, old = self.instance.rows[edge[0]], fields[edge].message
                     moved = rows.power(message.value - old)
                     changes.append(divide(moved, moved + rows.power(message.value)))
-                    if self.damping.adaptive and state.watch and edge == self.network.estimates[0]:
-                        state = replace(state, watch=state.watch.see(message.value - old, rows))
+                    if (
+                        self.damping.adaptive
+                        and state.detector
+                        and edge == self.network.estimates[0]
+                    ):
+                        state = replace(
+                            state, detector=state.detector.see(message.value - old, rows)
+                        )
         change = jnp.sqrt(jax.lax.stop_gradient(jnp.max(jnp.stack(changes))))
         return replace(state, pending=messages, change=change), memory
 
@@ -193,7 +203,7 @@ class Iteration(eqx.Module):
         onsager, structure = gain * message.slope, self.transport.structures.get(edge)
         echo = onsager_term(state.fields[reverse(edge)].message, onsager, structure)
         x, memory = self.transport.send(memory, edge, value, echo)
-        if (kept := self.damping.kept(state.step, state.watch)) is not None:
+        if (kept := self.damping.kept(state.step, state.detector)) is not None:
             x, onsager, value = jax.tree.map(
                 lambda new, old: new + kept * (old - new),
                 (x, onsager, value),

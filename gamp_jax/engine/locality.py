@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from gamp_jax._utils.jaxprs import all_equations
 from gamp_jax.engine.vertex import At, Rows, Vertex
-from gamp_jax.tracing.equations import all_equations
 
 _MIXING = ("sort", "cum", "rev", "fft", "conv_", "reduce_window", "gather", "scatter", "dynamic")
 _MIXING += ("pad", "iota", "scan", "pure_callback", "io_callback", "ffi_call", "pallas_call")

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from gamp_jax._utils.numerics import any_in_batch, divide, only_in_batch, select
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.status import Status
-from gamp_jax.numerics import any_in_batch, divide, only_in_batch, select
 
 BLOW_UP = 1e4
 """An estimate has diverged once it is this many times as large as the first non-zero one."""

@@ -5,10 +5,10 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
-from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
+from gamp_jax.ensembles.laws import Independent
 
 
 class RandomMatrix(eqx.Module):
@@ -30,7 +30,7 @@ class Message(eqx.Module):
     slope: Array
 
 
-class Plant(eqx.Module):
+class TeacherStep(eqx.Module):
     """One step of the teacher, which draws the truth at `vertex`.
 
     `law.draw(normals, weighted)` maps standard normals, [`law.normals`, rows], to the value of
@@ -77,7 +77,7 @@ class Network(eqx.Module):
     """The same for every row. They replace the rules' output at step 0."""
     data: dict[Vertex, Any] = eqx.field(default_factory=dict)
     """Side data: pytrees of arrays, or `(key, rows) -> pytree`."""
-    teacher: tuple[Plant, ...] = ()
+    teacher: tuple[TeacherStep, ...] = ()
     spectral: Spectral | None = None
     columns: tuple[tuple[Edge, int], ...] = eqx.field(static=True, default=())
     """The edges whose variables are matrices, each with its number of columns (q)."""
@@ -117,11 +117,11 @@ class Network(eqx.Module):
         ensemble = self.matrix(edge).ensemble
         return 1 if (edge in self.matrices) == ensemble.splits_target else ensemble.terms
 
-    def normals(self, plant: Plant) -> int:
+    def normals(self, teacher_step: TeacherStep) -> int:
         """How many standard normals the teacher takes for each row."""
-        parent = plant.parent
-        return plant.law.normals * (
-            1 if parent is None else self.column_count((parent, plant.vertex))
+        parent = teacher_step.parent
+        return teacher_step.law.normals * (
+            1 if parent is None else self.column_count((parent, teacher_step.vertex))
         )
 
     def row_shape(self, edge: Edge) -> tuple[int, ...]:

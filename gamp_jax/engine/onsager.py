@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from gamp_jax._utils.numerics import any_in_batch, divide, safe_sqrt
+from gamp_jax.autodiff.discontinuities import discontinuous, hoisted, refused_if, without_gradient
 from gamp_jax.engine.rules import Rule, proven_regularity
 from gamp_jax.engine.structure import AbstractSide, Full
 from gamp_jax.engine.vertex import Rows
-from gamp_jax.gradients import hoisted, jumping, refused_if, without_gradient
-from gamp_jax.numerics import any_in_batch, divide, root
 
 _MIDPOINTS = 32
 _JUMP_SHARE = 0.02
@@ -54,7 +54,7 @@ def message_and_slope(
         width = lax.stop_gradient(deviation) * rows.size**-0.2
         if regularity == "jumps":  # No derivative is taken, so the rule may be a black box.
             message, inputs = hoisted(lambda: function(x, None))
-            return jumping(_DECLARED, message(inputs), inputs), probe.secant(width).mean
+            return discontinuous(_DECLARED, message(inputs), inputs), probe.secant(width).mean
         message, exact = probe.derivative(0.0, signed=not rule.rowwise or isinstance(side, Full))
         if regularity == "smooth":
             return message, exact.mean
@@ -78,13 +78,13 @@ def message_and_slope(
 
     if jnp.iscomplexobj(x):  # Half the trace of each entry's real 2×2 Jacobian.
         probe_both = jax.vmap(along, (0, None), (None, 0))
-        message, slopes = probe_both(jnp.array([1, 1j], x.dtype), root(variance))
+        message, slopes = probe_both(jnp.array([1, 1j], x.dtype), safe_sqrt(variance))
         return message, slopes.mean(axis=0)
     if x.ndim == 1:
-        return along(jnp.ones((), x.dtype), root(variance))
+        return along(jnp.ones((), x.dtype), safe_sqrt(variance))
     columns = jnp.eye(x.shape[1], dtype=x.dtype)
     probe_all = jax.vmap(along, out_axes=(None, int(side is not None)))
-    message, slope = probe_all(columns, root(jnp.diagonal(variance)))
+    message, slope = probe_all(columns, safe_sqrt(jnp.diagonal(variance)))
     return message, (slope + slope.mT) / 2 if rule.symmetric else slope
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array
 
-from gamp_jax.functions import as_pytree
+from gamp_jax._backend import as_pytree
 
 Regularity = Literal["smooth", "continuous", "jumps"]
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import contract, divide, matrix_root, safe_sqrt
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.instance import draw_start
 from gamp_jax.engine.iteration import Field, Iteration, State
 from gamp_jax.engine.loop import iterate
 from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.transports.limit import AbstractLimit
 from gamp_jax.engine.vertex import At, Rows, reverse
-from gamp_jax.numerics import contract, divide, matrix_root, root
+from gamp_jax.transports.limit import AbstractLimit
 
 _SETTLED = 1e-2
 """The relative change of direction that ends the warm-up. The overlap's is about its square."""
@@ -27,7 +27,7 @@ is rounding, or a slow turn among equal columns."""
 _NUDGE = 1e-2
 
 
-class Warm(NamedTuple):
+class WarmMessage(NamedTuple):
     """The first message on a network's first edge, its slope, and the answer that led to it."""
 
     value: Array
@@ -36,7 +36,7 @@ class Warm(NamedTuple):
 
 
 def begin(
-    iteration: Iteration, memory: Any, draws: Draws, warm: Warm | None = None
+    iteration: Iteration, memory: Any, draws: Draws, warm: WarmMessage | None = None
 ) -> tuple[State, Any]:
     """Return the state at step 0, and the transport's memory."""
     network, transport = iteration.network, iteration.transport
@@ -54,8 +54,10 @@ def begin(
     seed = draws.noise(edge[0], network.column_count(edge)).T.reshape(plain.value.shape)
     if isinstance(transport, AbstractLimit):
         # At finite size noise has a small overlap with the truth, which here must be put in.
-        seed += (transport.instance.truth[edge[0]] - plain.value) / root(spectral.variance)
-    nudged = plain.value + jnp.where(spectral.nudged, _NUDGE * root(spectral.variance), 0) * seed
+        seed += (transport.instance.truth[edge[0]] - plain.value) / safe_sqrt(spectral.variance)
+    nudged = (
+        plain.value + jnp.where(spectral.nudged, _NUDGE * safe_sqrt(spectral.variance), 0) * seed
+    )
     first = Message(jnp.where(spectral.active, seed, nudged), plain.slope)
     state = replace(state, pending=state.pending | {edge: first})
     if not isinstance(transport, AbstractLimit):
@@ -89,12 +91,14 @@ def _warm_up(
     rows, columns = iteration.instance.rows[edge[0]], network.column_count(edge)
 
     def decay(state: State) -> Array:
-        return root(rows.power(state.fields[edge].message) / columns) ** (1 / len(network.phases))
+        return safe_sqrt(rows.power(state.fields[edge].message) / columns) ** (
+            1 / len(network.phases)
+        )
 
     def normalise(state: State, last: State) -> State:
         old = state.fields[edge].message
         state = _rescaled(state, _whitener(state.message(edge), rows))
-        change = jax.lax.stop_gradient(root(rows.power(state.message(edge) - old) / columns))
+        change = jax.lax.stop_gradient(safe_sqrt(rows.power(state.message(edge) - old) / columns))
         drifts = (change < _DRIFT * (1 - decay(state))) & (change > 0.999 * last.change)
         return replace(state, change=jnp.where(drifts, jnp.minimum(change, tolerance / 2), change))
 
@@ -110,7 +114,9 @@ def _warm_up(
     settled = progress.state
     # On one loop, an overlap that grows γ-fold a step settles at a squared cosine of 1 − 1/γ, so
     # this is the Bayes-optimal scale. On longer cycles it is a fair one. With no growth it is 0.
-    scale = _sign(iteration, settled, spectral) * root(spectral.variance * (1 - decay(settled)))
+    scale = _sign(iteration, settled, spectral) * safe_sqrt(
+        spectral.variance * (1 - decay(settled))
+    )
     settled = _rescaled(settled, jnp.where(spectral.active, scale, 1))
     return replace(settled, step=state.step, change=state.change), memory
 
@@ -120,7 +126,7 @@ def _sign(iteration: Iteration, state: State, spectral: Spectral) -> Array:
     evidence = jnp.zeros_like(spectral.variance)
     for edge, (mean, skewness) in spectral.odd_moments.items():
         rows, message = iteration.instance.rows[edge[0]], state.message(edge)
-        unit = message * divide(1, root(jnp.mean(rows.mean(message**2))))
+        unit = message * divide(1, safe_sqrt(jnp.mean(rows.mean(message**2))))
         evidence += jnp.sum(rows.mean(mean * unit + skewness * (unit**3 - 3 * unit) / 6))
     return jnp.where(evidence < 0, -1, jnp.ones_like(evidence))
 
@@ -136,7 +142,7 @@ def _whitener(message: Array, rows: Rows) -> Array:
     """The number, or symmetric q×q matrix, that makes the columns of `message` orthonormal."""
     gram = rows.gram(message, message).real
     if message.ndim == 1:
-        return divide(1, root(gram))
+        return divide(1, safe_sqrt(gram))
     return jnp.linalg.pinv(matrix_root(gram), hermitian=True)
 
 

@@ -7,7 +7,7 @@ cluster.
 """
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -15,12 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gamp_jax.numerics import contract, matrix_root, root
+from gamp_jax._utils.numerics import contract, matrix_root, safe_sqrt
 from gamp_jax.ranges import Constant, Positive
 
 
 class AbstractSide(eqx.Module):
     """One covariance for each term, on the rows of one vertex."""
+
+    mixes_rows: ClassVar[bool] = False
+    """Whether the covariances have entries off their diagonals."""
 
     @property
     @abc.abstractmethod
@@ -66,7 +69,7 @@ class Diagonal(AbstractSide):
         return self.variances[:, block_of_row(rows, blocks)]
 
     def each(self, parts: Array, half: bool) -> Array:
-        side = Diagonal(root(self.variances)) if half else self
+        side = Diagonal(safe_sqrt(self.variances)) if half else self
         return parts * side.by_row(parts.shape[1]).reshape(
             parts.shape[:2] + (1,) * (parts.ndim - 2)
         )
@@ -88,6 +91,7 @@ class Full(AbstractSide):
     roots: Constant
     norms: Constant
     """The largest eigenvalue of each."""
+    mixes_rows: ClassVar[bool] = True
 
     @classmethod
     def of(cls, covariances: Any) -> "Full":
@@ -128,7 +132,7 @@ class Structure(eqx.Module):
         source, target = self.source, self.target
         if isinstance(source, Diagonal) and isinstance(target, Diagonal):
             rows, columns = values.shape
-            return values * root(contract(target.by_row(rows).T, source.by_row(columns)))
+            return values * safe_sqrt(contract(target.by_row(rows).T, source.by_row(columns)))
 
         def add(total: Array, term: Structure) -> tuple[Array, None]:
             term = jax.tree.map(lambda x: x[None], term)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, ArrayLike, Float
 
-from gamp_jax.numerics import by_row, contract, squared
+from gamp_jax._utils.numerics import by_row, contract, squared
 
 Vertex = Hashable
 Edge = tuple[Vertex, Vertex]

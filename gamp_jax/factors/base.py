@@ -8,19 +8,19 @@ a variable with q columns they are q×q.
 """
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, contract, last_axis, squared, working_dtype
+from gamp_jax._utils.quadrature import Landmark, legendre, panels
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.coupled import coupled_step_by_row
-from gamp_jax.numerics import cast, contract, last_axis, squared, working_dtype
-from gamp_jax.quadrature import Landmark, legendre, panels
 
 
 class AbstractInput(eqx.Module):
@@ -50,6 +50,14 @@ class AbstractPenalty(AbstractInput):
     def shrink(self, field: Array, precision: Array) -> Array:
         """The minimiser when a is a number: a scalar, or of a shape that broadcasts with B."""
 
+    def elastic_net(self) -> tuple[Array | float, Array | float] | None:
+        """Return (l1, l2) if the penalty is l1 ‖w‖₁ + l2 ‖w‖²/2, and otherwise None."""
+        return None
+
+    def row_weights(self) -> Array | None:
+        """Return the weight of each coordinate, or None if the penalty treats them alike."""
+        return None
+
     def curvature(self) -> Array | None:
         """lam, if the penalty is lam/2 ‖w‖²: its steps are then linear solves."""
         return None
@@ -62,6 +70,9 @@ class AbstractPenalty(AbstractInput):
 
 class AbstractPrior(AbstractInput):
     """Its message is the posterior mean."""
+
+    is_gaussian: ClassVar[bool] = False
+    """Whether the law is one Gaussian, so that the posterior mean is linear in the field."""
 
     @property
     def columns(self) -> int | None:
@@ -146,6 +157,10 @@ class AbstractOutput(eqx.Module):
         identity = jnp.eye(mean.shape[1], dtype=variance.dtype)
         return self.row_score(y, mean, contract(variance, identity, 0), at)
 
+    def gaussian_noise(self) -> Array | float | None:
+        """Return σ² if the score is (y − ω)/(σ² + V), as for Gaussian noise, and otherwise None."""
+        return None
+
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         """V, raised to the least value that these rows can resolve."""
         return variance
@@ -165,6 +180,9 @@ class AbstractOutput(eqx.Module):
 
 class AbstractLoss(AbstractOutput):
     """ẑ is the minimiser of loss(y, z) + (z − ω)²/(2V)."""
+
+    family: ClassVar[Literal["gaussian", "binomial", "multinomial"] | None] = None
+    """The law whose negative log-likelihood the loss is, if it is one of these three."""
 
     @abc.abstractmethod
     def value(self, y: Array, z: Array) -> Array:

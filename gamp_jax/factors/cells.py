@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 from numpy.polynomial import legendre
 
-from gamp_jax.numerics import any_in_batch, contract
+from gamp_jax._utils.numerics import any_in_batch, contract
 
 ORDER = 16
 """The number of nodes of a cell's Gauss-Legendre rule."""

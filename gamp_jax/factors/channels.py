@@ -8,15 +8,15 @@ import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import add_to_diagonal, invertible, solve_rows, squared
+from gamp_jax._utils.quadrature import Landmark
+from gamp_jax.autodiff.discontinuities import noise_deviation, without_gradient
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import priors
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
-from gamp_jax.gradients import noise_deviation, without_gradient
-from gamp_jax.numerics import add_to_diagonal, invertible, solve_rows, squared
-from gamp_jax.quadrature import Landmark
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -81,6 +81,9 @@ class Gaussian(AbstractAdditive):
 
     def __init__(self, variance: ArrayLike) -> None:
         self.variance = checks.non_negative("variance", variance)
+
+    def gaussian_noise(self) -> Array:
+        return self.variance
 
     @property
     def takes_complex(self) -> bool:

@@ -5,6 +5,7 @@ The tilt is exp(2 Re(B x̄) − a |x|²), and a variance is that of both parts t
 
 import abc
 import math
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,14 +14,14 @@ from jax import lax
 from jax.scipy.special import i0e, i1e
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, safe_sqrt, squared, working_dtype
+from gamp_jax._utils.quadrature import normal_log_density
+from gamp_jax.autodiff.discontinuities import noise_deviation
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.factors.mixture import Component, average, tilt
 from gamp_jax.factors.priors import Discrete
-from gamp_jax.gradients import noise_deviation
-from gamp_jax.numerics import cast, root, squared, working_dtype
-from gamp_jax.quadrature import normal_log_density
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -89,7 +90,7 @@ class AbstractCircular(AbstractComplexPrior):
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, Array | None]:
         probabilities, _, variances = zip(*self.components(), strict=True)
         index, weights = choose(normals[2], probabilities, weighted)
-        deviation = pick(index, [root(v / 2) for v in variances], normals[0])
+        deviation = pick(index, [safe_sqrt(v / 2) for v in variances], normals[0])
         return lax.complex(deviation * normals[0], deviation * normals[1]), weights
 
 
@@ -97,6 +98,7 @@ class ComplexGaussian(AbstractCircular):
     """Circular, with E|x|² = `variance`."""
 
     variance: Positive
+    is_gaussian: ClassVar[bool] = True
 
     def __init__(self, variance: ArrayLike = 1.0) -> None:
         self.variance = checks.positive("variance", variance)
@@ -180,12 +182,12 @@ class Modulus(AbstractChannel):
         return y
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, None]:
-        return root(squared(z + noise_deviation(self.variance) * normals[0])), None
+        return safe_sqrt(squared(z + noise_deviation(self.variance) * normals[0])), None
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         total = variance + self.variance
         # The phase is von Mises, of concentration 2 y |ω|/total and mean resultant I₁/I₀.
-        size = root(squared(mean))
+        size = safe_sqrt(squared(mean))
         concentration = 2 * (y / total) * size
         is_near, is_far = concentration < 1e-2, concentration > 30
         middle = jnp.where(is_near | is_far, 1, concentration)
@@ -203,7 +205,7 @@ class Modulus(AbstractChannel):
         )
 
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
-        total, size = variance + self.variance, root(squared(mean))
+        total, size = variance + self.variance, safe_sqrt(squared(mean))
         return jnp.log(2 * y / total * i0e(2 * y * size / total)) - (y - size) ** 2 / total
 
     def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array
 
-from gamp_jax.numerics import add_to_diagonal, solve_rows, times_rows
+from gamp_jax._utils.numerics import add_to_diagonal, solve_rows, times_rows
 
 Shrink = Callable[[Array, Array], Array]
 Operator = Callable[[Array], Array]

@@ -1,6 +1,6 @@
 """The cross-entropy loss on q scores, and its proximal step."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +8,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import add_to_diagonal, solve_rows, times_rows
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.numerics import add_to_diagonal, solve_rows, times_rows
 
 _MOST_CLASSES = 1000
 
 
 class CrossEntropy(AbstractLoss):
     """log Σ_k exp(z_k) − z_y. Labels are 0, 1, …, or one-hot rows."""
+
+    family: ClassVar = "multinomial"
 
     @property
     def classifies(self) -> bool:

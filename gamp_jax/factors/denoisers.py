@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, contract, divide, safe_sqrt
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.penalties import soft_threshold
-from gamp_jax.numerics import cast, contract, divide, root
 from gamp_jax.ranges import Constant, Positive
 
 
@@ -36,7 +36,7 @@ class AbstractDenoiser(eqx.Module):
 
     def __call__(self, noisy: ArrayLike, variance: ArrayLike) -> Array:
         noisy = jnp.asarray(noisy)
-        deviation = root(jnp.asarray(variance, noisy.real.dtype))
+        deviation = safe_sqrt(jnp.asarray(variance, noisy.real.dtype))
         if deviation.ndim == 2 and noisy.ndim == 2:
             deviation = jnp.diagonal(deviation)[None]
         return cast(self, deviation.dtype).denoise(noisy, deviation)

@@ -16,8 +16,17 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
-from gamp_jax.compiling import is_transforming
+from gamp_jax._backend import is_transforming
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import divide, last_axis, working_dtype
+from gamp_jax._utils.quadrature import (
+    Landmark,
+    legendre,
+    normal_lattice,
+    normal_log_density,
+    panels,
+)
+from gamp_jax.autodiff.discontinuities import hoisted, sampled, without_gradient
 from gamp_jax.engine.rules import Regularity, proven_regularity
 from gamp_jax.factors.base import AbstractChannel, AbstractLoss, AbstractPenalty, AbstractPrior
 from gamp_jax.factors.convexity import is_not_convex
@@ -29,9 +38,6 @@ from gamp_jax.factors.losses import PoissonLoss
 from gamp_jax.factors.refusals import refused
 from gamp_jax.factors.subdivision import Tilt, widest
 from gamp_jax.factors.tilted import Integrand, Moments
-from gamp_jax.gradients import hoisted, sampled, without_gradient
-from gamp_jax.numerics import divide, last_axis, working_dtype
-from gamp_jax.quadrature import Landmark, legendre, normal_lattice, normal_log_density, panels
 from gamp_jax.ranges import Positive
 
 _NOT_CONVEX = (

@@ -9,7 +9,7 @@ from jax import lax
 from jax.nn import sigmoid
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax.gradients import sampled
+from gamp_jax.autodiff.discontinuities import sampled
 
 
 def uniform_from(normal: Array) -> Array:

@@ -9,12 +9,12 @@ from jax import lax
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
+from gamp_jax._utils.quadrature import Landmark, legendre
+from gamp_jax.autodiff.discontinuities import hoisted, refused_if, sampled, without_gradient
 from gamp_jax.factors.cells import resolution
 from gamp_jax.factors.refusals import refused
 from gamp_jax.factors.subdivision import FAILURES, Tilt, widest
 from gamp_jax.factors.tilted import Integrand
-from gamp_jax.gradients import hoisted, refused_if, sampled, without_gradient
-from gamp_jax.quadrature import Landmark, legendre
 
 _MOST_CELLS, _BINS = 1024, 64
 """The cells that are kept, and the bins in each."""

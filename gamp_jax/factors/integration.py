@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gamp_jax.quadrature import legendre
+from gamp_jax._utils.quadrature import legendre
 
 LogDensity = Callable[[Array], Array]
 """Acts on nodes, [*rows, nodes], entry by entry."""

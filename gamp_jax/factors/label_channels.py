@@ -9,7 +9,10 @@ import numpy as np
 from jax.nn import log_sigmoid, sigmoid
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import safe_sqrt
+from gamp_jax._utils.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.autodiff.discontinuities import noise_deviation, sampled
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import tails
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer
@@ -17,9 +20,6 @@ from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.integration import integrate_likelihood
 from gamp_jax.factors.losses import logistic_pull
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
-from gamp_jax.gradients import noise_deviation, sampled
-from gamp_jax.numerics import root
-from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
 from gamp_jax.ranges import Increasing, Positive
 
 _MOST_LEVELS = 256
@@ -113,7 +113,7 @@ class Probit(AbstractBinary):
 
     def test_error(self, cosine: Array, power: Array) -> Array:
         cosine *= jnp.sqrt(power / (power + self.variance))
-        return jnp.arctan2(root(1 - cosine**2), cosine) / jnp.pi
+        return jnp.arctan2(safe_sqrt(1 - cosine**2), cosine) / jnp.pi
 
     def noise_entropy(self, power: Array) -> Array:
         return jnp.where(self.variance > 0, super().noise_entropy(power), 0)

@@ -9,16 +9,21 @@ from jax import lax
 from jax.nn import sigmoid, softplus
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import add_to_diagonal, divide, solve_rows, squared
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.numerics import add_to_diagonal, divide, solve_rows, squared
 from gamp_jax.ranges import Fraction, Positive
 
 
 class Square(AbstractLoss):
     """(y − z)²/2, summed over columns."""
+
+    family: ClassVar = "gaussian"
+
+    def gaussian_noise(self) -> float:
+        return 1.0
 
     @property
     def takes_complex(self) -> bool:
@@ -98,6 +103,8 @@ class Hinge(AbstractKinked):
 
 class Logistic(AbstractLoss):
     """log(1 + exp(−y z)), for labels −1 and +1."""
+
+    family: ClassVar = "binomial"
 
     @property
     def classifies(self) -> bool:

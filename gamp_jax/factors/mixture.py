@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import safe_sqrt
+from gamp_jax._utils.quadrature import Landmark, normal_log_density
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
-from gamp_jax.numerics import root
-from gamp_jax.quadrature import Landmark, normal_log_density
 
 MOST_COMPONENTS = 64
 
@@ -117,7 +117,7 @@ class AbstractMixturePrior(AbstractPrior):
     def draw(self, normals: Float[Array, "2 rows"], weighted: bool) -> tuple[Array, Array | None]:
         probabilities, means, variances = zip(*self.components(), strict=True)
         index, weights = choose(normals[1], probabilities, weighted)
-        values = [m + root(v) * normals[0] for m, v in zip(means, variances, strict=True)]
+        values = [m + safe_sqrt(v) * normals[0] for m, v in zip(means, variances, strict=True)]
         return pick(index, values, normals[0]), weights
 
     def _tilt(self, field: Array, precision: Array) -> tuple[list[Array], list[Tilted]]:

@@ -5,16 +5,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import divide, safe_sqrt, squared
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty
-from gamp_jax.numerics import divide, root, squared
 from gamp_jax.ranges import Location, Positive
 
 
 def soft_threshold(field: Array, threshold: Array) -> Array:
     if jnp.iscomplexobj(field):
-        size = root(squared(field))
+        size = safe_sqrt(squared(field))
         return field * jnp.where(threshold == 0, 1, divide(soft_threshold(size, threshold), size))
     return jnp.where(jnp.abs(field) < threshold, 0, field - jnp.sign(field) * threshold)
 
@@ -36,6 +36,9 @@ class L1(AbstractScaled):
     def value(self, weights: Array) -> Array:
         return self.lam * jnp.abs(weights)
 
+    def elastic_net(self) -> tuple[Array, float]:
+        return self.lam, 0.0
+
     def shrink(self, field: Array, precision: Array) -> Array:
         return divide(soft_threshold(field, self.lam), precision)
 
@@ -51,6 +54,9 @@ class L2(AbstractScaled):
 
     def value(self, weights: Array) -> Array:
         return self.lam * squared(weights) / 2
+
+    def elastic_net(self) -> tuple[float, Array]:
+        return 0.0, self.lam
 
     def curvature(self) -> Array:
         return self.lam
@@ -85,6 +91,9 @@ class ElasticNet(AbstractPenalty):
 
     def value(self, weights: Array) -> Array:
         return self.l1 * jnp.abs(weights) + self.l2 * squared(weights) / 2
+
+    def elastic_net(self) -> tuple[Array, Array]:
+        return self.l1, self.l2
 
     def shrink(self, field: Array, precision: Array) -> Array:
         return divide(soft_threshold(field, self.l1), precision + self.l2)
@@ -126,4 +135,4 @@ class Box(AbstractPenalty):
 def _row_norms(weights: Array) -> Array:
     if weights.ndim < 2:
         return jnp.abs(weights)
-    return root(jnp.sum(weights**2, axis=1, keepdims=True))
+    return safe_sqrt(jnp.sum(weights**2, axis=1, keepdims=True))

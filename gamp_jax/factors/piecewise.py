@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.quadrature import Landmark, legendre, normal_log_density, panels
+from gamp_jax.autodiff.discontinuities import noise_deviation, sampled
 from gamp_jax.factors.base import AbstractLayer
 from gamp_jax.factors.discrete import log_total, normalise
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
 from gamp_jax.factors.tails import cut_normal
-from gamp_jax.gradients import noise_deviation, sampled
-from gamp_jax.quadrature import Landmark, legendre, normal_log_density, panels
 from gamp_jax.ranges import Increasing, Positive
 
 _MOST_KNOTS = 31

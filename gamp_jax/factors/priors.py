@@ -5,7 +5,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.quadrature import Landmark, normal_log_density
 from gamp_jax.factors import tails
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import log_total, normalise, uniform_from
@@ -15,7 +16,6 @@ from gamp_jax.factors.mixture import (
     Component,
     mixture_moments,
 )
-from gamp_jax.quadrature import Landmark, normal_log_density
 from gamp_jax.ranges import Fraction, Location, Positive, Probabilities
 
 
@@ -24,6 +24,7 @@ class Gaussian(AbstractMixturePrior):
 
     mean: Location
     variance: Positive
+    is_gaussian: ClassVar[bool] = True
 
     def __init__(self, mean: ArrayLike = 0.0, variance: ArrayLike = 1.0) -> None:
         self.mean = checks.number("mean", mean)

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 
 Tree = TypeVar("Tree")
 

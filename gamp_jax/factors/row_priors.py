@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import add_to_diagonal, contract, safe_sqrt, solve_rows, working_dtype
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.mixture import MOST_COMPONENTS, AbstractMixturePrior, Component
-from gamp_jax.numerics import add_to_diagonal, contract, root, solve_rows, working_dtype
 from gamp_jax.ranges import Fraction, Positive, Probabilities
 
 
@@ -71,7 +71,7 @@ class AbstractRowMixture(AbstractPrior):
         probabilities, means, variances = zip(*self.components(), strict=True)
         index, weights = choose(normals[0], probabilities, weighted)
         means, variances = (jnp.stack(x).astype(normals.dtype)[index] for x in (means, variances))
-        return means + root(variances) * normals[1:].T, weights
+        return means + safe_sqrt(variances) * normals[1:].T, weights
 
 
 class RowSparse(AbstractRowMixture):

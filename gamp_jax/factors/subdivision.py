@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from gamp_jax._utils.numerics import any_in_batch
 from gamp_jax.factors import cells
 from gamp_jax.factors.cells import FINEST, ORDER, PLACES, any_of, most_central, resolution, stacked
 from gamp_jax.factors.switches import Switches
-from gamp_jax.numerics import any_in_batch
 
 _CELLS_A_ROW, _SPARE_CELLS = 256, 4096
 """The room for cells: on average for each row, and for any row that needs more."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gamp_jax.quadrature import legendre
+from gamp_jax._utils.quadrature import legendre
 
 
 class _HalfLine(NamedTuple):

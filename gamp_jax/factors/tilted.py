@@ -10,14 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import any_in_batch
+from gamp_jax._utils.quadrature import legendre
+from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.factors.cells import ORDER, resolution
 from gamp_jax.factors.implicit import derivative
 from gamp_jax.factors.refusals import refused
 from gamp_jax.factors.subdivision import FAILURES, Cells, Tilt, subdivide
 from gamp_jax.factors.switches import LogFunction, Switches, with_switches
-from gamp_jax.gradients import without_gradient
-from gamp_jax.numerics import any_in_batch
-from gamp_jax.quadrature import legendre
 
 
 class Moments(NamedTuple):

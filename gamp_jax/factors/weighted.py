@@ -9,11 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import by_row, divide, or_one
 from gamp_jax.engine.structure import block_of_row
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
-from gamp_jax.numerics import by_row, divide, or_one
 from gamp_jax.ranges import Positive
 
 
@@ -30,6 +30,9 @@ class WeightedPenalty(AbstractPenalty):
     @property
     def takes_complex(self) -> bool:
         return self.penalty.takes_complex
+
+    def row_weights(self) -> Array:
+        return self.weights
 
     def value(self, weights: Array) -> Array:
         shares = _for_rows(self.weights, weights)

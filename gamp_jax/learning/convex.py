@@ -3,8 +3,8 @@
 import numpy as np
 
 from gamp_jax.learning.folds import Fit, Regression
-from gamp_jax.solvers.descent import Descent
-from gamp_jax.solvers.working_set import WorkingSet
+from gamp_jax.solvers.convex.coordinate_descent import Descent
+from gamp_jax.solvers.convex.working_set import WorkingSet
 
 _RATIO, _DEPTH = 0.7, 1e-8
 """The ratio of neighbouring L1 penalties, and that of the last to the first."""

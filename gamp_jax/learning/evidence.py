@@ -16,22 +16,22 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from gamp_jax import channels, checks
-from gamp_jax.compiling import compiled
+from gamp_jax import channels
+from gamp_jax._backend import compiled, keeping_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide
+from gamp_jax._utils.progress import progress_bar
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.parameters import Parameters, Where, of_same_type
 from gamp_jax.learning.tables import fit_table, is_affordable
-from gamp_jax.matrices.design import SUITED
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity
-from gamp_jax.numerics import add_to_diagonal, cast, contract, divide
-from gamp_jax.precision import keeping_precision
-from gamp_jax.progress import progress_bar
-from gamp_jax.results import ConvergenceWarning
-from gamp_jax.solvers.complaints import complain
-from gamp_jax.solvers.ladder import solve
+from gamp_jax.operators.design import SUITED
+from gamp_jax.run.results import ConvergenceWarning
+from gamp_jax.solvers.diagnostics import complain
+from gamp_jax.solvers.solve import solve
 
 _STEPS = 4
 _LONGEST = 0.5
@@ -153,7 +153,7 @@ def _checked(
     solution = solve(problem.with_model(model), start=start, throw=False)
     is_good, error = bool(gains[-1] < _NEAR and np.all(solution.converged)), None
     if isinstance(model.output, channels.Gaussian) and solution.cavity is not None:
-        y, matrix = np.asarray(problem.y), problem.links[SIGNAL, OUTPUT].matrix
+        y, matrix = np.asarray(problem.y), problem.edge_matrices[SIGNAL, OUTPUT].matrix
         guesses = np.asarray(solution.cavity.mean).T, _fitted(matrix, solution.estimate), 0
         with np.errstate(all="ignore"):
             held_out, training, power = (
@@ -173,7 +173,7 @@ def _is_table(problem: Problem) -> bool:
     """Say whether a real linear model has a matrix on which the fit to a table may do better."""
     model: Any = problem.model
     is_linear = isinstance(model.output, channels.Gaussian) and not model.is_complex
-    shape = problem.links[SIGNAL, OUTPUT].matrix.shape
+    shape = problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape
     return is_linear and problem.design not in SUITED and is_affordable(shape, is_dense=False)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gamp_jax.matrices.design import Design, design_of
+from gamp_jax.operators.design import Design, design_of
 
 _MANY_ROWS = 200
 """With fewer rows there are 10 folds, and otherwise 5."""

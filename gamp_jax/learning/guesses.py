@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from gamp_jax import channels, checks, priors
-from gamp_jax.compiling import compiled
+from gamp_jax import channels, priors
+from gamp_jax._backend import compiled, keeping_precision
+from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
 from gamp_jax.factors.losses import Square
@@ -16,12 +17,11 @@ from gamp_jax.factors.penalties import L2
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.passing import first_slabs
 from gamp_jax.learning.standardised import merged_copies
-from gamp_jax.matrices.centred import Centred
-from gamp_jax.matrices.design import SUITED, design_of
-from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.centred import Centred
+from gamp_jax.operators.design import SUITED, design_of
+from gamp_jax.operators.matrix import AbstractMatrix
 
 
 def observed(matrix: Any, y: np.ndarray) -> Problem:
@@ -53,7 +53,7 @@ class Stated:
             self._scales = np.where((norms := norm(matrix, axis=0)) > 0, norms, 1) / len(y) ** 0.5
             matrix = matrix * (1 / self._scales)
         self.problem = observed(matrix, y)
-        given = self.problem.links[SIGNAL, OUTPUT].matrix
+        given = self.problem.edge_matrices[SIGNAL, OUTPUT].matrix
         self.shape = given.shape
         if intercept and not is_array:
             centred = _centred(given)
@@ -62,7 +62,7 @@ class Stated:
 
     def restored(self, learned: Learned) -> tuple[Learned, AbstractPrior]:
         """Return the result in the user's units, and the prior for standardised columns."""
-        deviation = float(self.problem.links[SIGNAL, OUTPUT].variance) ** 0.5
+        deviation = float(self.problem.edge_matrices[SIGNAL, OUTPUT].variance) ** 0.5
         standard, solution = _times(learned.model.input, deviation or 1.0), learned.solution
         if self._scales is not None:
             parts: Any = (solution.estimate, 1), (solution.approximate_variance, 2)
@@ -83,9 +83,12 @@ class Stated:
 
 def first_guess(problem: Problem, components: int) -> GLM:
     """Return a sparse prior that explains the power of y, with noise 20 dB below it."""
-    link, observed = problem.links[SIGNAL, OUTPUT], np.asarray(problem.y)
-    (rows, size), power = link.matrix.shape, float(np.mean(np.abs(observed) ** 2)) or 1.0
-    square, channel = power / (float(link.variance) * size or 1.0), channels.Gaussian(power / 100)
+    edge_matrix, observed = problem.edge_matrices[SIGNAL, OUTPUT], np.asarray(problem.y)
+    (rows, size), power = edge_matrix.matrix.shape, float(np.mean(np.abs(observed) ** 2)) or 1.0
+    square, channel = (
+        power / (float(edge_matrix.variance) * size or 1.0),
+        channels.Gaussian(power / 100),
+    )
     if getattr(problem.model, "is_complex", False):
         rho, _, variance = first_slabs(rows, size, square, 1)
         return GLM(ComplexGaussBernoulli(rho.item(), variance.item()), channel)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.learning.tuning import Tuned, adam, tune
 
 _SIDE, _BATCH, _PATCHES = 40, 8, 8192

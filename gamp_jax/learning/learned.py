@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gamp_jax.models.glm import GLM
-from gamp_jax.results import Solution
+from gamp_jax.run.results import Solution
 
 
 class Learned(eqx.Module):

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.models.base import Problem
-from gamp_jax.run import simulate, state_evolution
-from gamp_jax.solvers.ladder import solve
+from gamp_jax.run.simulation import simulate, state_evolution
+from gamp_jax.solvers.solve import solve
 from gamp_jax.theory.fixed_points import fixed_point
 
 Objective = str | Callable[[Any], Array] | None

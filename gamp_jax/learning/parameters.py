@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax import checks
-from gamp_jax.numerics import with_leaves
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import with_leaves
 from gamp_jax.ranges import Range, ranges, with_ordered_ends
 
 Where = Callable[[Any], Any]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 from scipy import sparse
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.mixture import MOST_COMPONENTS
 from gamp_jax.learning.evidence import expect_and_maximise, parameters_of, reported
@@ -16,11 +16,11 @@ from gamp_jax.learning.guesses import Stated, first_guess, observed
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.parameters import Where
 from gamp_jax.learning.tables import fit_table, is_affordable
-from gamp_jax.matrices.centred import CentredArray
-from gamp_jax.matrices.design import DOUBTS, design_of
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
-from gamp_jax.results import ConvergenceWarning
+from gamp_jax.operators.centred import CentredArray
+from gamp_jax.operators.design import DOUBTS, design_of
+from gamp_jax.run.results import ConvergenceWarning
 
 _SMALL_ENTRIES = 2**20
 _WORTH_COMPILING = 500
@@ -150,5 +150,5 @@ def _is_suited(problem: Problem) -> bool:
 def _written_out_if_table(operator: Any, y: np.ndarray) -> Any:
     """Return the entries of a small operator that does not suit message passing."""
     problem = observed(operator, y)
-    is_small = math.prod(problem.links[SIGNAL, OUTPUT].matrix.shape) <= _SMALL_ENTRIES
+    is_small = math.prod(problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape) <= _SMALL_ENTRIES
     return np.asarray(problem.matrix) if is_small and not _is_suited(problem) else operator

@@ -8,6 +8,7 @@ repeated or linked columns.
 
 import numpy as np
 
+from gamp_jax._backend import cpu
 from gamp_jax.learning.folds import Fit, Fold, Regression
 
 _SLAB_RATIO = 6.0
@@ -61,8 +62,6 @@ def _chain(
     data: _Trimmed, start: np.ndarray, components: int, sweeps: int
 ) -> tuple[np.ndarray, float]:
     """Return each weight's posterior inclusion, mean and mean square, and the noise variance."""
-    from gamp_jax.native.gibbs import sweep_posterior
-
     rng, size, columns = np.random.default_rng(0), len(start), data.columns
     weights, residual = start.copy(), data.y - start @ columns
     squares, ratios = np.einsum("ij,ij->i", columns, columns), _SLAB_RATIO ** -np.arange(components)
@@ -82,7 +81,7 @@ def _chain(
         variances = max(scale, noise / typical / ratios[-1]) * ratios
         odds = slab / spike / sum(shares) * np.array(shares)
         draws = rng.random(size), rng.standard_normal(size)
-        counts, sums = sweep_posterior(
+        counts, sums = cpu.sweep_posterior(
             columns, squares, residual, weights, odds, variances, noise, *draws, moments
         )
         noises.append(noise)

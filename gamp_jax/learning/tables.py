@@ -6,8 +6,9 @@ from functools import partial
 import jax
 import numpy as np
 
-from gamp_jax import channels, priors, resources
-from gamp_jax.audits import Audit, Review
+from gamp_jax import channels, priors
+from gamp_jax._backend import keeping_precision
+from gamp_jax._utils.progress import progress_bar
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
@@ -16,12 +17,12 @@ from gamp_jax.learning.folds import Fit
 from gamp_jax.learning.learned import Learned
 from gamp_jax.learning.slabs import law_of
 from gamp_jax.learning.standardised import Table
-from gamp_jax.matrices.flaws import Flaw, flaw_of_array
 from gamp_jax.models.glm import GLM
-from gamp_jax.precision import keeping_precision
-from gamp_jax.progress import progress_bar
-from gamp_jax.results import Solution
-from gamp_jax.solvers.working_set import blas_threads
+from gamp_jax.operators.flaws import Flaw, flaw_of_array
+from gamp_jax.run.audits import Audit, Review
+from gamp_jax.run.results import Solution
+from gamp_jax.solvers.convex.working_set import blas_threads
+from gamp_jax.transports import resources
 
 _MOST_FLOPS, _MOST_DENSIFIED = 2e11, 2**25
 _COPIES = 6

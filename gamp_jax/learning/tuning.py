@@ -17,16 +17,15 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from gamp_jax import checks
-from gamp_jax.compiling import compiled
-from gamp_jax.gradients import with_plain_refusals
+from gamp_jax._backend import compiled, functions_held
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, working_dtype
+from gamp_jax._utils.progress import progress_bar
+from gamp_jax.autodiff.discontinuities import with_plain_refusals
 from gamp_jax.learning.objectives import Objective, Runs
 from gamp_jax.learning.parameters import Parameters, Where
 from gamp_jax.models.base import Problem
-from gamp_jax.numerics import cast, working_dtype
-from gamp_jax.progress import progress_bar
-from gamp_jax.results import ConvergenceWarning
-from gamp_jax.tracing.resolving import functions_held
+from gamp_jax.run.results import ConvergenceWarning
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
 _UNUSED = {

@@ -10,20 +10,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks, resources
-from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax._backend import compiled, is_transforming, portable
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, widest_dtype, working_dtype
 from gamp_jax.engine.draws import Draws
-from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.network import Network
-from gamp_jax.engine.transports.explicit import Link, draw_stored
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.matrices.design import Design
-from gamp_jax.matrices.matrix import check_unchanged
 from gamp_jax.models.readouts import Readout
-from gamp_jax.numerics import cast, widest_dtype, working_dtype
-from gamp_jax.precision import portable
+from gamp_jax.operators.design import Design
+from gamp_jax.operators.matrix import check_unchanged
+from gamp_jax.transports import resources
+from gamp_jax.transports.stored import EdgeMatrix, draw_stored
 
 
 class AbstractModel(eqx.Module):
@@ -88,7 +87,7 @@ class AbstractModel(eqx.Module):
         """Estimates of the error that need no truth."""
         return {}
 
-    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+    def residual_ratio(self, view: dict[Vertex, At]) -> Array | None:
         """The power of the observations' scores, over that which the student's model expects."""
         return None
 
@@ -148,24 +147,24 @@ class AbstractModel(eqx.Module):
         entries = resources.stored_entries(self.outline(), counts)
         job = f"Storing the matrices of size {total:g}"
         is_sharded = resources.should_shard(entries, working_dtype(self), job, shard)
-        links, instance = _draw(self, checks.key(key), counts, total, is_sharded)
-        is_plain = all(type(m.ensemble) is Independent for m in self.outline().matrices.values())
-        return Problem(self, links, instance, "independent" if is_plain else "unchecked")
+        edge_matrices, instance = _draw(self, checks.key(key), counts, total, is_sharded)
+        is_plain = all(m.ensemble.is_iid for m in self.outline().matrices.values())
+        return Problem(self, edge_matrices, instance, "independent" if is_plain else "unchecked")
 
     def adapted_to(self, problem: "Problem") -> "AbstractModel":
         """This model, checked against a problem's data and told what they imply."""
         return self
 
-    def as_observed(self, edge: Edge, link: Link) -> Link:
+    def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
         """Restate a drawn matrix in the units in which a user would observe it."""
-        return link
+        return edge_matrix
 
 
 class Problem(eqx.Module):
     """A model with its matrices and data, from `model.observe` or `model.sample`."""
 
     model: AbstractModel
-    links: dict[Edge, Link]
+    edge_matrices: dict[Edge, EdgeMatrix]
     instance: Instance
     design: Design = eqx.field(static=True, default="unchecked")
     """What a look at the matrices showed."""
@@ -191,16 +190,20 @@ class Problem(eqx.Module):
     @property
     def matrices(self) -> dict[Edge, Array]:
         """The matrix of one edge of each opposite pair, first layer first."""
-        check_unchanged(self.links)
+        check_unchanged(self.edge_matrices)
         edges = self.model.outline().edges
         with jax.enable_x64(jax.enable_x64.value or (self.is_double and not is_transforming())):
-            arrays = [(e, self.links[e].matrix.to_array()) for e in edges if e in self.links]
+            arrays = [
+                (e, self.edge_matrices[e].matrix.to_array())
+                for e in edges
+                if e in self.edge_matrices
+            ]
         return dict(portable(arrays))
 
     @property
     def matrix(self) -> Array:
         """The matrix of a model that has one."""
-        if len(self.links) != 1:
+        if len(self.edge_matrices) != 1:
             raise AttributeError("This problem has several matrices: use .matrices.")
         return next(iter(self.matrices.values()))
 
@@ -218,11 +221,16 @@ class Problem(eqx.Module):
     @property
     def dtype(self) -> Any:
         """The matrices set the precision of a run, so that they are never converted."""
-        return working_dtype([link.variance for link in self.links.values()])
+        return working_dtype([edge_matrix.variance for edge_matrix in self.edge_matrices.values()])
 
     @property
     def is_double(self) -> bool:
-        return widest_dtype([link.variance for link in self.links.values()]).itemsize == 8
+        return (
+            widest_dtype(
+                [edge_matrix.variance for edge_matrix in self.edge_matrices.values()]
+            ).itemsize
+            == 8
+        )
 
     def _as_given(self, values: Array | None) -> Array | None:
         return values.T if self.count and values is not None else values
@@ -242,7 +250,10 @@ def _draw(
     transport, instance = draw_stored(
         network, Draws(key, network, counts, dtype, None, is_sharded), size
     )
-    return {edge: model.as_observed(edge, link) for edge, link in transport.links.items()}, instance
+    return {
+        edge: model.as_observed(edge, edge_matrix)
+        for edge, edge_matrix in transport.edge_matrices.items()
+    }, instance
 
 
 @compiled

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax.engine.network import Message, Network, Plant, RandomMatrix, Spectral
+from gamp_jax._utils.numerics import squared, working_dtype
+from gamp_jax.engine.network import Message, Network, RandomMatrix, Spectral, TeacherStep
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.factors.cross_entropy import CrossEntropy
@@ -19,7 +20,6 @@ from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty, unweighted
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
-from gamp_jax.numerics import squared, working_dtype
 
 WARM_UP = 150
 _CENTRED = 0.03
@@ -59,7 +59,7 @@ class Chain(eqx.Module):
         vertices = [v for v in (self.source, *self.hidden, self.end) if v is not None]
         backward = [reverse(edge) for edge in self.edges[::-1] if edge != reverse(edge)]
         teacher = [
-            Plant(law, v.name, getattr(v, "parent", None), isinstance(v, Output))
+            TeacherStep(law, v.name, getattr(v, "parent", None), isinstance(v, Output))
             for law, v in zip(laws, vertices, strict=bool(laws))
         ]
         student = self.source.student

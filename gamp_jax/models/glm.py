@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._backend import as_pytree, keeping_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import contract, divide
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Full
-from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
-from gamp_jax.factors import channels
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,
@@ -29,22 +29,24 @@ from gamp_jax.factors.base import (
 from gamp_jax.factors.complex_factors import Modulus, RealValued
 from gamp_jax.factors.examples import Examples
 from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
-from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import GroupL1
 from gamp_jax.factors.piecewise import Abs
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
-from gamp_jax.functions import as_pytree
-from gamp_jax.matrices.measuring import mean_square_of
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
-from gamp_jax.models.metrics import cosine, score_surprise, training_metrics
-from gamp_jax.models.observing import known_truth, measured_link, observations, observed_link
+from gamp_jax.models.metrics import cosine, score_power_ratio, training_metrics
+from gamp_jax.models.observing import (
+    known_truth,
+    measured_edge_matrix,
+    observations,
+    observed_edge_matrix,
+)
 from gamp_jax.models.readouts import Cavity, Readout
 from gamp_jax.models.vertices import Output, Source
-from gamp_jax.numerics import contract, divide
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.measuring import mean_square_of
 from gamp_jax.ranges import Ratio
+from gamp_jax.transports.stored import EdgeMatrix
 
 SIGNAL, OUTPUT = "signal", "output"
 
@@ -149,9 +151,7 @@ class GLM(AbstractModel):
     @property
     def gaussian_noise(self) -> Any:
         """The variance that the student's output side stands for, if it is Gaussian."""
-        if isinstance(self.output, channels.Gaussian):
-            return self.output.variance
-        return 1.0 if isinstance(self.output, Square) else None
+        return self.output.gaussian_noise()
 
     @keeping_precision
     def observe(self, matrix: Any, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
@@ -166,12 +166,14 @@ class GLM(AbstractModel):
         """
         if np.ndim(y := checks.numeric_array("y", y)) == 0:
             raise ValueError("y must have an entry for each row of the matrix, but is one number.")
-        link, design = observed_link("The matrix", matrix, self.ensemble, y, allow_complex=True)
+        edge_matrix, design = observed_edge_matrix(
+            "The matrix", matrix, self.ensemble, y, allow_complex=True
+        )
         is_complex = (
-            self.is_complex or np.dtype(link.matrix.dtype).kind == "c" or y.dtype.kind == "c"
+            self.is_complex or np.dtype(edge_matrix.matrix.dtype).kind == "c" or y.dtype.kind == "c"
         )
         model = replace(self, is_complex=is_complex)
-        y, (rows, size) = observations(self.output, y, link), link.matrix.shape
+        y, (rows, size) = observations(self.output, y, edge_matrix), edge_matrix.matrix.shape
         if self.column_count is not None:
             checks.shape(
                 f"For a signal with {self.column_count} columns, y", y, (rows, self.column_count)
@@ -187,7 +189,9 @@ class GLM(AbstractModel):
         elif y.ndim == 2:
             count, y, truths = y.shape[1], y.T, {name: x.T for name, x in truths.items()}
         instance = Instance({SIGNAL: Rows(size), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
-        return Problem(model._fitting(link), {(SIGNAL, OUTPUT): link}, instance, design, count)
+        return Problem(
+            model._fitting(edge_matrix), {(SIGNAL, OUTPUT): edge_matrix}, instance, design, count
+        )
 
     def adapted_to(self, problem: Problem) -> "GLM":
         old: Any = problem.model
@@ -196,7 +200,7 @@ class GLM(AbstractModel):
                 problem.y if old.column_count is None else problem.instance.data[OUTPUT]
             )
         model = replace(self, columns=old.column_count, is_complex=old.is_complex)
-        return model._fitting(problem.links[SIGNAL, OUTPUT])
+        return model._fitting(problem.edge_matrices[SIGNAL, OUTPUT])
 
     def unstructured(self) -> "GLM":
         return replace(self, ensemble=Independent())
@@ -204,8 +208,10 @@ class GLM(AbstractModel):
     def source(self) -> Source:
         return self._chain().source
 
-    def as_observed(self, edge: Edge, link: Link) -> Link:
-        return measured_link(link.matrix, mean_square_of(link.matrix), self.ensemble)
+    def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
+        return measured_edge_matrix(
+            edge_matrix.matrix, mean_square_of(edge_matrix.matrix), self.ensemble
+        )
 
     def sizes(self) -> dict[Vertex, Any]:
         if missing := [
@@ -237,11 +243,7 @@ class GLM(AbstractModel):
         metrics |= training_metrics(
             output, self.output, output.data, chain.end.fitted(output), has_labels
         )
-        if (
-            self.channel is not None
-            and signal.truth is not None
-            and type(self.ensemble) is Independent
-        ):
+        if self.channel is not None and signal.truth is not None and self.ensemble.is_iid:
             alignment = cosine(signal, signal.message[OUTPUT], signal.truth)
             error = self.channel.test_error(alignment, signal.rows.power(signal.truth))
             metrics |= {} if error is None else {"test_error": error}
@@ -252,7 +254,7 @@ class GLM(AbstractModel):
         is_linear = self.gaussian_noise is not None and (
             self.channel is None or self.channel.is_additive
         )
-        if not is_linear or self.column_count or type(self.ensemble) is not Independent:
+        if not is_linear or self.column_count or not self.ensemble.is_iid:
             return {}
         at = view[SIGNAL]
         gain = divide(-1, at.onsager[OUTPUT])
@@ -273,7 +275,7 @@ class GLM(AbstractModel):
             return readout
         field, precision = bottom.x[OUTPUT], -bottom.onsager[OUTPUT]
         variance, slope = top.onsager[SIGNAL], bottom.slope[OUTPUT]
-        if type(self.ensemble) is not Independent:  # Only the levels of the cavity are then kept.
+        if not self.ensemble.is_iid:  # Only the levels of the cavity are then kept.
             precision, variance, slope = (
                 _typical(x, self.column_count) for x in (precision, variance, slope)
             )
@@ -283,16 +285,18 @@ class GLM(AbstractModel):
         answers = top.x[SIGNAL], variance, top.message[SIGNAL], gradient, freedom
         return replace(readout, cavity=Cavity(field, precision, *answers))
 
-    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+    def residual_ratio(self, view: dict[Vertex, At]) -> Array | None:
         is_stated = self.is_believed and isinstance(self.output, AbstractChannel)
-        return score_surprise(view[SIGNAL], OUTPUT) if is_stated else None
+        return score_power_ratio(view[SIGNAL], OUTPUT) if is_stated else None
 
-    def _fitting(self, link: Link) -> "GLM":
+    def _fitting(self, edge_matrix: EdgeMatrix) -> "GLM":
         """This model, once any weights are known to match the matrix."""
-        for factor, count in zip((self.output, self.input), link.matrix.shape, strict=True):
+        for factor, count in zip((self.output, self.input), edge_matrix.matrix.shape, strict=True):
             if isinstance(factor, WeightedLoss | WeightedPenalty):
                 checks.shape(
-                    f"For a matrix of shape {link.matrix.shape}, weights", factor.weights, (count,)
+                    f"For a matrix of shape {edge_matrix.matrix.shape}, weights",
+                    factor.weights,
+                    (count,),
                 )
         return self
 
@@ -314,7 +318,7 @@ class GLM(AbstractModel):
                     "complex factors or, if the signal is real, stack the real and the imaginary "
                     "parts of the matrix and of y as rows."
                 )
-        if self.column_count or type(self.ensemble) is not Independent:
+        if self.column_count or not self.ensemble.is_iid:
             raise ValueError("A complex GLM has one column, and a matrix with no structure.")
 
     def _chain(self) -> Chain:

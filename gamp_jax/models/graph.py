@@ -9,22 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
+from gamp_jax._backend import as_pytree, keeping_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import working_dtype
 from gamp_jax.engine.draws import Draws
-from gamp_jax.engine.ensembles import Independent
 from gamp_jax.engine.instance import Instance, draw_data
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule, as_rule
-from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex, reverse
-from gamp_jax.functions import as_pytree
-from gamp_jax.matrices.measuring import check_symmetric, transposed
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.models.base import AbstractModel, Problem
-from gamp_jax.models.observing import observed_link, worst
+from gamp_jax.models.observing import observed_edge_matrix, worst
 from gamp_jax.models.readouts import Readout
-from gamp_jax.numerics import working_dtype
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.measuring import check_symmetric, transposed
 from gamp_jax.ranges import Ratio
+from gamp_jax.transports.stored import EdgeMatrix
 
 Phases = tuple[tuple[Edge, ...], ...]
 
@@ -125,26 +124,26 @@ class Graph(AbstractModel):
             if (source, target) not in self.ensembles:
                 values, source, target = transposed(name, values), target, source
             edge = source, target
-            measured[edge], designs[edge] = observed_link(name, values, self.ensembles[edge])
+            measured[edge], designs[edge] = observed_edge_matrix(name, values, self.ensembles[edge])
             matrix = measured[edge].matrix
             rows = counts.setdefault(target, matrix.shape[0])
             shape = (rows, counts.setdefault(source, matrix.shape[1]))
             checks.shape(name, jax.ShapeDtypeStruct(matrix.shape, float), shape)
             if source == target:
                 check_symmetric(name, matrix)
-        nominal, links = 1 / sum(counts[target] for _, target in self.rules), {}
-        for edge, link in measured.items():
-            matrix, variance = link.matrix, link.variance
+        nominal, edge_matrices = 1 / sum(counts[target] for _, target in self.rules), {}
+        for edge, edge_matrix in measured.items():
+            matrix, variance = edge_matrix.matrix, edge_matrix.variance
             spread = 10 / (matrix.shape[0] * matrix.shape[1]) ** 0.5
             is_nominal = jnp.abs(jnp.log(variance / nominal)) < spread
-            links[edge] = Link(matrix, jnp.where(is_nominal, nominal, variance))
+            edge_matrices[edge] = EdgeMatrix(matrix, jnp.where(is_nominal, nominal, variance))
         if key is None and any(callable(source) for source in self.data.values()):
             raise TypeError("This graph draws its side data, so observe needs key=.")
         key = jax.random.key(0) if key is None else checks.key(key)
         network = self.network()
-        data = draw_data(network, Draws(key, network, counts, working_dtype(links)))
+        data = draw_data(network, Draws(key, network, counts, working_dtype(edge_matrices)))
         instance = Instance({v: Rows(n) for v, n in counts.items()}, data, {})
-        return Problem(self, links, instance, worst(designs.values()))
+        return Problem(self, edge_matrices, instance, worst(designs.values()))
 
     def sizes(self) -> dict[Vertex, Any]:
         return self.shares

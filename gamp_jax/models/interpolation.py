@@ -11,6 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import add_to_diagonal, or_one, safe_sqrt, squared, working_dtype
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.factors import channels
 from gamp_jax.factors.losses import Hinge, Huber, Quantile, Square
@@ -19,7 +20,6 @@ from gamp_jax.factors.weighted import unweighted
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.models.mixture import GaussianMixture
-from gamp_jax.numerics import add_to_diagonal, or_one, root, squared, working_dtype
 
 _NORMS = L1 | L2 | GroupL1 | ElasticNet
 _ATTAINING = Square | Huber | Quantile | Hinge | channels.Gaussian
@@ -68,4 +68,4 @@ def _typical_size(model: Any) -> Array:
         return jnp.ones((), working_dtype(model))
     mean, variance = model.prior.moments()  # pyright: ignore[reportOptionalMemberAccess]
     power = jnp.mean(squared(mean)) + jnp.mean(jnp.diag(jnp.atleast_2d(variance)))
-    return or_one(root(power))
+    return or_one(safe_sqrt(power))

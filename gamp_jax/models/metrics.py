@@ -7,20 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import contract, divide, safe_sqrt, squared
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import priors, row_priors
 from gamp_jax.factors.base import AbstractLoss
-from gamp_jax.numerics import contract, divide, root, squared
-
-COUNTS = ("sparsity", "train_error")
-"""The metrics that are step functions, whose gradients need differences."""
 
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
-    norms = root(at.rows.power(estimate)) * root(at.rows.power(truth))
+    norms = safe_sqrt(at.rows.power(estimate)) * safe_sqrt(at.rows.power(truth))
     product = jnp.sum(at.mean(jnp.conj(estimate) * truth))
     return jnp.clip(
-        divide(root(squared(product)) if jnp.iscomplexobj(product) else product, norms), -1, 1
+        divide(safe_sqrt(squared(product)) if jnp.iscomplexobj(product) else product, norms), -1, 1
     )
 
 
@@ -37,7 +34,7 @@ def estimate_metrics(
     return metrics | {"mse": mse, "overlap": jnp.abs(cosine(at, estimate, at.truth))}
 
 
-def score_surprise(at: At, child: Any) -> Array:
+def score_power_ratio(at: At, child: Any) -> Array:
     """The noise of the field from `child` over its precision: 1 under a true model."""
     noise, precision = at.variance[child], -at.onsager[child]
     if at.x[child].ndim == 2:

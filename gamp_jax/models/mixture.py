@@ -11,29 +11,29 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
-from gamp_jax.engine.ensembles import Clusters, Independent, covariance_side
+from gamp_jax._backend import keeping_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import contract, safe_sqrt
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import AbstractSide, Diagonal, Full
-from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
+from gamp_jax.ensembles.laws import Clusters, Independent, covariance_side
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.factors.cross_entropy import CrossEntropy, one_hot
 from gamp_jax.factors.penalties import L2
 from gamp_jax.factors.row_priors import OneHot
-from gamp_jax.matrices.matrix import Dense
-from gamp_jax.matrices.measuring import measure
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import training_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.scores import balancing_intercept, error_rates
 from gamp_jax.models.vertices import Output, Source
-from gamp_jax.numerics import contract, root
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.matrix import Dense
+from gamp_jax.operators.measuring import measure
 from gamp_jax.ranges import Positive, Ratio
+from gamp_jax.transports.stored import EdgeMatrix
 
 WEIGHTS, SAMPLES = "weights", "samples"
 
@@ -143,13 +143,13 @@ class GaussianMixture(AbstractModel):
         )
         checks.shape(f"For {rows} samples, the one-hot labels", classes, (rows, count))
         variance = 1 if isinstance(self.covariances, AbstractSide) else self.covariances
-        link = Link(matrix, jnp.full_like(mean_square, variance / size), size**-0.5)
+        edge_matrix = EdgeMatrix(matrix, jnp.full_like(mean_square, variance / size), size**-0.5)
         instance = Instance({WEIGHTS: Rows(size), SAMPLES: Rows(rows)}, {SAMPLES: classes}, {})
-        return Problem(self, {(WEIGHTS, SAMPLES): link}, instance)
+        return Problem(self, {(WEIGHTS, SAMPLES): edge_matrix}, instance)
 
-    def as_observed(self, edge: Edge, link: Link) -> Link:
+    def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
         scale = self.means.shape[1] ** -0.5
-        return Link(Dense(link.matrix.to_array() / scale), link.variance, scale)
+        return EdgeMatrix(Dense(edge_matrix.matrix.to_array() / scale), edge_matrix.variance, scale)
 
     def sizes(self) -> dict[Vertex, Any]:
         if self.alpha is None:
@@ -203,7 +203,7 @@ class GaussianMixture(AbstractModel):
             network,
             rules=network.rules
             | {(SAMPLES, WEIGHTS): Rule(self._score, True, self.loss.regularity)},
-            teacher=tuple(replace(plant, parent=None) for plant in network.teacher),
+            teacher=tuple(replace(teacher_step, parent=None) for teacher_step in network.teacher),
             replicated=(WEIGHTS,),
         )
 
@@ -221,7 +221,7 @@ class GaussianMixture(AbstractModel):
         spreads = jax.vmap(at.rows.gram, (None, 0))(weights, side.spread(weights))
         if self.binary:
             margins = jnp.stack([means[0], -means[1]])
-            errors = ndtr(-margins / (root(spreads) + jnp.finfo(means.dtype).tiny ** 0.5))
+            errors = ndtr(-margins / (safe_sqrt(spreads) + jnp.finfo(means.dtype).tiny ** 0.5))
         else:
             errors = error_rates(means, spreads)
         return metrics | {"test_error": contract(self.labels.probabilities, errors)}, ()
@@ -253,7 +253,7 @@ class GaussianMixture(AbstractModel):
         zero = jnp.zeros_like(at.x[WEIGHTS][0])
         if not self.intercept:
             return zero
-        at, reach = replace(at, marker=None), 2 + root(at.rows.power(at.x[WEIGHTS]))
+        at, reach = replace(at, marker=None), 2 + safe_sqrt(at.rows.power(at.x[WEIGHTS]))
         return balancing_intercept(lambda b: at.mean(self._shifted_score(at, b)), zero, reach)
 
 

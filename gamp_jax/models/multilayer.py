@@ -7,24 +7,24 @@ from typing import Any, ClassVar
 
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._backend import keeping_precision
+from gamp_jax._utils import checks
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.structure import Full
-from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
-from gamp_jax.matrices.design import Design
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.glm import OUTPUT, SIGNAL
-from gamp_jax.models.metrics import score_surprise
-from gamp_jax.models.observing import known_truth, observations, observed_link, worst
+from gamp_jax.models.metrics import score_power_ratio
+from gamp_jax.models.observing import known_truth, observations, observed_edge_matrix, worst
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import Hidden, Output, Source
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.design import Design
 from gamp_jax.ranges import Ratio
+from gamp_jax.transports.stored import EdgeMatrix
 
 
 class Multilayer(AbstractModel):
@@ -74,27 +74,27 @@ class Multilayer(AbstractModel):
         self, matrices: Sequence[ArrayLike], y: ArrayLike, truth: ArrayLike | None = None
     ) -> Problem:
         """Pair the model with its matrices, first layer first, and the last layer's output."""
-        links, rows, design = self.observe_layers(matrices, OUTPUT)
-        y = observations(self.channels[-1], y, list(links.values())[-1])
+        edge_matrices, rows, design = self.observe_layers(matrices, OUTPUT)
+        y = observations(self.channels[-1], y, list(edge_matrices.values())[-1])
         checks.shape("y", y, (None,))
         truths = known_truth(SIGNAL, truth, (rows[SIGNAL].count,))
-        return Problem(self, links, Instance(rows, {OUTPUT: y}, truths), design)
+        return Problem(self, edge_matrices, Instance(rows, {OUTPUT: y}, truths), design)
 
     def observe_layers(
         self, matrices: Sequence[ArrayLike], last: Vertex
-    ) -> tuple[dict[Edge, Link], dict[Vertex, Rows], Design]:
+    ) -> tuple[dict[Edge, EdgeMatrix], dict[Vertex, Rows], Design]:
         if len(matrices) != len(self.alphas):
             raise ValueError(f"Give {len(self.alphas)} matrices, one a layer, not {len(matrices)}.")
-        names, links, rows, designs = self.names(last), {}, {}, []
+        names, edge_matrices, rows, designs = self.names(last), {}, {}, []
         for index, (values, ensemble) in enumerate(zip(matrices, self.ensembles, strict=True)):
             name, (below, above) = f"The matrix of layer {index + 1}", names[index : index + 2]
-            link, design = observed_link(name, values, ensemble)
-            links[below, above] = link
+            edge_matrix, design = observed_edge_matrix(name, values, ensemble)
+            edge_matrices[below, above] = edge_matrix
             designs.append(design)
-            rows[above], size = Rows(link.matrix.shape[0]), link.matrix.shape[1]
+            rows[above], size = Rows(edge_matrix.matrix.shape[0]), edge_matrix.matrix.shape[1]
             if rows.setdefault(below, Rows(size)).count != size:
                 raise ValueError(f"{name} must have {rows[below].count} columns, not {size}.")
-        return links, rows, worst(designs)
+        return edge_matrices, rows, worst(designs)
 
     def names(self, last: Vertex) -> list[Vertex]:
         return [SIGNAL, *(f"layer {number}" for number in range(1, len(self.alphas))), last]
@@ -127,7 +127,7 @@ class Multilayer(AbstractModel):
         return layers[0], layers
 
     def surprise(self, view: dict[Vertex, At]) -> Array | None:
-        return score_surprise(view[self.names(OUTPUT)[-2]], OUTPUT)
+        return score_power_ratio(view[self.names(OUTPUT)[-2]], OUTPUT)
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
         layers = self._chain().readouts(view)

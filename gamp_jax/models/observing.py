@@ -6,42 +6,47 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax import checks
-from gamp_jax.engine.ensembles import Independent
-from gamp_jax.engine.transports.explicit import Link
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, contract
 from gamp_jax.engine.vertex import Vertex
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import AbstractOutput
-from gamp_jax.matrices.design import DOUBTS, Design, design_of
-from gamp_jax.matrices.matrix import AbstractMatrix
-from gamp_jax.matrices.measuring import measure, readable
-from gamp_jax.numerics import cast, contract
+from gamp_jax.operators.design import DOUBTS, Design, design_of
+from gamp_jax.operators.matrix import AbstractMatrix
+from gamp_jax.operators.measuring import measure, readable
+from gamp_jax.transports.stored import EdgeMatrix
 
 
-def observed_link(
+def observed_edge_matrix(
     name: str, values: Any, ensemble: Independent, y: Any = None, allow_complex: bool = False
-) -> tuple[Link, Design]:
+) -> tuple[EdgeMatrix, Design]:
     """A user's matrix, whose scale is measured and whose structure the ensemble states."""
     values = readable(name, values, y)
     matrix, mean_square = measure(name, values, allow_complex)
     ensemble.check_shape(name, matrix.shape)
-    design = design_of(values) if type(ensemble) is Independent else "unchecked"
-    return measured_link(matrix, mean_square, ensemble), design
+    design = design_of(values) if ensemble.is_iid else "unchecked"
+    return measured_edge_matrix(matrix, mean_square, ensemble), design
 
 
-def measured_link(matrix: AbstractMatrix, mean_square: Array, ensemble: Independent) -> Link:
+def measured_edge_matrix(
+    matrix: AbstractMatrix, mean_square: Array, ensemble: Independent
+) -> EdgeMatrix:
     if (structure := cast(ensemble, mean_square.dtype).structure(None)) is not None:
         mean_square /= contract(structure.source.levels(), structure.target.levels())
-    return Link(matrix, mean_square)
+    return EdgeMatrix(matrix, mean_square)
 
 
-def observations(output: AbstractOutput, y: Any, link: Link) -> Array:
-    y, (rows, columns) = output.encode(y), link.matrix.shape
+def observations(output: AbstractOutput, y: Any, edge_matrix: EdgeMatrix) -> Array:
+    y, (rows, columns) = output.encode(y), edge_matrix.matrix.shape
     checks.shape(f"For a {rows}×{columns} matrix, y", y, (rows,) if y.ndim < 2 else (rows, None))
     checks.count("The number of observations", y.size)
-    if not checks.is_traced((y, link)) and (size := float(np.abs(np.nan_to_num(y)).max())) > 0:
-        checks.scale("y", size, link.variance.dtype)
-        if (norm := (float(link.variance) * columns) ** 0.5) > 0:
-            checks.scale("y divided by the matrix", size / norm, link.variance.dtype)
+    if (
+        not checks.is_traced((y, edge_matrix))
+        and (size := float(np.abs(np.nan_to_num(y)).max())) > 0
+    ):
+        checks.scale("y", size, edge_matrix.variance.dtype)
+        if (norm := (float(edge_matrix.variance) * columns) ** 0.5) > 0:
+            checks.scale("y divided by the matrix", size / norm, edge_matrix.variance.dtype)
     return checks.owned(y)
 
 

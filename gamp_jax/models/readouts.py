@@ -27,7 +27,7 @@ class Cavity(eqx.Module):
         return precision.mean(axis=-1), variance.mean(axis=-1)
 
 
-class Start(eqx.Module):
+class WarmStart(eqx.Module):
     estimate: Array
     cavity: Cavity | None = None
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
-from gamp_jax.numerics import add_to_diagonal, contract
+from gamp_jax._utils.numerics import add_to_diagonal, contract
 
 
 def balancing_intercept(mean_score: Callable[[Array], Array], zero: Array, reach: Array) -> Array:

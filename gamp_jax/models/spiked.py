@@ -10,19 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks, resources
-from gamp_jax.compiling import compiled
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._backend import compiled, keeping_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import any_in_batch, cast, contract, divide, held, safe_sqrt, select
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.network import Message, Network, RandomMatrix
-from gamp_jax.engine.transports.explicit import Link
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.row_priors import with_columns
-from gamp_jax.matrices.design import LEAST_SIDE, Design
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense
-from gamp_jax.matrices.measuring import check_symmetric, measure, readable
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL
@@ -40,9 +37,12 @@ from gamp_jax.models.spiked_matrix import (
     standardised,
 )
 from gamp_jax.models.vertices import Source
-from gamp_jax.numerics import any_in_batch, cast, contract, divide, held, root, select
-from gamp_jax.precision import keeping_precision
+from gamp_jax.operators.design import LEAST_SIDE, Design
+from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.measuring import check_symmetric, measure, readable
 from gamp_jax.ranges import Positive, Ratio
+from gamp_jax.transports import resources
+from gamp_jax.transports.stored import EdgeMatrix
 
 SPIKE, LEFT = "spike", "left"
 _MOST_WARM_UP = 1_000_000
@@ -134,11 +134,11 @@ class Spiked(AbstractModel):
         """
         values = readable("The matrix", matrix)
         stored, mean_square = measure("The matrix", values)
-        links: dict[Edge, Link] = {}
+        edge_matrices: dict[Edge, EdgeMatrix] = {}
         rows: dict[Vertex, Rows] = {SPIKE: Rows(stored.shape[1])}
         design: Design = "unchecked"
         if isinstance(self.prior, Multilayer):
-            links, rows, design = self.prior.observe_layers(layers, SPIKE)
+            edge_matrices, rows, design = self.prior.observe_layers(layers, SPIKE)
         elif len(layers) > 0:
             raise ValueError("layers= are the matrices of a generative prior, and this is none.")
         size = rows[SPIKE].count
@@ -155,24 +155,24 @@ class Spiked(AbstractModel):
         gains: dict[Vertex, Any] = {}
         if min(stored.shape) < LEAST_SIDE:
             design = "small"
-        link, both = self._standard_link(stored, diagonal, mean_square)
-        links[SPIKE, other] = link
+        edge_matrix, both = self._standard_edge_matrix(stored, diagonal, mean_square)
+        edge_matrices[SPIKE, other] = edge_matrix
         if both is not None:
             gains = {other: both[0], SPIKE: both[1]}
             if isinstance(self.prior, Multilayer):
                 del gains[SPIKE]
         truths = known_truth(SPIKE, truth, (size, self.rank) if self.rank else (size,))
-        return Problem(self, links, Instance(rows, gains, truths), design)
+        return Problem(self, edge_matrices, Instance(rows, gains, truths), design)
 
-    def _standard_link(
+    def _standard_edge_matrix(
         self, stored: AbstractMatrix, diagonal: Array | None, mean_square: Array
-    ) -> tuple[Link, Sides | None]:
+    ) -> tuple[EdgeMatrix, Sides | None]:
         """Return the link to Y/√d with noise of variance 1/d, and any gains of rows and columns."""
         size, is_symmetric = stored.shape[1], self.left is None
         expected, scale = _expected(self, stored.shape, mean_square)
         variance = jnp.full_like(scale, 1 / size)
         if min(stored.shape) < LEAST_SIDE:
-            return Link(stored, variance, scale), None
+            return EdgeMatrix(stored, variance, scale), None
         looked_at = held((stored, diagonal, mean_square, expected))
         is_plain = looks_plain(*looked_at, is_symmetric)
 
@@ -180,7 +180,7 @@ class Spiked(AbstractModel):
 
         def refit() -> tuple[Array, Array]:
             fits, noise = noise_beside_spike(stored, mean_square, expected, is_symmetric, rank)
-            return fits, root(divide(1 / size, noise))
+            return fits, safe_sqrt(divide(1 / size, noise))
 
         def mend() -> Standardised:
             may_scale = not isinstance(self.prior, Multilayer)
@@ -197,17 +197,17 @@ class Spiked(AbstractModel):
                 any_in_batch(~fits), lambda: select(fits, kept, mend()), lambda: kept
             )
         elif is_plain:
-            return Link(stored, variance, scale), None
+            return EdgeMatrix(stored, variance, scale), None
         else:
             job = "Measuring the offsets and the noise of a spiked matrix"
             resources.reserve(2 * stored.shape[0] * size, scale.dtype, job)
             fits, scale = refit()
             if fits:
-                return Link(stored, variance, scale), None
+                return EdgeMatrix(stored, variance, scale), None
             values, gains = mend()
             if not checks.is_traced(gains) and all(np.ptp(np.asarray(g)) == 0 for g in gains):
                 gains = None
-        return Link(Dense(values), variance, jnp.sqrt(variance)), gains
+        return EdgeMatrix(Dense(values), variance, jnp.sqrt(variance)), gains
 
     def adjust(self, iteration: Iteration, state: State) -> State:
         """Return the state with the scale of v against u moved towards its fixed point."""
@@ -237,8 +237,8 @@ class Spiked(AbstractModel):
         It missed one if the matrix, outside the span of v, still has a singular value beyond those
         of noise. It also did if the model says that errors as large as these would shrink fast.
         """
-        link = problem.links[SPIKE, LEFT if self.left else SPIKE]
-        (rows, size), rate, is_rescaled = link.matrix.shape, 1.0, jnp.array(False)
+        edge_matrix = problem.edge_matrices[SPIKE, LEFT if self.left else SPIKE]
+        (rows, size), rate, is_rescaled = edge_matrix.matrix.shape, 1.0, jnp.array(False)
         found = factors[0].estimate.reshape(size, -1)
         for name, factor in zip((SPIKE, LEFT), factors, strict=False):
             variance: Any = factor.variance
@@ -251,22 +251,24 @@ class Spiked(AbstractModel):
         # The rate of this draw differs from the model's by the squares of the norms of u and v.
         kurtoses = _kurtoses(self, found.dtype)
         scatter = (kurtoses[1] - 1) / size + (0 if self.left is None else (kurtoses[0] - 1) / rows)
-        luck, ratio = jnp.exp(6 * root(scatter)), rows / size
+        luck, ratio = jnp.exp(6 * safe_sqrt(scatter)), rows / size
         # So a run that found nothing may leave a spike of this squared strength.
-        strength = rate * luck if self.left is None else root(ratio * rate * luck)
+        strength = rate * luck if self.left is None else safe_sqrt(ratio * rate * luck)
         known, unknown = jnp.mean(found**2), jnp.mean(jnp.abs(jnp.asarray(factors[0].variance)))
         strength = jnp.maximum(jnp.where(known < 0.1 * unknown, strength, 0), ratio**0.5)
-        edge = root((1 + strength) * (ratio + strength) / strength)
+        edge = safe_sqrt((1 + strength) * (ratio + strength) / strength)
         edge *= 1.02 + 2.2 * min(rows, size) ** (-2 / 3)
-        stands_out = link.scale * leftover(link.matrix, found, self.left is None) > edge
+        stands_out = (
+            edge_matrix.scale * leftover(edge_matrix.matrix, found, self.left is None) > edge
+        )
         is_stuck = (unknown > 0.1 * known) & (rate > luck * _LEAST_RATE ** len(factors))
         return stands_out | is_stuck, is_rescaled
 
-    def as_observed(self, edge: Edge, link: Link) -> Link:
+    def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
         if edge[0] != SPIKE:
-            return link
-        scale = jnp.sqrt(link.variance)
-        return Link(Dense(link.matrix.to_array() / scale), link.variance, scale)
+            return edge_matrix
+        scale = jnp.sqrt(edge_matrix.variance)
+        return EdgeMatrix(Dense(edge_matrix.matrix.to_array() / scale), edge_matrix.variance, scale)
 
     def sizes(self) -> dict[Vertex, Any]:
         if self.left is not None and self.alpha is None:
@@ -282,7 +284,7 @@ class Spiked(AbstractModel):
         if isinstance(self.prior, Multilayer):
             matrices = self.prior.random_matrices(list(self._right_sizes().values()))
             laws = [self.prior.prior, *self.prior.channels]
-        matrices.append(RandomMatrix(1.0, root(self.snr), self.ensemble))
+        matrices.append(RandomMatrix(1.0, safe_sqrt(self.snr), self.ensemble))
         laws += [] if self.left is None else [self.left]
         network = self._chain().network(matrices, laws, self.rank, self.warm_up)
         if isinstance(self.prior, Multilayer) or self.left is not None or network.spectral is None:
@@ -349,7 +351,7 @@ def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tupl
         (left, left_spread), (right, right_spread) = (
             (jnp.atleast_1d(m), jnp.atleast_2d(v)) for m, v in (p.moments() for p in priors)
         )
-        moments, strength = [second_moment(prior) for prior in priors], root(model.snr / size)
+        moments, strength = [second_moment(prior) for prior in priors], safe_sqrt(model.snr / size)
         mean, diagonal = strength * contract(left, right), strength * jnp.trace(moments[1])
         energy = model.snr * jnp.sum(moments[0] * moments[1])
         spreads = (
@@ -358,7 +360,7 @@ def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tupl
         )
     power = 1 + (energy + int(model.left is None)) / size
     expected = Expected(mean, diagonal, power, spreads, held(_kurtoses(held(model), mean.dtype)))
-    return expected, root(divide(power / size, mean_square))
+    return expected, safe_sqrt(divide(power / size, mean_square))
 
 
 def _kurtoses(model: Spiked, dtype: Any) -> tuple[Array, Array]:

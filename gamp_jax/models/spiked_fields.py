@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import by_row, contract, divide, held, matrix_root, safe_sqrt
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.models.vertices import AbstractUnknown, Source
-from gamp_jax.numerics import by_row, contract, divide, held, matrix_root, root
 
 _DEVIATIONS = 4.5
 _SLOW = 10
@@ -134,7 +134,7 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
             # change in the leading singular value is a large one in the overlap.
             tails = (kurtosis(vertex.student) - 3) * (strength / (1 + strength)) ** 2
             errors = jnp.maximum(errors, 2 + tails + 2 / (strength + count ** (-1 / 3)))
-        sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * root(errors / count)
+        sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * safe_sqrt(errors / count)
         # A mismatch that changes the error by little is let pass, however significant.
         harmless = 0.25 if is_noise else jnp.minimum(0.25, _harmless(unit, precision))
         logs = jnp.log(jnp.linalg.eigvalsh(ratios.mean(axis=0)))
@@ -156,7 +156,7 @@ def _harmless(unit: Array, precision: Array) -> Array:
 
 
 def _root(matrix: Array) -> Array:
-    return root(matrix) if len(matrix) == 1 else matrix_root(matrix)
+    return safe_sqrt(matrix) if len(matrix) == 1 else matrix_root(matrix)
 
 
 def _times(first: Array, *others: Array) -> Array:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from gamp_jax.compiling import compiled
-from gamp_jax.matrices.matrix import AbstractMatrix, Dense
-from gamp_jax.numerics import contract, divide, norm, or_one, root
+from gamp_jax._backend import compiled
+from gamp_jax._utils.numerics import contract, divide, norm, or_one, safe_sqrt
+from gamp_jax.operators.matrix import AbstractMatrix, Dense
 
 _ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
 _EXPONENTS, _PREFERENCES = (-1.0, 0.0, 1.0), (4.0, 0.0, 0.0)
@@ -63,7 +63,7 @@ def looks_plain(
     if not is_symmetric:
         is_plain &= ~_is_uneven(matrix.row_squares(), matrix.shape[1])
     if diagonal is not None:
-        is_plain &= ~_is_odd(diagonal / root(noise) - expected.diagonal)
+        is_plain &= ~_is_odd(diagonal / safe_sqrt(noise) - expected.diagonal)
     return is_plain | (mean_square == 0)
 
 
@@ -95,7 +95,7 @@ def noise_beside_spike(
         if axis == 1 or not is_symmetric:
             fits &= ~_is_uneven(jnp.sum(residual**2, axis), values.shape[axis], hidden)
         else:
-            fits &= ~_is_odd(divide(jnp.diagonal(residual), root(noise)), hidden)
+            fits &= ~_is_odd(divide(jnp.diagonal(residual), safe_sqrt(noise)), hidden)
     return fits, noise
 
 
@@ -138,9 +138,11 @@ def standardised(
         by_row = squares.mean(axis=1) / alive[1]
         if is_symmetric:
             total = by_row.mean() / alive[0]
-            return (levels[0] * root(divide(by_row if may_scale else total, root(total))),) * 2
+            return (
+                levels[0] * safe_sqrt(divide(by_row if may_scale else total, safe_sqrt(total))),
+            ) * 2
         by_column = divide(squares, by_row[:, None]).mean(axis=0) / alive[0]
-        return levels[0] * root(by_row), levels[1] * (root(by_column) if may_scale else 1)
+        return levels[0] * safe_sqrt(by_row), levels[1] * (safe_sqrt(by_column) if may_scale else 1)
 
     def refine(state: tuple, _: None) -> tuple[tuple, None]:
         levels, right, _ = state
@@ -154,11 +156,11 @@ def standardised(
     state = levels, start, jnp.zeros((rows, rank), dtype)
     levels, right, left = jax.lax.scan(refine, state, length=_ROUNDS)[0]
     levels = tuple(
-        jnp.where(_is_uneven(level**2, terms), level, root(jnp.mean(level**2)))
+        jnp.where(_is_uneven(level**2, terms), level, safe_sqrt(jnp.mean(level**2)))
         for level, terms in zip(levels, (size, rows), strict=True)
     )
     values = whitened(levels, False)
-    sharpness = root(1 - divide((rows**0.5 + size**0.5) ** 2, jnp.sum(left**2, axis=0).max()))
+    sharpness = safe_sqrt(1 - divide((rows**0.5 + size**0.5) ** 2, jnp.sum(left**2, axis=0).max()))
     share = jnp.clip(2 * sharpness / (1 + sharpness), 0, 0.99)
     gains = _gains(levels[0], left, share), _gains(levels[1], right, share)
     gains = (gains[1],) * 2 if is_symmetric else gains
@@ -194,7 +196,7 @@ def leftover(matrix: AbstractMatrix, found: Float[Array, "d rank"], is_symmetric
     diagonal, lengths = jax.lax.scan(advance, carry, length=steps)[1].T
     below = jnp.diag(lengths[:-1], -1)
     largest = jnp.abs(jnp.linalg.eigvalsh(jnp.diag(diagonal) + below + below.T)).max()
-    return largest if is_symmetric else root(largest)
+    return largest if is_symmetric else safe_sqrt(largest)
 
 
 def _is_centred(
@@ -205,13 +207,15 @@ def _is_centred(
     sums = [matrix.times(jnp.ones(size, matrix.dtype))]
     if not is_symmetric:
         sums.append(matrix.transpose_times(jnp.ones(rows, matrix.dtype)))
-    offset = sums[0].mean() / size / root(noise) - expected.mean
-    of_spike = 6 * root(expected.spreads[0] + expected.spreads[1]) + 20 * root(expected.power - 1)
+    offset = sums[0].mean() / size / safe_sqrt(noise) - expected.mean
+    of_spike = 6 * safe_sqrt(expected.spreads[0] + expected.spreads[1]) + 20 * safe_sqrt(
+        expected.power - 1
+    )
     # An offset this small adds a singular value of a fifth of the least that AMP can detect.
     harmless = 0.2 / (rows * size) ** 0.25
     is_centred = jnp.abs(offset) < jnp.maximum(harmless, (6 + of_spike) / (rows * size) ** 0.5)
     for totals, spread, terms in zip(sums, expected.spreads, (size, rows), strict=False):
-        means = (totals - totals.mean()) / root(terms * noise)
+        means = (totals - totals.mean()) / safe_sqrt(terms * noise)
         is_centred &= ~_has_offsets(means, spread, expected)
     return is_centred
 
@@ -270,7 +274,7 @@ def _gains(levels: Array, vectors: Array, share: Array) -> Array:
 
     The spike makes up this `share` of the leading singular `vectors`, and noise the rest.
     """
-    levels = divide(levels, root(jnp.mean(levels**2)))
+    levels = divide(levels, safe_sqrt(jnp.mean(levels**2)))
     squares = divide(vectors**2, jnp.mean(vectors**2, axis=0)[None]).mean(axis=1)
     gains = jnp.stack([jnp.where(levels > 0, or_one(levels) ** p, 0) for p in _EXPONENTS])
     variances = 1 - share + share * divide(gains**2, jnp.mean(gains**2, axis=1)[:, None])

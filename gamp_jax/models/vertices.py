@@ -10,6 +10,14 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import (
+    add_to_diagonal,
+    contract,
+    divide,
+    safe_sqrt,
+    squared,
+    times_rows,
+)
 from gamp_jax.engine.rules import Rule, as_rule
 from gamp_jax.engine.structure import Diagonal, Full, block_of_row
 from gamp_jax.engine.vertex import At, Edge, Vertex
@@ -24,7 +32,6 @@ from gamp_jax.factors.base import (
 )
 from gamp_jax.factors.coupled import coupled_step
 from gamp_jax.factors.denoisers import AbstractDenoiser
-from gamp_jax.numerics import add_to_diagonal, contract, divide, root, squared, times_rows
 
 _MOST_FACTORISED = 2048
 """With up to this many unknowns, a Cholesky factor is quicker than conjugate gradients."""
@@ -51,7 +58,7 @@ class AbstractUnknown(eqx.Module):
     def tilt(self, at: At) -> tuple[Array, Array]:
         """The field (B) and the precision (a)."""
         if self.snr is not None:
-            return root(self.snr) * at.x[self.child], self.snr * at.variance[self.child]
+            return safe_sqrt(self.snr) * at.x[self.child], self.snr * at.variance[self.child]
         field, precision = at.x[self.child], -at.onsager[self.child]
         # Where a likelihood is not log-concave, a finite sample can give a precision below 0.
         return field, precision if field.ndim == 2 else jnp.where(precision < 0, 0, precision)

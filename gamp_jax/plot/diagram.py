@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import OUTPUT
 from gamp_jax.plot import style
@@ -43,7 +43,9 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
         kind = type(matrix.ensemble).__name__.lower()
         notes = [kind] * (kind != "independent") + ["spiked"] * (matrix.spike is not None)
         ax.text(middle.real, middle.imag, "\n".join(notes), **_NOTE)
-    observed = {plant.vertex for plant in network.teacher if plant.observed} | set(network.data)
+    observed = {
+        teacher_step.vertex for teacher_step in network.teacher if teacher_step.observed
+    } | set(network.data)
     for vertex, point in place.items():
         colour = "0.8" if vertex in observed or vertex == OUTPUT else "white"
         ax.add_patch(

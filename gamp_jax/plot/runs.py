@@ -5,13 +5,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.models.base import Problem
 from gamp_jax.models.graph import Graph
 from gamp_jax.plot import style
-from gamp_jax.results import Prediction, Simulation, Solution
-from gamp_jax.stepping import init
-from gamp_jax.stepping import step as take_step
+from gamp_jax.run.results import Prediction, Simulation, Solution
+from gamp_jax.solvers.stepping import init
+from gamp_jax.solvers.stepping import step as take_step
 
 
 def trajectory(

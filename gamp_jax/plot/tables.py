@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patheffects import withStroke
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.plot import style
 from gamp_jax.sweeps.columns import DIVERGED, NOT_RUN, THEORY, UNCERTAINTY
 

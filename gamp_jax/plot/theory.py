@@ -11,7 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.plot import style
 from gamp_jax.theory.curves import block_errors, landscape

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 
 
 class AbstractEstimator(BaseEstimator):

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.sklearn.base import AbstractEstimator
 from gamp_jax.sklearn.fitting import Fit, Fitter
 from gamp_jax.sklearn.regression import mixed

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from gamp_jax import checks, losses, models, penalties
+from gamp_jax import losses, models, penalties
+from gamp_jax._utils import checks
 from gamp_jax.engine.status import Status
 from gamp_jax.models.base import Problem
-from gamp_jax.results import DivergenceError, Solution
+from gamp_jax.run.results import DivergenceError, Solution
+from gamp_jax.sklearn import newton
 from gamp_jax.sklearn.samples import Samples
-from gamp_jax.solvers import newton
-from gamp_jax.solvers.descent import Descended, Descent
-from gamp_jax.solvers.ladder import solve
+from gamp_jax.solvers.convex.coordinate_descent import Descended, Descent
+from gamp_jax.solvers.solve import solve
 
 
 class Fit(NamedTuple):

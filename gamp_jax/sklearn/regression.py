@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin, clone
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.sklearn.base import AbstractEstimator
 from gamp_jax.sklearn.fitting import Fitter
 from gamp_jax.sklearn.samples import Samples

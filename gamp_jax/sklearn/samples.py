@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import assert_all_finite, check_array
 
-from gamp_jax import checks
-from gamp_jax.matrices.centred import CentredArray
-from gamp_jax.matrices.design import design_of
-from gamp_jax.solvers.newton import Newton
-from gamp_jax.solvers.working_set import WorkingSet
+from gamp_jax._utils import checks
+from gamp_jax.operators.centred import CentredArray
+from gamp_jax.operators.design import design_of
+from gamp_jax.sklearn.newton import Newton
+from gamp_jax.solvers.convex.working_set import WorkingSet
 
 _SMALL = (256, 32)
 """Data within this shape are padded to it with zeros, so that all share one compiled program."""

@@ -7,7 +7,7 @@ from scipy import optimize, special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import assert_all_finite
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
 from gamp_jax.learning.recovery import self_tuned
 from gamp_jax.learning.standardised import merged_copies
 from gamp_jax.sklearn.fitting import Fitter

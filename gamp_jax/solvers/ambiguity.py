@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from gamp_jax import resources
-from gamp_jax.compiling import compiled
+from gamp_jax._backend import compiled
+from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide, safe_sqrt
 from gamp_jax.engine.status import Status
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity
-from gamp_jax.numerics import add_to_diagonal, cast, contract, divide, root
-from gamp_jax.results import Solution
+from gamp_jax.run.results import Solution
+from gamp_jax.transports import resources
 
 _MOST_FLOPS = 2e11
 _UNDERSTATED = 4
@@ -33,7 +33,7 @@ _HARMLESS = 0.02
 
 def checked_for_ambiguity(problem: Problem, solution: Solution) -> Solution:
     """Return the solution of a GLM with a prior and a channel, with its status after the check."""
-    rows, size = problem.links[SIGNAL, OUTPUT].matrix.shape
+    rows, size = problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape
     count = problem.count or 1
     is_cheap = rows * size * min(rows, size) * count <= _MOST_FLOPS
     is_open = solution.method != "ep" and solution.converged.any()
@@ -47,7 +47,7 @@ def checked_for_ambiguity(problem: Problem, solution: Solution) -> Solution:
 
 @compiled
 def _for_each(problem: Problem, cavity: Cavity | None) -> Array:
-    values = cast(problem.links[SIGNAL, OUTPUT].matrix.to_array(), float)
+    values = cast(problem.edge_matrices[SIGNAL, OUTPUT].matrix.to_array(), float)
     return cast(problem, float).for_each(partial(_hides_error, values), cast(cavity, float))
 
 
@@ -64,7 +64,7 @@ def _hides_error(values: Array, problem: Problem, cavity: Cavity) -> Bool[Array,
     moved = model.input.denoise(own * mean + cavity.gradient / (1 + floor * curvature), own)
     # The doubt that remains if the data's pull stays as many standard errors as it was.
     own = jnp.minimum(own, cavity.precision)
-    field = own * mean + root(divide(own, cavity.precision)) * cavity.gradient
+    field = own * mean + safe_sqrt(divide(own, cavity.precision)) * cavity.gradient
     doubt, power = model.input.posterior(field, own)[1].sum(), jnp.sum(variance + mean**2)
     error = jnp.maximum(doubt, jnp.sum((moved - mean) ** 2))
     return (error > _UNDERSTATED * variance.sum()) & (error > _HARMLESS * power)

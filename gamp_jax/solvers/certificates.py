@@ -7,20 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax.compiling import compiled
+from gamp_jax._backend import compiled
+from gamp_jax._utils.numerics import by_row, cast, norm, safe_sqrt, squared
+from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.factors.base import AbstractPenalty, AbstractPrior
-from gamp_jax.gradients import without_gradient
-from gamp_jax.matrices.functions import Functions
-from gamp_jax.matrices.matrix import AbstractMatrix
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.glm import GLM, OUTPUT
 from gamp_jax.models.readouts import Cavity
-from gamp_jax.numerics import by_row, cast, norm, root, squared
-from gamp_jax.results import Solution
-from gamp_jax.solvers.duality import Geometry, Planes, accepted_gap, duality_gap
+from gamp_jax.operators.functions import Functions
+from gamp_jax.operators.matrix import AbstractMatrix
+from gamp_jax.run.results import Solution
+from gamp_jax.solvers.convex.duality import Geometry, Planes, accepted_gap, duality_gap
 
 _BRIEF_VECTORS, _BRIEF_MATRIX = 2**15, 2**23
 """Up to these numbers of entries, compiling a certificate takes far longer than running it."""
@@ -39,7 +39,7 @@ def certified(
     is_small = entries <= _BRIEF_VECTORS and math.prod(matrix.shape) <= _BRIEF_MATRIX
     ends = solution.status, solution.estimate, solution.cavity, solution.gap
     certify = _certify_briefly if is_small else _certify_at_length
-    status, gap = certify(replace(problem, links={}), matrix, geometry, ends)
+    status, gap = certify(replace(problem, edge_matrices={}), matrix, geometry, ends)
     return replace(solution, status=status, gap=gap)
 
 
@@ -68,8 +68,8 @@ _certify_at_length = compiled(_certify, is_memory_bound=True)
 
 def checked_for_misfit(status: Status, model: AbstractModel, view: dict[Vertex, At]) -> Status:
     """Return the status after the residuals are compared with what the model expects of them."""
-    surprise = model.surprise(view)
-    return status if surprise is None else _fitted(status, surprise, view[OUTPUT])
+    residual_ratio = model.residual_ratio(view)
+    return status if residual_ratio is None else _fitted(status, residual_ratio, view[OUTPUT])
 
 
 def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array | None) -> Array:
@@ -86,8 +86,8 @@ def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array |
     elif isinstance(student, AbstractPenalty):  # It may hold the estimate away from 0.
         scales = by_row(norms, estimate)
         power += norm(scales * student.shrink(0 * estimate, scales**2)) ** 2
-    has_grown = norm(by_row(norms, estimate) * estimate) > BLOW_UP * root(power)
-    return has_grown if z is None else has_grown | (norm(z) > _WORST_FIT * root(power))
+    has_grown = norm(by_row(norms, estimate) * estimate) > BLOW_UP * safe_sqrt(power)
+    return has_grown if z is None else has_grown | (norm(z) > _WORST_FIT * safe_sqrt(power))
 
 
 def _recedes(model: GLM, y: Array, estimate: Array, z: Array) -> Array:
@@ -109,11 +109,13 @@ def _by_gap(status: Status, gap: Array, recedes: Array) -> Status:
     return Status.where(status == Status.diverged, status, verdict)
 
 
-def _fitted(status: Status, surprise: Array, output: At) -> Status:
-    """`surprise` is the scores' power over what the model expects: 1, up to sampling error."""
+def _fitted(status: Status, residual_ratio: Array, output: At) -> Status:
+    """`residual_ratio` is the scores' power over what the model expects, so about 1."""
     (mean,), (score,) = output.x.values(), output.message.values()
     # Noiseless data are fitted if only rounding is left, however much less the model expects.
-    is_rounding = surprise < 1e-5 * root(output.rows.power(score)) * root(output.rows.power(mean))
-    is_misfit = (surprise > 2 + 8 / len(mean) ** 0.5) & ~is_rounding
+    is_rounding = residual_ratio < 1e-5 * safe_sqrt(output.rows.power(score)) * safe_sqrt(
+        output.rows.power(mean)
+    )
+    is_misfit = (residual_ratio > 2 + 8 / len(mean) ** 0.5) & ~is_rounding
     is_misfit &= status == Status.converged
     return Status.where(is_misfit, Status.misfit, status)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gamp_jax.results import Solution
+from gamp_jax.run.results import Solution
 
 
 class History(NamedTuple):

@@ -17,26 +17,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax import checks
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import (
+    by_row,
+    complex_of,
+    derivative_of_sum,
+    divide,
+    or_one,
+    safe_sqrt,
+    select,
+    squared,
+)
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPenalty, AbstractPrior
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
-from gamp_jax.models.readouts import Cavity, Start
-from gamp_jax.numerics import (
-    by_row,
-    complex_of,
-    derivative_of_sum,
-    divide,
-    or_one,
-    root,
-    select,
-    squared,
-)
-from gamp_jax.solvers.gap_scale import typical
-from gamp_jax.solvers.spectra import Entrywise, Spectrum
+from gamp_jax.models.readouts import Cavity, WarmStart
+from gamp_jax.solvers.convex.gap_scale import typical
+from gamp_jax.solvers.linear_step import AbstractLinearStep, Entrywise
 
 _LEAST_SHARE = 1e-3
 """Of its cavity's precision, what an entry sends in EP in place of an unstable negative one."""
@@ -87,17 +87,19 @@ class Splitting(eqx.Module):
     model: GLM
     y: Array
     truth: Array | None
-    spectrum: Spectrum
+    spectrum: AbstractLinearStep
     key: Array
     """For a random start, and for the probes of a denoiser's trace."""
 
     @classmethod
-    def of(cls, problem: Problem, spectrum: Spectrum, key: Array | None = None) -> "Splitting":
+    def of(
+        cls, problem: Problem, spectrum: AbstractLinearStep, key: Array | None = None
+    ) -> "Splitting":
         model: Any = problem.model
         y, key = problem.instance.data[OUTPUT], jax.random.key(0) if key is None else key
         return cls(model.unstructured(), y, problem.truth, spectrum, key)
 
-    def begin(self, start: Start | None) -> Split:
+    def begin(self, start: WarmStart | None) -> Split:
         spectrum, student = self.spectrum, self.model.source().student
         shape, dtype = (len(spectrum.norms), *self.y.shape[1:]), spectrum.norms.dtype
         estimate = jnp.zeros(shape, complex_of(dtype) if self.model.is_complex else dtype)
@@ -108,7 +110,7 @@ class Splitting(eqx.Module):
             estimate += jax.lax.broadcast_to_rank(mean, len(shape))
             if getattr(self.model.output, "may_be_even", False):
                 noise = jax.random.normal(self.key, shape, estimate.dtype)
-                estimate += 0.3 * root(variance) * noise
+                estimate += 0.3 * safe_sqrt(variance) * noise
             slope = jnp.asarray(1e-6, dtype)
             precision = slope / or_one(variance * self._columns.mean(spectrum.norms**2))
             output_precision = 1 / or_one(variance * per_row)

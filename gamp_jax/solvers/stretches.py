@@ -9,23 +9,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gamp_jax.compiling import compiled
-from gamp_jax.engine.implicit import ending_in, implicit
+from gamp_jax._backend import compiled
+from gamp_jax._utils.numerics import any_in_batch, cast, select
+from gamp_jax.autodiff.discontinuities import without_gradient
+from gamp_jax.autodiff.implicit import ending_in, implicit
 from gamp_jax.engine.loop import checkpointed_scan, spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
-from gamp_jax.gradients import without_gradient
-from gamp_jax.matrices.functions import Functions
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
-from gamp_jax.models.readouts import Start
-from gamp_jax.numerics import any_in_batch, cast, select
-from gamp_jax.results import Solution
+from gamp_jax.models.readouts import WarmStart
+from gamp_jax.operators.functions import Functions
+from gamp_jax.run.results import Solution
+from gamp_jax.run.trajectory import Options, as_floats
 from gamp_jax.solvers.certificates import certified, checked_for_misfit, has_exploded
-from gamp_jax.solvers.duality import Geometry
-from gamp_jax.solvers.spectra import Factorised, FromFactors, Spectrum
+from gamp_jax.solvers.convex.duality import Geometry
+from gamp_jax.solvers.linear_step import AbstractLinearStep, Factorised, FromFactors
 from gamp_jax.solvers.splitting import Control, Split, Splitting
-from gamp_jax.trajectory import Options, as_floats
 
 
 class Stretch(NamedTuple):
@@ -43,7 +43,7 @@ class _Carry(NamedTuple):
 
 @compiled
 def first_state(
-    problem: Problem, spectrum: Spectrum, start: Start | None, key: Array | None
+    problem: Problem, spectrum: AbstractLinearStep, start: WarmStart | None, key: Array | None
 ) -> Split:
     problem, start = cast((problem, start), spectrum.norms.dtype)
     return problem.for_each(lambda one, start: Splitting.of(one, spectrum, key).begin(start), start)
@@ -51,7 +51,7 @@ def first_state(
 
 def run_stretch(
     problem: Problem,
-    spectrum: Spectrum,
+    spectrum: AbstractLinearStep,
     state: Split,
     control: Control,
     key: Array | None,
@@ -59,10 +59,12 @@ def run_stretch(
 ) -> Stretch:
     """Take up to `options.steps` steps, and judge the result. `options.tolerance` must be set."""
     model: Any = problem.model
-    stretch, leeway = _run_each(replace(problem, links={}), spectrum, state, control, key, options)
+    stretch, leeway = _run_each(
+        replace(problem, edge_matrices={}), spectrum, state, control, key, options
+    )
     if not model.is_convex:
         return stretch
-    matrix = problem.links[SIGNAL, OUTPUT].matrix
+    matrix = problem.edge_matrices[SIGNAL, OUTPUT].matrix
     if isinstance(matrix, Functions) and isinstance(spectrum, Factorised):
         matrix = FromFactors(spectrum)  # The functions may be in float32.
     geometry = Geometry(spectrum.norms, leeway, control.is_polished)
@@ -72,7 +74,7 @@ def run_stretch(
 @compiled
 def _run_each(
     problem: Problem,
-    spectrum: Spectrum,
+    spectrum: AbstractLinearStep,
     state: Split,
     control: Control,
     key: Array | None,
@@ -86,7 +88,7 @@ def _run_each(
 def _run(
     problem: Problem,
     first: Split,
-    spectrum: Spectrum,
+    spectrum: AbstractLinearStep,
     control: Control,
     key: Array | None,
     options: Options,

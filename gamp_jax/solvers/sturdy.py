@@ -9,32 +9,32 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax import resources
-from gamp_jax.compiling import compiled, is_transforming
+from gamp_jax._backend import compiled, is_transforming
+from gamp_jax._utils.numerics import cast
 from gamp_jax.engine.loop import default_tolerance
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractInput, AbstractPrior
-from gamp_jax.matrices.functions import Functions
-from gamp_jax.matrices.matrix import AbstractMatrix, Sharded, kept_with_its_matrix
-from gamp_jax.matrices.operators import AbstractFast, AbstractOperator, Sparse
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
-from gamp_jax.models.readouts import Start
-from gamp_jax.numerics import cast
-from gamp_jax.results import Solution
-from gamp_jax.solvers import multipliers
-from gamp_jax.solvers.duality import accepted_gap
+from gamp_jax.models.readouts import WarmStart
+from gamp_jax.operators.base import AbstractFast, AbstractOperator, Sparse
+from gamp_jax.operators.functions import Functions
+from gamp_jax.operators.matrix import AbstractMatrix, Sharded, kept_with_its_matrix
+from gamp_jax.run.results import Solution
+from gamp_jax.run.trajectory import Options
+from gamp_jax.solvers.convex import multipliers
+from gamp_jax.solvers.convex.duality import accepted_gap
 from gamp_jax.solvers.histories import History, after
-from gamp_jax.solvers.spectra import (
+from gamp_jax.solvers.linear_step import (
+    AbstractLinearStep,
     Diagonalised,
     Entrywise,
     Factorised,
     Iterative,
-    Spectrum,
 )
 from gamp_jax.solvers.splitting import Control
 from gamp_jax.solvers.stretches import Stretch, first_state, run_stretch
-from gamp_jax.trajectory import Options
+from gamp_jax.transports import resources
 
 STRETCH = 100
 _MOST_STRETCHES = {"vamp": 50, "admm": 300}
@@ -53,14 +53,14 @@ _kept_factors = kept_with_its_matrix(_factorise)
 
 def can_widen(problem: Problem) -> bool:
     """To float64, as a certificate may need. A user's functions keep their own precision."""
-    matrix = problem.links[SIGNAL, OUTPUT].matrix
+    matrix = problem.edge_matrices[SIGNAL, OUTPUT].matrix
     held = sum(leaf.size for leaf in jax.tree.leaves(matrix) if eqx.is_array(leaf))
     return not isinstance(matrix, Functions) and resources.fits(held, float)
 
 
 def factorisation_flops(problem: Problem) -> int:
     """Of a step that factorises a GLM's matrix afresh, for all its right-hand sides."""
-    rows, size = problem.links[SIGNAL, OUTPUT].matrix.shape
+    rows, size = problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape
     return (rows + size) * size**2 * _width(problem) ** 3 * (problem.count or 1)
 
 
@@ -72,7 +72,7 @@ def _width(problem: Problem) -> int:
 
 def _leap_cost(problem: Problem) -> float:
     """Return about how many steps of ADMM take as long as the method of multipliers."""
-    shape = problem.links[SIGNAL, OUTPUT].matrix.shape
+    shape = problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape
     step = shape[0] * min(shape) * _width(problem) * (problem.count or 1)
     return factorisation_flops(problem) / (4 * step)
 
@@ -81,13 +81,15 @@ def can_leap(problem: Problem) -> bool:
     """Whether the method of multipliers can take a convex problem."""
     if factorisation_flops(problem) > _MOST_LEAP_FLOPS:
         return False
-    entries = math.prod(problem.links[SIGNAL, OUTPUT].matrix.shape) * _width(problem) ** 2
+    entries = math.prod(problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape) * _width(problem) ** 2
     return can_widen(problem) and resources.fits(entries * (problem.count or 1), float)
 
 
-def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Spectrum:
+def linear_step_for(
+    problem: Problem, method: str, may_factorise: bool = True
+) -> AbstractLinearStep:
     model: Any = problem.model
-    matrix: AbstractMatrix = problem.links[SIGNAL, OUTPUT].matrix
+    matrix: AbstractMatrix = problem.edge_matrices[SIGNAL, OUTPUT].matrix
     # A function needs white noise, and a prior of rows one precision for all.
     evenly = not isinstance(model.input, AbstractInput) or bool(
         model.column_count and isinstance(model.input, AbstractPrior)
@@ -116,8 +118,8 @@ def spectrum_of(problem: Problem, method: str, may_factorise: bool = True) -> Sp
 
 def one_stretch(
     problem: Problem,
-    spectrum: Spectrum,
-    start: Start | None,
+    spectrum: AbstractLinearStep,
+    start: WarmStart | None,
     key: Array | None,
     options: Options,
     method: str,
@@ -132,8 +134,8 @@ def one_stretch(
 
 def persevere(
     problem: Problem,
-    spectrum: Spectrum,
-    start: Start | None,
+    spectrum: AbstractLinearStep,
+    start: WarmStart | None,
     key: Array | None,
     options: Options,
     methods: tuple[str, ...],
@@ -173,7 +175,7 @@ class _Course:
         self,
         problem: Problem,
         spectrum: Any,
-        start: Start | None,
+        start: WarmStart | None,
         key: Array | None,
         options: Options,
     ) -> None:

@@ -15,18 +15,17 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from gamp_jax import devices
-from gamp_jax.compiling import compiled, result_shapes
+from gamp_jax._backend import compiled, devices, result_shapes
+from gamp_jax._utils.numerics import any_in_batch, cast
 from gamp_jax.engine.status import status_code
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
-from gamp_jax.numerics import any_in_batch, cast
-from gamp_jax.run import Layout, predict, run_trial
+from gamp_jax.run.simulation import Layout, predict, run_trial
+from gamp_jax.run.trajectory import Observable, Options
 from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Family
 from gamp_jax.theory.fixed_points import find_fixed_point
-from gamp_jax.trajectory import Observable, Options
 
 
 class Item(NamedTuple):

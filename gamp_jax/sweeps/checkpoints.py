@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from gamp_jax.files import ExclusiveFile
+from gamp_jax._utils.files import ExclusiveFile
 from gamp_jax.sweeps.table import Table
 
 

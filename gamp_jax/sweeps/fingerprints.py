@@ -14,8 +14,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gamp_jax import checks
-from gamp_jax.models.catalogue import public_name
+from gamp_jax._utils import checks
+from gamp_jax.storage.catalogue import public_name
 
 Behind = Callable[[Any], Iterable[Any]]
 """It gives the plain values that stand for a function, a Module's code, or any other object."""

@@ -12,8 +12,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gamp_jax import checks, sampling
+from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.run import sampling
 from gamp_jax.sweeps.columns import RESERVED
 
 SIZE = "size"

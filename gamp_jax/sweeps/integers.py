@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gamp_jax.trajectory import Observable
+from gamp_jax.run.trajectory import Observable
 
 _LOW = "__low_bits"
 _MASK = 2**24 - 1

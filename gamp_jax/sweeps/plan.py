@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gamp_jax import resources, sampling
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._utils.numerics import working_dtype
+from gamp_jax._utils.progress import progress_bar
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Vertex
-from gamp_jax.numerics import working_dtype
-from gamp_jax.progress import progress_bar
-from gamp_jax.run import Layout, chosen_transport
+from gamp_jax.run import sampling
+from gamp_jax.run.simulation import Layout, chosen_transport
 from gamp_jax.sweeps.batches import AbstractJob, Item, Settings, Theory, Trial
 from gamp_jax.sweeps.fingerprints import digest
 from gamp_jax.sweeps.grid import SIZE, Family, Grid
 from gamp_jax.theory.fixed_points import has_quadrature
+from gamp_jax.transports import resources
 
 _WORK = 2e9
 """The numbers that a batch reads on one core, which takes about a second."""
@@ -188,4 +188,4 @@ def _can_be_padded(network: Network, vertex: Vertex) -> bool:
     """Extra rows of weight 0 change nothing, if rows are alike and no rule mixes them."""
     matrices = [network.matrix(edge) for edge in network.edges if vertex in edge]
     is_alike = network.is_rowwise(vertex) and vertex not in dict(network.weighted)
-    return is_alike and all(type(m.ensemble) is Independent for m in matrices)
+    return is_alike and all(m.ensemble.is_iid for m in matrices)

@@ -20,19 +20,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gamp_jax import checks
-from gamp_jax.compiling import compiled
-from gamp_jax.files import source_digest
-from gamp_jax.functions import holds_users_code
+from gamp_jax._backend import compiled, holds_users_code
+from gamp_jax._backend.tracing.keys import as_text
+from gamp_jax._backend.tracing.outlines import Outline, Slot, split
+from gamp_jax._backend.tracing.recording import Opaque, record, traced_call, with_stand_ins
+from gamp_jax._backend.tracing.traces import trace
+from gamp_jax._utils import checks
+from gamp_jax._utils.files import source_digest
+from gamp_jax._utils.numerics import cast
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.numerics import cast
-from gamp_jax.run import Layout, run_trial
+from gamp_jax.run.simulation import Layout, run_trial
+from gamp_jax.run.trajectory import Observable, Options
 from gamp_jax.sweeps.grid import SIZE, Grid
-from gamp_jax.tracing.keys import as_text
-from gamp_jax.tracing.outlines import Outline, Slot, split
-from gamp_jax.tracing.recording import Opaque, record, traced_call, with_stand_ins
-from gamp_jax.tracing.traces import trace
-from gamp_jax.trajectory import Observable, Options
 
 Probes = dict[str, list[float]]
 """For each way in which a trial calls a function, summaries over all points of its results and of

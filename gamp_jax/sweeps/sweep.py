@@ -15,10 +15,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
-from gamp_jax import checks
-from gamp_jax.functions import is_users
+from gamp_jax._backend import functions_held, is_users
+from gamp_jax._utils import checks
+from gamp_jax._utils.progress import progress_bar
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.progress import progress_bar
+from gamp_jax.run.trajectory import Observable, Options
 from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_batch
 from gamp_jax.sweeps.checkpoints import Checkpoint
 from gamp_jax.sweeps.columns import NOT_RUN, THEORY
@@ -26,8 +27,6 @@ from gamp_jax.sweeps.grid import Grid
 from gamp_jax.sweeps.integers import joined, with_split_integers
 from gamp_jax.sweeps.plan import Group, Plan
 from gamp_jax.sweeps.table import Table
-from gamp_jax.tracing.resolving import functions_held
-from gamp_jax.trajectory import Observable, Options
 
 
 def sweep(

@@ -16,13 +16,13 @@ import numpy as np
 import xarray as xr
 
 from gamp_jax import __version__
+from gamp_jax._utils.files import check_version
 from gamp_jax.engine.status import STATUS_NAMES
-from gamp_jax.files import check_version
+from gamp_jax.run.trajectory import Observable
 from gamp_jax.sweeps import version1
 from gamp_jax.sweeps.columns import CONVERGED, NOT_RUN, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import Grid
 from gamp_jax.sweeps.probes import Probes, are_alike, probes
-from gamp_jax.trajectory import Observable
 
 _FORMAT, _VERSION = "gamp_jax sweep", 2
 _MOST_BYTES = 2**31 - 4

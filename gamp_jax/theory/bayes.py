@@ -15,11 +15,11 @@ from jax.flatten_util import ravel_pytree
 from jax.nn import sigmoid
 from jaxtyping import Array, Float
 
-from gamp_jax.engine.ensembles import Independent, Profile
-from gamp_jax.engine.network import Network, Plant
+from gamp_jax._utils.numerics import cast, contract
+from gamp_jax.engine.network import Network, TeacherStep
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
+from gamp_jax.ensembles.laws import Independent, Profile
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.numerics import cast, contract
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -68,9 +68,9 @@ def has_bayes_map(model: AbstractModel) -> bool:
 def is_chain(network: Network) -> bool:
     """Whether, besides its parent, each unknown has one neighbour, and each observation none."""
     return all(
-        sum(v == plant.vertex and w != plant.parent for v, w in network.edges)
-        == (not plant.observed)
-        for plant in network.teacher
+        sum(v == teacher_step.vertex and w != teacher_step.parent for v, w in network.edges)
+        == (not teacher_step.observed)
+        for teacher_step in network.teacher
     )
 
 
@@ -100,16 +100,20 @@ class BayesMap(eqx.Module):
         self, network: Network, sizes: dict[Vertex, Any], dtype: Any, fineness: int = 1
     ) -> None:
         self.network, self.sizes, self.fineness, priors = network, sizes, fineness, {}
-        for plant in network.teacher:
-            if plant.parent is None:
-                blocks = self._mixing((plant.vertex, self._child(plant.vertex))).shape[1]
-                mean, variance = (jnp.full(blocks, x, dtype) for x in plant.law.moments())
-            elif not plant.observed:
-                power = self._carry((plant.parent, plant.vertex), priors[plant.parent].total)
-                mean, variance, _ = plant.law.layer(0 * power, 0 * power, 0 * power, power)
+        for teacher_step in network.teacher:
+            if teacher_step.parent is None:
+                blocks = self._mixing(
+                    (teacher_step.vertex, self._child(teacher_step.vertex))
+                ).shape[1]
+                mean, variance = (jnp.full(blocks, x, dtype) for x in teacher_step.law.moments())
+            elif not teacher_step.observed:
+                power = self._carry(
+                    (teacher_step.parent, teacher_step.vertex), priors[teacher_step.parent].total
+                )
+                mean, variance, _ = teacher_step.law.layer(0 * power, 0 * power, 0 * power, power)
             else:
                 continue
-            priors[plant.vertex] = Estimate(mean**2, variance)
+            priors[teacher_step.vertex] = Estimate(mean**2, variance)
         self.priors = priors
 
     @property
@@ -141,20 +145,20 @@ class BayesMap(eqx.Module):
         }
         given = dict(known)
         precisions, energy, above = {}, jnp.zeros((), point.dtype), jnp.zeros((), point.dtype)
-        for plant in reversed(self.network.teacher):
-            vertex, parent, inputs = plant.vertex, plant.parent, {}
+        for teacher_step in reversed(self.network.teacher):
+            vertex, parent, inputs = teacher_step.vertex, teacher_step.parent, {}
             if parent is not None:
                 inputs["forward"] = Estimate(
                     *(self._carry((parent, vertex), x) for x in known[parent])
                 )
-            if not plant.observed:
+            if not teacher_step.observed:
                 child = self._child(vertex)
                 if (strength := self._spike_strength((vertex, child))) is not None:
                     precisions[vertex] = strength * self.sizes[child] * known[child].power
                 inputs["noise"] = resolvable_noise(precisions[vertex], self.priors[vertex].total)
-            estimate, score_power, entropy = jax.vmap(partial(_integrate, plant, self.fineness))(
-                **inputs
-            )
+            estimate, score_power, entropy = jax.vmap(
+                partial(_integrate, teacher_step, self.fineness)
+            )(**inputs)
             energy += self.sizes[vertex] * entropy.mean()
             if parent is not None and score_power is not None:
                 precisions[parent] = self._carry((vertex, parent), score_power)
@@ -194,30 +198,40 @@ class BayesMap(eqx.Module):
     def _information_offset(self) -> Array:
         """The mutual information less the free energy."""
         offset = 0
-        for plant in self.network.teacher:
-            if plant.observed and plant.parent is not None:
-                power = self._carry((plant.parent, plant.vertex), self.priors[plant.parent].total)
-                offset -= self.sizes[plant.vertex] * jax.vmap(plant.law.noise_entropy)(power).mean()
+        for teacher_step in self.network.teacher:
+            if teacher_step.observed and teacher_step.parent is not None:
+                power = self._carry(
+                    (teacher_step.parent, teacher_step.vertex),
+                    self.priors[teacher_step.parent].total,
+                )
+                offset -= (
+                    self.sizes[teacher_step.vertex]
+                    * jax.vmap(teacher_step.law.noise_entropy)(power).mean()
+                )
         for (v, w), weight in spike_weights(self.network, self.sizes).items():
             offset += weight * jnp.mean(self.priors[v].total * self.priors[w].total)
         return jnp.asarray(offset)
 
     def _child(self, vertex: Vertex) -> Vertex:
         """The neighbour to which `vertex` sends its estimate."""
-        parent = next(plant.parent for plant in self.network.teacher if plant.vertex == vertex)
+        parent = next(
+            teacher_step.parent
+            for teacher_step in self.network.teacher
+            if teacher_step.vertex == vertex
+        )
         return next(w for v, w in self.network.edges if v == vertex and w != parent)
 
     def carried(self) -> list[Vertex]:
         """The unknowns whose estimates a sweep reads before it has renewed them."""
         renewed, carried = set(), []
-        for plant in reversed(self.network.teacher):
-            reads = [] if plant.parent is None else [plant.parent]
-            if not plant.observed:
-                child = self._child(plant.vertex)
-                if self.network.matrix((plant.vertex, child)).spike is not None:
+        for teacher_step in reversed(self.network.teacher):
+            reads = [] if teacher_step.parent is None else [teacher_step.parent]
+            if not teacher_step.observed:
+                child = self._child(teacher_step.vertex)
+                if self.network.matrix((teacher_step.vertex, child)).spike is not None:
                     reads.insert(0, child)
             carried += [vertex for vertex in reads if vertex not in renewed]
-            renewed.add(plant.vertex)
+            renewed.add(teacher_step.vertex)
         return carried
 
     def _spike_strength(self, edge: Edge) -> Array | None:
@@ -238,14 +252,17 @@ class BayesMap(eqx.Module):
 
 
 def _integrate(
-    plant: Plant, split: int, forward: Estimate | None = None, noise: Array | None = None
+    teacher_step: TeacherStep,
+    split: int,
+    forward: Estimate | None = None,
+    noise: Array | None = None,
 ) -> tuple[Estimate | None, Array | None, Array]:
     """One block of a vertex: its estimate, its score's power, and its term of the free energy.
 
     `forward` gives ω's power and z's variance about it. `noise` is that with which the vertices
     above observe this one.
     """
-    law = plant.law
+    law = teacher_step.law
     if forward is None:
         assert noise is not None
         observed, weights, logs = observation_nodes(law, noise, split)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax import checks, sampling
-from gamp_jax.compiling import compiled
+from gamp_jax._backend import compiled, in_double_precision
+from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.precision import in_double_precision
+from gamp_jax.run import sampling
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map
 
 

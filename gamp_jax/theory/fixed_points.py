@@ -9,24 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks, resources, sampling
-from gamp_jax.compiling import compiled
-from gamp_jax.differences import with_right_gradients
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._backend import compiled, in_double_precision
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, safe_sqrt, working_dtype
+from gamp_jax.autodiff.discontinuities import without_gradient
+from gamp_jax.autodiff.finite_differences import with_right_gradients
 from gamp_jax.engine.loop import spoil
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import Vertex
-from gamp_jax.gradients import without_gradient
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.interpolation import drawn_network
-from gamp_jax.numerics import cast, root, working_dtype
-from gamp_jax.precision import in_double_precision
-from gamp_jax.results import FixedPoint
+from gamp_jax.run import sampling
+from gamp_jax.run.results import FixedPoint
+from gamp_jax.run.trajectory import damping_for
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map, is_chain
 from gamp_jax.theory.mismatched import MismatchedMap, is_one_scalar_edge
 from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
 from gamp_jax.theory.settle import settle_implicitly
-from gamp_jax.trajectory import damping_for
+from gamp_jax.transports import resources
 
 Origin = Literal["uninformed", "informed"]
 _NODES = 2**22
@@ -136,7 +136,7 @@ def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Arra
     if has_bayes_map(model):
         integrate = partial(_bayes_potentials, model, np.array(starts))
         energies, informations, settled = in_double_precision(integrate, working_dtype(model))
-    elif all(type(matrix.ensemble) is Independent for matrix in network.matrices.values()):
+    elif all(matrix.ensemble.is_iid for matrix in network.matrices.values()):
         found = [sampled_free_energy(model, informed) for informed in starts]
         energies, informations, settled = map(jnp.stack, zip(*found, strict=True))
     else:
@@ -177,12 +177,15 @@ def _bayes_fixed_point(
     # An overlap at its lower bound is really 0, or faint enough to follow from 0 in one sweep.
     point = jnp.where(settled.point >= bayes.bounds[1] - 1e-3, 2 * bayes.bounds[1], settled.point)
     estimates, layers = bayes.sweep(point).estimates, {}
-    for plant in bayes.network.teacher:
-        if not plant.observed:
-            power, error = (x.mean() for x in estimates[plant.vertex])
-            layers[plant.vertex] = {"mse": error, "overlap": root(power / (power + error))}
-            if len(blocks := estimates[plant.vertex].error) > 1:
-                layers[plant.vertex]["block_mse"] = blocks
+    for teacher_step in bayes.network.teacher:
+        if not teacher_step.observed:
+            power, error = (x.mean() for x in estimates[teacher_step.vertex])
+            layers[teacher_step.vertex] = {
+                "mse": error,
+                "overlap": safe_sqrt(power / (power + error)),
+            }
+            if len(blocks := estimates[teacher_step.vertex].error) > 1:
+                layers[teacher_step.vertex]["block_mse"] = blocks
     metrics, last = dict(layers[model.signal]), bayes.network.teacher[-1]
     if len(layers) == 1 and last.observed and "block_mse" not in metrics:
         error = last.law.test_error(metrics["overlap"], bayes.priors[model.signal].total[0])

@@ -14,15 +14,14 @@ import jax.numpy as jnp
 from jax.nn import sigmoid
 from jaxtyping import Array
 
-from gamp_jax.engine.ensembles import Independent
+from gamp_jax._utils.numerics import divide, safe_sqrt
+from gamp_jax.autodiff.discontinuities import with_differenced_jacobian, without_gradient
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
-from gamp_jax.gradients import with_differenced_jacobian, without_gradient
-from gamp_jax.numerics import divide, root
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -41,9 +40,7 @@ _RUNAWAY = 5
 
 
 def is_one_scalar_edge(network: Network) -> bool:
-    plain = all(
-        type(m.ensemble) is Independent and m.spike is None for m in network.matrices.values()
-    )
+    plain = all(m.ensemble.is_iid and m.spike is None for m in network.matrices.values())
     rowwise = all(rule.rowwise for rule in network.rules.values())
     is_scalar = not (network.columns or network.is_complex or network.weighted)
     return plain and rowwise and len(network.teacher) == len(network.edges) == 2 and is_scalar
@@ -196,7 +193,7 @@ class MismatchedMap(eqx.Module):
         index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(weights)
         field, onsager = (signal * observed)[index], back_gain * score_slope
         bottom = _at(output.vertex, field, onsager, variance, weights[index], None)
-        truths = jnp.concatenate([truth - root(doubt), truth + root(doubt)])
+        truths = jnp.concatenate([truth - safe_sqrt(doubt), truth + safe_sqrt(doubt)])
         view = {
             source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),
             output.vertex: replace(top, message={source.vertex: score}),

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from gamp_jax._utils.numerics import divide
 from gamp_jax.engine.iteration import Iteration, State
-from gamp_jax.engine.transports.limit import MarginalLimit
 from gamp_jax.engine.vertex import Edge
-from gamp_jax.numerics import divide
+from gamp_jax.transports.limit import MarginalLimit
 
 _TRANSIENT = 60
 """For this many steps, even a run that converges may turn back without slowing down."""

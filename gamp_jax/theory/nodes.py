@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gamp_jax._utils.quadrature import Landmark, legendre, panels
 from gamp_jax.factors.base import AbstractChannel, AbstractPrior
-from gamp_jax.quadrature import Landmark, legendre, panels
 
 
 def log_ratio_bounds(dtype: jnp.dtype) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gamp_jax.numerics import divide
+from gamp_jax._utils.numerics import divide
 
 _NARROW = 1e-4
 """Within a bracket this narrow a NaN does no harm. At a transition itself nothing settles."""

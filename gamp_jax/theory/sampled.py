@@ -11,21 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from gamp_jax import resources, sampling
-from gamp_jax.compiling import compiled, is_transforming
-from gamp_jax.differences import with_right_gradients
-from gamp_jax.engine.damping import Damping
-from gamp_jax.engine.implicit import settled_state
-from gamp_jax.engine.iteration import Iteration, State
-from gamp_jax.engine.loop import Progress, iterate, spoil
-from gamp_jax.engine.network import Message, Network
-from gamp_jax.engine.start import begin
-from gamp_jax.engine.status import Status, worst_status
-from gamp_jax.engine.structure import Full
-from gamp_jax.engine.vertex import At, Vertex
-from gamp_jax.gradients import without_gradient
-from gamp_jax.models.base import AbstractModel
-from gamp_jax.numerics import (
+from gamp_jax._backend import compiled, is_transforming
+from gamp_jax._utils.numerics import (
     add_to_diagonal,
     cast,
     contract,
@@ -33,11 +20,24 @@ from gamp_jax.numerics import (
     select,
     working_dtype,
 )
-from gamp_jax.quadrature import normal_log_density
-from gamp_jax.results import FixedPoint
+from gamp_jax._utils.quadrature import normal_log_density
+from gamp_jax.autodiff.discontinuities import without_gradient
+from gamp_jax.autodiff.finite_differences import with_right_gradients
+from gamp_jax.engine.damping import Damping
+from gamp_jax.engine.iteration import Iteration, State
+from gamp_jax.engine.loop import Progress, iterate, spoil
+from gamp_jax.engine.network import Message, Network
+from gamp_jax.engine.start import begin
+from gamp_jax.engine.status import Status, worst_status
+from gamp_jax.engine.structure import Full
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.models.base import AbstractModel
+from gamp_jax.run import sampling
+from gamp_jax.run.results import FixedPoint
+from gamp_jax.run.trajectory import damping_for, may_stop, settled_state
 from gamp_jax.theory.bayes import spike_weights
 from gamp_jax.theory.motion import chaos, ignore_jitter
-from gamp_jax.trajectory import damping_for, may_stop
+from gamp_jax.transports import resources
 
 _MOST_STEPS = 1000
 _CLOSE = 1e-3
@@ -237,30 +237,32 @@ def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Arr
     network, view, sizes = iteration.network, iteration.view(progress.state), model.sizes()
     energy = offset = jnp.zeros((), plan.damping.dtype)
     errors, powers = {}, {}
-    for plant in network.teacher:
-        at, size = view[plant.vertex], sizes[plant.vertex]
+    for teacher_step in network.teacher:
+        at, size = view[teacher_step.vertex], sizes[teacher_step.vertex]
         (neighbour,) = at.x
-        if plant.observed:
-            total = add_to_diagonal(at.onsager[neighbour], plant.law.variance)
+        if teacher_step.observed:
+            total = add_to_diagonal(at.onsager[neighbour], teacher_step.law.variance)
             energy += size * jnp.linalg.slogdet(2 * jnp.pi * jnp.e * total)[1] / 2
-            offset -= size * len(total) * plant.law.noise_entropy(total[0, 0])
+            offset -= size * len(total) * teacher_step.law.noise_entropy(total[0, 0])
             continue
-        spike, truth = network.matrix((plant.vertex, neighbour)).spike, jnp.asarray(at.truth)
-        mean, variance = plant.law.moments()
-        powers[plant.vertex] = variance + jnp.outer(mean, mean)
+        spike, truth = network.matrix((teacher_step.vertex, neighbour)).spike, jnp.asarray(at.truth)
+        mean, variance = teacher_step.law.moments()
+        powers[teacher_step.vertex] = variance + jnp.outer(mean, mean)
         precision = -at.onsager[neighbour]
         if spike is not None:  # The estimate is aligned with the truth only up to symmetry.
-            precision = spike**2 * sizes[neighbour] * _explained(view[neighbour], plant.vertex)
+            precision = (
+                spike**2 * sizes[neighbour] * _explained(view[neighbour], teacher_step.vertex)
+            )
         floor = 1e-6 / jnp.trace(variance)
         noise = jnp.linalg.inv(add_to_diagonal((precision + precision.T) / 2, floor))
-        normals = iteration.transport.noise[neighbour, plant.vertex][-len(noise) :].T  # pyright: ignore[reportAttributeAccessIssue]
+        normals = iteration.transport.noise[neighbour, teacher_step.vertex][-len(noise) :].T  # pyright: ignore[reportAttributeAccessIssue]
         observed = truth + contract(normals, matrix_root(noise))
         own = normal_log_density(normals, 0.0, 1.0).sum(axis=1) - jnp.linalg.slogdet(noise)[1] / 2
-        logs = plant.law.log_density(observed, noise)
+        logs = teacher_step.law.log_density(observed, noise)
         energy += size * at.mean(own - logs)
-        errors[plant.vertex] = powers[plant.vertex] - _explained(at, neighbour)
+        errors[teacher_step.vertex] = powers[teacher_step.vertex] - _explained(at, neighbour)
         if spike is None:
-            energy -= size * jnp.sum(precision * view[neighbour].onsager[plant.vertex]) / 2
+            energy -= size * jnp.sum(precision * view[neighbour].onsager[teacher_step.vertex]) / 2
     for (v, w), weight in spike_weights(network, sizes).items():
         offset += weight * jnp.sum(powers[v] * powers[w])
         energy += weight * jnp.sum(errors[v] * errors[w] - powers[v] * powers[w])

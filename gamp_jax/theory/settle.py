@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from gamp_jax.numerics import add_to_diagonal, select
+from gamp_jax._utils.numerics import add_to_diagonal, select
 
 Map = Callable[[Float[Array, " n"]], Float[Array, " n"]]
 _MOST_STEPS = 2000

@@ -14,15 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import checks
-from gamp_jax.compiling import compiled, is_transforming
-from gamp_jax.engine.ensembles import Independent
-from gamp_jax.functions import as_pytree
-from gamp_jax.gradients import hoisted, jumping
+from gamp_jax._backend import as_pytree, compiled, in_double_precision, is_transforming
+from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast
+from gamp_jax.autodiff.discontinuities import discontinuous, hoisted
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
-from gamp_jax.numerics import cast
-from gamp_jax.precision import in_double_precision
 from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
 from gamp_jax.theory.nodes import log_ratio_bounds
@@ -64,7 +61,7 @@ def threshold(
     dtype = jax.dtypes.canonicalize_dtype(float)
     if is_transforming():
         searched, inputs = hoisted(lambda: search(dtype))
-        found = searched(jumping("a threshold is found by a search", inputs))
+        found = searched(discontinuous("a threshold is found by a search", inputs))
         return jnp.where(jnp.isinf(found), jnp.nan, found)
     found = in_double_precision(search, dtype)
     if np.isinf(found):
@@ -86,7 +83,7 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
     if kind == "donoho_tanner":
         if not isinstance(model, GLM) or model.column_count is not None:
             raise ValueError("The Donoho-Tanner threshold is that of a GLM with one column.")
-        if type(model.ensemble) is not Independent:
+        if not model.ensemble.is_iid:
             raise ValueError(
                 "The Donoho-Tanner threshold is that of a matrix with independent entries of one "
                 f"variance, not of a {type(model.ensemble).__name__} ensemble."

@@ -1,0 +1,84 @@
+"""numba's decorators with the library's settings, and a cache on disk that processes can share."""
+
+import hashlib
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+import numba.extending
+import numpy as np
+from numba.core import caching, serialize
+from numba.core.ccallback import CFunc
+
+from gamp_jax._utils.files import read_cached, remove_leftovers, write_cached
+
+carray: Any = numba.carray  # pyright: ignore[reportPrivateImportUsage]
+intrinsic: Any = numba.extending.intrinsic
+
+_REORDERED_SUMS = {"reassoc", "contract", "nsz"}
+"""Enough to vectorise a sum, while NaN and infinity still pass through."""
+_OPTIONS: dict[str, Any] = {"fastmath": _REORDERED_SUMS, "error_model": "numpy"}
+
+
+def jitted(function: Callable[..., Any]) -> Any:
+    return _with_cache(numba.njit(nogil=True, **_OPTIONS)(function), function)
+
+
+def as_c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """`numba.cfunc`, which would compile before the cache could be set."""
+    made = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+    _with_cache(made, function).compile()
+    return made
+
+
+def _with_cache(dispatcher: Any, function: Callable[..., Any]) -> Any:
+    with suppress(RuntimeError):  # No folder can be written.
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+class _Cache(caching.FunctionCache):
+    """numba's cache, in the folder that numba chooses, with `_Files` in place of its own."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # numba tries the folder again, which may have become full.
+            super().save_overload(sig, data)
+
+
+class _Files:
+    """One file for each compiled signature of a function, named after that signature.
+
+    numba numbers its files through an index that has no lock, so two processes can give one number
+    to different code. It also checks no contents, and watches only the function's own source file.
+    """
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self._folder, self._stem = folder, stem
+
+    def load(self, key: Any) -> Any:
+        contents = read_cached(self._path(key), _SOURCES)
+        return None if contents is None else pickle.loads(contents)
+
+    def save(self, key: Any, data: Any) -> None:
+        remove_leftovers(self._folder, self._path(key).name)
+        write_cached(self._path(key), _SOURCES, serialize.dumps(data))
+
+    def _path(self, key: Any) -> Path:
+        name = hashlib.sha256(repr((key, numba.__version__, np.__version__)).encode())
+        return self._folder / f"{self._stem}.{name.hexdigest()[:24]}.kernel"
+
+
+def _digest_of_sources() -> bytes:
+    """A kernel holds the code of all that it calls, so a change to any of it must count."""
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+_SOURCES = _digest_of_sources()

@@ -1,0 +1,1 @@
+"""Gradients that plain automatic differentiation would get wrong, or could not afford."""

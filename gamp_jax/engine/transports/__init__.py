@@ -1,1 +1,0 @@
-"""What carries a message across an edge: a stored matrix, a lazy one, or the limit."""

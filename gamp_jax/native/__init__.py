@@ -1,1 +1,0 @@
-"""CPU kernels in numba, for work that XLA does slowly. Its modules load numba, so import late."""

@@ -1,0 +1,1 @@
+"""These modules serve convex problems alone: duality gaps, descent and multipliers."""

@@ -1,0 +1,169 @@
+"""The method of multipliers with Newton steps, for a convex GLM on which splitting has stalled.
+
+Splitting crawls along a direction that the matrix all but annuls, such as the difference of two
+columns of dates. Newton's method is blind to conditioning. It works here on the Moreau envelopes of
+the penalty and the loss, so it needs only their proximal steps, and serves kinks and constraints.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Float
+
+from gamp_jax._backend import compiled
+from gamp_jax._utils.numerics import cast, contract, matrix_root, or_one, select
+from gamp_jax.models.base import Problem
+from gamp_jax.models.glm import OUTPUT, SIGNAL
+from gamp_jax.models.readouts import WarmStart
+from gamp_jax.solvers.convex.conditioning import measured_leeway
+from gamp_jax.solvers.linear_step import AbstractShared
+from gamp_jax.solvers.splitting import Split, Splitting
+
+_ROUNDS, _MOST_STEPS, _BISECTIONS = 30, 50, 50
+_STIFFEST = 1e4
+"""The largest precision of an envelope, over that of the data."""
+_PROXIMAL = 1e-6
+"""A share of curvature that is added on both sides, so that each system has a solution."""
+
+Table = Float[Array, "rows q"]
+"""A row holds the columns of a variable, or the real and imaginary parts of a complex one."""
+
+
+class _Round(NamedTuple):
+    weights: Table
+    gradient: Table
+    """The penalty's multiplier."""
+    score: Table
+    """Minus that of the loss."""
+    precision: Float[Array, "d 1"]
+    variance: Float[Array, ""]
+
+
+@compiled
+def minimiser(problem: Problem, spectrum: AbstractShared, state: Split) -> WarmStart:
+    """The better of it and `state`, in float64, with multipliers from which ADMM can go on."""
+    return cast(problem, float).for_each(partial(_minimiser, spectrum=spectrum), state)
+
+
+def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> WarmStart:
+    splitting, matrix = (
+        Splitting.of(problem, spectrum),
+        problem.edge_matrices[SIGNAL, OUTPUT].matrix,
+    )
+    values, penalty, cavity = matrix.to_array(), splitting.model.input, splitting.cavity(state)
+    variance = 1 / splitting.begin(None).output.precision
+    tight = or_one(spectrum.norms)[:, None] ** 2 / variance
+    leeway = spectrum.apparent_leeway()
+    if (
+        values.shape[0] < values.shape[1]
+    ):  # Its singular values do not show free columns that cancel.
+        far = penalty.value(jnp.full_like(state.estimate, 1e30)) - penalty.value(state.estimate)
+        is_free = (far.reshape(len(far), -1) == 0).all(axis=1)
+        found = measured_leeway(matrix, spectrum.norms, is_free, state.estimate)
+        leeway = jnp.where(is_free, jnp.maximum(leeway, found), leeway)
+    loose = tight / leeway[:, None] ** 2
+
+    def as_table(array: Array) -> Table:
+        if jnp.iscomplexobj(array):
+            return jnp.stack([array.real, array.imag], 1)
+        return array.reshape(len(array), -1)
+
+    def as_array(table: Table) -> Array:
+        if splitting.model.is_complex:
+            return lax.complex(*table.T)
+        return table.reshape(len(table), *splitting.y.shape[1:])
+
+    def times(matrix: Array, table: Table) -> Table:
+        return as_table(contract(matrix, as_array(table)))
+
+    def shrunk(at: _Round, weights: Table) -> Table:
+        field = as_array(at.precision * weights + at.gradient)
+        return as_table(
+            penalty.shrink(field, at.precision if field.ndim == 2 else at.precision[:, 0])
+        )
+
+    def gradient(at: _Round, weights: Table) -> Table:
+        return at.gradient + at.precision * (weights - shrunk(at, weights))
+
+    def score(at: _Round, z: Table) -> Table:
+        mean = as_array(z - at.variance * at.score)
+        return as_table(splitting.score(mean, at.variance))
+
+    def step(carry: tuple[_Round, Any, Any]) -> tuple[_Round, Any, Any]:
+        at, _, count = carry
+        weights, z = at.weights, times(values, at.weights)
+        slope = gradient(at, weights) - times(jnp.conj(values.T), score(at, z))
+        outer = _jacobians(lambda z: _PROXIMAL / variance * z - score(at, z), z)
+        inner = _jacobians(lambda w: _PROXIMAL * loose * w + gradient(at, w), weights)
+        direction = -_solve(values, outer, inner, slope)
+        image = times(values, direction)
+
+        def rises(length: Array) -> Array:
+            pull = jnp.sum(score(at, z + length * image) * image)
+            return jnp.sum(gradient(at, weights + length * direction) * direction) > pull
+
+        length = _first(rises)
+        # A full step has met no kink, and so has all but reached the minimum.
+        falls = -length * jnp.sum(slope * direction) > 1e-16 * jnp.abs(z * at.score).sum()
+        goes_on = falls & (length < 0.99) & (count < _MOST_STEPS)
+        return at._replace(weights=weights + length * direction), goes_on, count + 1
+
+    def advance(_: Array, at: _Round) -> _Round:
+        at = lax.while_loop(lambda carry: carry[1], step, (at, True, 1))[0]
+        # A tight envelope holds an entry at a kink. Elsewhere it would only add rounding error.
+        freedom = (
+            _jacobians(partial(shrunk, at), at.weights).diagonal(0, 1, 2).min(1, keepdims=True)
+        )
+        growth = jnp.where(freedom < 0.99, 10, jnp.where(freedom > 0.9999, 0.1, 1))
+        return _Round(
+            at.weights,
+            gradient(at, at.weights),
+            score(at, times(values, at.weights)),
+            jnp.clip(growth * at.precision, loose, _STIFFEST * tight),
+            jnp.maximum(at.variance / 3, variance / _STIFFEST),
+        )
+
+    given = state.estimate, cavity.gradient, cavity.score
+    weights, pull, answer = map(as_table, given)
+    found = lax.fori_loop(0, _ROUNDS, advance, _Round(weights, pull, answer, loose, variance))
+    ends = shrunk(found._replace(precision=tight), found.weights), found.gradient, found.score
+    estimate, pull, answer = map(as_array, ends)
+    # With no precisions, splitting takes its usual ones. Those with which it stalled are extreme.
+    blank = replace(cavity, precision=0 * cavity.precision, variance=0 * cavity.variance)
+    better = WarmStart(estimate, replace(blank, gradient=pull, score=answer))
+    new, old = (splitting.objective(x) for x in (estimate, state.estimate))
+    return select(new <= old + 1e-7 * jnp.abs(old), better, WarmStart(state.estimate, cavity))
+
+
+def _jacobians(function: Callable[[Table], Table], x: Table) -> Float[Array, "rows q q"]:
+    """Of a function that acts on each row."""
+    return jax.jacfwd(lambda shift: function(x + shift[None]))(jnp.zeros(x.shape[1]))
+
+
+def _solve(matrix: Array, outer: Array, inner: Array, target: Table) -> Table:
+    """Divide `target` by Aᵀ `outer` A + `inner`, by a QR factorisation of that sum's root."""
+    outer, inner = (jax.vmap(matrix_root)(blocks) for blocks in (outer, inner))
+    parts = [(matrix.real, outer), (jnp.eye(len(inner)), inner)]
+    blocks = [left[:, None, :, None] * right[:, :, None] for left, right in parts]
+    if jnp.iscomplexobj(matrix):  # The imaginary part turns each pair by a right angle.
+        turned = jnp.stack([outer[..., 1], -outer[..., 0]], -1)
+        blocks[0] += matrix.imag[:, None, :, None] * turned[:, :, None]
+    stacked = jnp.concatenate(blocks)
+    upper = jnp.linalg.qr(stacked.reshape(-1, target.size), "r")
+    return cho_solve((upper, False), target.ravel()).reshape(target.shape)
+
+
+def _first(rises: Callable[[Array], Array]) -> Array:
+    """The length, up to 1, from which the objective `rises`."""
+
+    def halve(count: Array, logarithm: Array) -> Array:
+        change = 16 * 0.5 ** count.astype(float)
+        return logarithm + jnp.where(rises(jnp.exp(logarithm)), -change, change)
+
+    return jnp.exp(lax.fori_loop(0, _BISECTIONS, halve, jnp.array(-32.0)))

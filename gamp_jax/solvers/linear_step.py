@@ -1,0 +1,265 @@
+"""The linear step of VAMP, ADMM and EP, for a matrix Ã whose columns are scaled to norm 1.
+
+Given u and z, it finds the u + δ that minimises `ratio` ‖δ‖² + ‖z − Ã (u + δ)‖².
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Float
+
+from gamp_jax._utils.numerics import by_row, cast, contract, divide, or_one, safe_sqrt, squared
+from gamp_jax.operators.base import AbstractFast, on_columns
+from gamp_jax.operators.matrix import AbstractMatrix, Dense
+
+Pair = tuple[Array, Array]
+_LANCZOS_STEPS, _LANCZOS_PROBES = 40, 8
+
+
+class Correction(NamedTuple):
+    step: Array
+    """δ."""
+    leftover: Array
+    """z − Ã (u + δ), in a form that does not cancel."""
+    guess: Any = None
+    """Where the next iterative solve should start."""
+
+
+class AbstractLinearStep(eqx.Module):
+    norms: Float[Array, " d"]
+    """Of the matrix's columns, by which they are divided."""
+    live_rows: Bool[Array, " n"]
+
+    @abc.abstractmethod
+    def times(self, u: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
+        """Given the precisions `sent` with u and z, also those that the matrix adds to each."""
+
+    def first_guess(self, u: Array, z: Array) -> Any:
+        return None
+
+    def leeway(self) -> Array | None:
+        """Return how many times as far as z each entry of u may have to move, if that is known."""
+        return None
+
+
+class Entrywise(AbstractLinearStep):
+    """Every entry of u and z has its own precision, which costs a d×d factorisation a step."""
+
+    matrix: Dense
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, dtype: Any) -> "Entrywise":
+        norms, live_rows, values = _scaled(matrix, dtype, False)
+        return cls(norms, live_rows, Dense(values))
+
+    def times(self, u: Array) -> Array:
+        return self.matrix.times(u)
+
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: None) -> tuple[Correction, Pair]:
+        values, residual = self.matrix.values, z - self.times(u)
+        system = contract(jnp.conj(values.T) * sent[1][None], values) + jnp.diag(sent[0])
+        identity = jnp.eye(len(system), dtype=system.dtype)
+        half = solve_triangular(jnp.linalg.cholesky(system), identity, lower=True)
+        step = Dense(half).adjoint_times(
+            contract(half, self.matrix.adjoint_times(sent[1] * residual))
+        )
+        variances = (
+            squared(half).sum(axis=0),
+            squared(contract(values, jnp.conj(half.T))).sum(axis=1),
+        )
+        columns, rows = (
+            jnp.maximum(divide(1, variance) - precision, 1e-12 * precision)
+            for variance, precision in zip(variances, sent, strict=True)
+        )
+        return Correction(step, residual - self.times(step)), (columns, rows)
+
+
+class AbstractShared(AbstractLinearStep):
+    """All of u shares one precision, and all of z another. Only their ratio matters."""
+
+    eigenvalues: Array
+    """Of Ã Ãᴴ. Those left out are 0."""
+    counts: Array
+    """How many times each counts."""
+
+    @abc.abstractmethod
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Any) -> Correction: ...
+
+    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
+        ratio = sent[0] / sent[1]
+        # The directions that the data decide, and those that remain of u's and of z's.
+        taken = jnp.sum(self.counts * self.eigenvalues / (self.eigenvalues + ratio))
+        taken = jnp.maximum(taken, jnp.finfo(taken.dtype).tiny ** 0.5)
+        rest, rank = jnp.sum(self.counts * ratio / (self.eigenvalues + ratio)), self.counts.sum()
+        sizes = (jnp.sum(live, dtype=rest.dtype) for live in (self.norms > 0, self.live_rows))
+        columns, rows = (jnp.where(size - rank > 0.5, size - rank, 0) + rest for size in sizes)
+        added = sent[0] * divide(taken, columns), sent[1] * rows / taken
+        return self.correct(u, z, ratio, guess), added
+
+    def leeway(self) -> Array | None:
+        return self.apparent_leeway()
+
+    def apparent_leeway(self) -> Array:
+        """A wide matrix's eigenvalues miss the columns that cancel, but their size shows them."""
+        null = (4 * jnp.finfo(self.norms.dtype).eps) ** 2 * self.eigenvalues.max()
+        least = jnp.min(
+            self.eigenvalues, where=(self.counts > 0) & (self.eigenvalues > null), initial=1
+        )
+        typical = jnp.exp(
+            divide(jnp.log(or_one(self.norms)).sum(), jnp.sum(self.norms > 0, dtype=least.dtype))
+        )
+        return jnp.maximum(lax.rsqrt(least), self.norms / typical)
+
+
+class Factorised(AbstractShared):
+    left: Dense
+    right: Dense
+    """Ã = `left` · diag(√eigenvalues) · `right`."""
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, dtype: Any, evenly: bool) -> "Factorised":
+        norms, live_rows, values = _scaled(matrix, dtype, evenly)
+        # A singular value decomposition, since the Gram matrix loses half of the digits.
+        left, singular, right = jnp.linalg.svd(values, full_matrices=False)
+        is_kept = singular > max(values.shape) * jnp.finfo(dtype).eps * singular[0]
+        left = jnp.where(is_kept[None] & live_rows[:, None], left, 0)
+        right = jnp.where(is_kept[:, None] & (norms > 0)[None], right, 0)
+        parts = live_rows, singular**2, is_kept.astype(dtype)
+        return cls(norms, *parts, Dense(left), Dense(right))
+
+    def times(self, u: Array) -> Array:
+        return self.left.times(by_row(safe_sqrt(self.eigenvalues), u) * self.right.times(u))
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+        eigenvalues, along = by_row(self.eigenvalues, u), self.left.adjoint_times(z)
+        dual = (along - safe_sqrt(eigenvalues) * self.right.times(u)) / (eigenvalues + ratio)
+        # At full rank nothing lies outside the range, and rounding must not say otherwise.
+        outside = (self.counts.sum() < self.live_rows.sum(dtype=ratio.dtype)).astype(ratio.dtype)
+        leftover = outside * z + self.left.times(ratio * dual - outside * along)
+        return Correction(self.right.adjoint_times(safe_sqrt(eigenvalues) * dual), leftover)
+
+
+class FromFactors(AbstractMatrix):
+    """The matrix that a factorisation stands for, in the factors' precision."""
+
+    factors: Factorised
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.factors.live_rows), len(self.factors.norms)
+
+    def times(self, x: Array) -> Array:
+        return self.factors.times(by_row(self.factors.norms, x) * x)
+
+    def transpose_times(self, x: Array) -> Array:
+        along = by_row(safe_sqrt(self.factors.eigenvalues), x) * self.factors.left.transpose_times(
+            x
+        )
+        return by_row(self.factors.norms, x) * self.factors.right.transpose_times(along)
+
+    def column_squares(self) -> Array:
+        return self.factors.norms**2
+
+
+class AbstractApplied(AbstractShared):
+    matrix: Any
+
+    def times(self, u: Array) -> Array:
+        return self.matrix.times(u / by_row(self.norms, u))
+
+    def adjoint_times(self, z: Array) -> Array:
+        return self.matrix.adjoint_times(z) / by_row(self.norms, z)
+
+
+class Diagonalised(AbstractApplied):
+    @classmethod
+    def of(cls, matrix: AbstractFast) -> "Diagonalised":
+        norms = _norms(matrix.column_squares(), True)
+        eigenvalues = matrix.eigenvalues() / norms[0] ** 2
+        return cls(norms, jnp.ones(len(eigenvalues), bool), eigenvalues, eigenvalues**0, matrix)
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+        def solve(residual: Array) -> Array:
+            return self.matrix.filtered(1 / (self.eigenvalues + ratio), residual)
+
+        dual = on_columns(solve, z - self.times(u))
+        return Correction(self.adjoint_times(dual), ratio * dual)
+
+
+class Iterative(AbstractApplied):
+    """Conjugate gradients on the smaller Gram matrix, whose spectrum Lanczos's method samples."""
+
+    @classmethod
+    def of(cls, matrix: AbstractMatrix, evenly: bool) -> "Iterative":
+        norms = _norms(matrix.column_squares(), evenly)
+        norms, (rows, size) = jnp.where(norms > 0, norms, 1), matrix.shape
+        bare = cls(norms, jnp.ones(rows, bool), norms, norms, matrix)
+        signs = np.random.default_rng(0).choice([-1, 1], (min(rows, size), _LANCZOS_PROBES))
+        probes = jnp.asarray(signs / len(signs) ** 0.5, matrix.dtype)
+
+        def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Any]:
+            last, current, length = carry
+            image = bare.gram_times(current) - length[None] * last
+            diagonal = jnp.sum(jnp.conj(current) * image, axis=0).real
+            image -= diagonal[None] * current
+            length = safe_sqrt(squared(image).sum(axis=0))
+            return (current, divide(image, length[None]), length), (diagonal, length)
+
+        start = 0 * probes, probes, jnp.zeros(_LANCZOS_PROBES, norms.dtype)
+        diagonals, lengths = lax.scan(advance, start, length=min(_LANCZOS_STEPS, len(signs)))[1]
+
+        def nodes(diagonal: Array, length: Array) -> tuple[Array, Array]:
+            below = jnp.diag(length[:-1], -1)
+            values, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + below + below.T)
+            return jnp.maximum(values, 0), vectors[0] ** 2 * len(signs) / _LANCZOS_PROBES
+
+        values, counts = jax.vmap(nodes, 1)(diagonals, lengths)
+        return cls(norms, bare.live_rows, values.ravel(), counts.ravel(), matrix)
+
+    def leeway(self) -> None:
+        """A few of Lanczos's steps miss the least eigenvalues."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.matrix.shape[0] <= self.matrix.shape[1]
+
+    def gram_times(self, x: Array) -> Array:
+        return (
+            self.times(self.adjoint_times(x)) if self.is_wide else self.adjoint_times(self.times(x))
+        )
+
+    def first_guess(self, u: Array, z: Array) -> Array:
+        return jnp.zeros_like(z if self.is_wide else u)
+
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array) -> Correction:
+        def system(x: Array) -> Array:
+            return self.gram_times(x) + ratio * x
+
+        residual = z - self.times(u)
+        target = residual if self.is_wide else self.adjoint_times(residual)
+        # Only the change is solved for, so a loose solve is still exact at a fixed point.
+        found = guess + cg(system, target - system(guess), tol=1e-3, maxiter=200)[0]
+        if self.is_wide:
+            return Correction(self.adjoint_times(found), ratio * found, found)
+        return Correction(found, residual - self.times(found), found)
+
+
+def _scaled(matrix: AbstractMatrix, dtype: Any, evenly: bool) -> tuple[Array, Array, Array]:
+    """The columns' norms, the rows that are not empty, and Ã."""
+    values = cast(matrix.to_array(), dtype)
+    norms = _norms(squared(values).sum(axis=0), evenly)
+    return norms, jnp.any(values != 0, axis=1), values * divide(1, norms)[None]
+
+
+def _norms(squares: Array, evenly: bool) -> Array:
+    return safe_sqrt(jnp.full_like(squares, squares.mean()) if evenly else squares)

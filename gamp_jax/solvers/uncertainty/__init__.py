@@ -1,0 +1,1 @@
+"""These modules say how sure an estimate is, by variances and intervals."""

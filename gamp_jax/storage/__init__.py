@@ -1,0 +1,1 @@
+"""`save` and `load` keep a model in a file, under the public names of its classes."""

@@ -1,1 +1,0 @@
-"""Users' functions are known by what they trace to, so a compiled run is never stale."""
