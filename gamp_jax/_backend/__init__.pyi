@@ -8,6 +8,7 @@ from .compiling import keep_programs_in as keep_programs_in
 from .compiling import result_shapes as result_shapes
 from .compiling import side_by_side as side_by_side
 from .cpu.normals import normals as normals
+from .identity_cache import kept_with_its_matrix as kept_with_its_matrix
 from .precision import in_double_precision as in_double_precision
 from .precision import keeping_precision as keeping_precision
 from .precision import portable as portable

@@ -2,7 +2,6 @@
 
 import math
 import os
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,21 +11,29 @@ from jaxtyping import Array
 from gamp_jax._backend import quotas
 
 AXIS = "devices"
+"""The one axis of the mesh of devices has this name."""
 ALIGNMENT = 64
 """XLA on CPU shares a NumPy buffer only if it starts at a multiple of this many bytes."""
 
 
 def mesh() -> Mesh:
+    """Return the one-dimensional mesh of all the devices of all processes."""
     return Mesh(np.array(jax.devices()), (AXIS,))
 
 
 def along(axis: int | None) -> NamedSharding:
-    """Split along this axis of an array; for None, a copy on every device."""
+    """Return the sharding that splits this `axis` of an array over all devices.
+
+    For None, every device holds a whole copy.
+    """
     return NamedSharding(mesh(), PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
 
 
-def spread(values: Any, axis: int | None = 0) -> Array:
-    """A host array that every process holds, with each device reading only its own part."""
+def spread(values: Array | np.ndarray, axis: int | None = 0) -> Array:
+    """Return `values` split over all devices along `axis`, or for None copied to each.
+
+    Every process must pass the same array. Each device reads only its own part.
+    """
     return jax.make_array_from_callback(values.shape, along(axis), lambda index: values[index])
 
 

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from gamp_jax._backend.compiling import is_transforming
 from gamp_jax._backend.forks import require_runtime
@@ -16,10 +18,14 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result:
-    """`function(dtype)` in float64, rounded to `dtype`. Under a transform it is all in `dtype`."""
+def in_double_precision(function: Callable[[np.dtype], Result], dtype: DTypeLike) -> Result:
+    """Call `function` with the dtype float64, in JAX's 64-bit mode, and round its result.
+
+    The result's floating arrays come back in `dtype`. Under a transform the mode cannot change, so
+    `function` is called with `dtype` itself.
+    """
     if is_transforming():
-        return function(dtype)
+        return function(np.dtype(dtype))
     with jax.enable_x64():
         result = jax.device_get(function(np.dtype(np.float64)))
     return jax.tree.map(
@@ -28,7 +34,10 @@ def in_double_precision(function: Callable[[Any], Result], dtype: Any) -> Result
 
 
 def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`function`, run so that float64 data stay float64 whatever JAX's mode."""
+    """Decorate `function` to run in JAX's 64-bit mode, so that float64 data stay float64.
+
+    Under a transform the caller's mode is kept.
+    """
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -40,9 +49,12 @@ def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parame
 
 
 def portable(tree: Result) -> Result:
-    """Outside JAX's 64-bit mode, float64 arrays become NumPy's, which JAX would not round."""
+    """Return `tree` in a form that keeps its precision in the caller's mode of JAX.
 
-    def is_wide(x: Any) -> bool:
+    Outside the 64-bit mode, arrays of double precision become NumPy's, as JAX would round its own.
+    """
+
+    def is_wide(x: Array) -> bool:
         return eqx.is_inexact_array(x) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
 
     return jax.tree.map(lambda x: np.array(x) if is_wide(x) else x, tree)

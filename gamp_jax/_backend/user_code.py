@@ -2,19 +2,26 @@
 
 from functools import cache, partial
 from types import MethodType
-from typing import Any
+from typing import TypeVar, cast
 
 import equinox as eqx
 import jax
 from jax.tree_util import Partial
+from jaxtyping import PyTree
+
+Value = TypeVar("Value")
 
 
-def as_pytree(value: Any) -> Any:
-    """Wrap a plain function, so that it can pass through `jax.jit` inside a model."""
-    return Partial(value) if callable(value) and jax.tree_util.all_leaves([value]) else value
+def as_pytree(value: Value) -> Value:
+    """Wrap a plain function, so that it can pass through `jax.jit` inside a model.
+
+    The wrapper is called as the function is. Any other value is returned unchanged.
+    """
+    is_plain = callable(value) and jax.tree_util.all_leaves([value])
+    return cast(Value, Partial(value)) if is_plain else value
 
 
-def is_library(value: Any) -> bool:
+def is_library(value: object) -> bool:
     """Return whether a function or a class, or an object's class, is defined in this library."""
     return (getattr(value, "__module__", None) or "").partition(".")[0] == "gamp_jax"
 
@@ -26,7 +33,7 @@ def extends_library(kind: type) -> bool:
     return is_module and not is_library(kind) and any(map(is_library, kind.__mro__))
 
 
-def is_users(node: Any) -> bool:
+def is_users(node: object) -> bool:
     """Return whether a node of a pytree is code from outside the library.
 
     Such code may read anything, so only a new trace shows what it computes now.
@@ -43,5 +50,6 @@ def is_users(node: Any) -> bool:
     return not is_library(node)
 
 
-def holds_users_code(tree: Any) -> bool:
+def holds_users_code(tree: PyTree) -> bool:
+    """Return whether any node of `tree` is a function or a subclass from outside the library."""
     return any(map(is_users, jax.tree.leaves(tree, is_users)))

@@ -42,7 +42,11 @@ def written_atomically(path: str | os.PathLike[str], tag: str | None = None) -> 
 
 
 def write_cached(path: Path, origin: bytes, contents: bytes) -> None:
-    """Store what can be made again from `origin`. A write that fails costs only that time."""
+    """Store `contents` in a cache file, with a checksum that also covers their `origin`.
+
+    The `origin` identifies what they were made from. A write that fails is ignored, since the
+    contents can be made again.
+    """
     with suppress(OSError), written_atomically(path) as file:
         file.write(_seal(path, origin, contents) + contents)
 
@@ -67,11 +71,11 @@ def remove_leftovers(folder: Path, name: str | None = None) -> None:
 
 
 class ExclusiveFile:
-    """A file that one writer renews many times within a `with` block.
+    """An `ExclusiveFile` is a file that one writer replaces many times within a `with` block.
 
-    The operating system holds the lock, so it ends with the process. Some network file systems
-    have no locks, or locks that hold on one machine only. So each write also checks that the file
-    is still the one that this writer knows.
+    The operating system holds the lock, so it ends with the process. Some network file systems have
+    no locks, or locks that hold on one machine only. So each write also checks that the file is
+    still the one that this writer knows.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -112,7 +116,7 @@ class ExclusiveFile:
             self._lock.release()
 
     def write(self, contents: bytes | memoryview) -> None:
-        """Replace the file, unless another process has written to it."""
+        """Replace the file's contents. Raise `FileExistsError` if another process changed it."""
         with written_atomically(self.path, self._tag) as file:
             file.write(contents)
             if self._checksum() not in (None, self._known):
@@ -123,6 +127,7 @@ class ExclusiveFile:
         self._known = zlib.crc32(contents)
 
     def _checksum(self) -> int | None:
+        """Return the CRC-32 of the file as it is on disk, or None if there is no file."""
         try:
             return zlib.crc32(self._target.read_bytes())
         except FileNotFoundError:
@@ -130,13 +135,17 @@ class ExclusiveFile:
 
 
 @functools.cache
-def source_digest() -> str:
-    """Return a digest of the library's own source, for a file that only the same code may trust."""
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+def source_digest(folder: Path = Path(__file__).parents[1]) -> str:
+    """Return a digest of the Python source under `folder`, which by default is all the library.
+
+    It goes into files that only the same code may trust.
+    """
+    paths = sorted(folder.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def check_version(path: str | os.PathLike[str], found: object, readable: int) -> None:
+    """Raise a `ValueError` unless the format version `found` in a file is 1 to `readable`."""
     if found not in range(1, readable + 1):
         raise ValueError(
             f"{path} has format version {found}, and this gamp_jax reads {readable}. Upgrade it."
@@ -144,10 +153,12 @@ def check_version(path: str | os.PathLike[str], found: object, readable: int) ->
 
 
 def _seal(path: Path, origin: bytes, contents: bytes) -> bytes:
+    """Return the 32-byte checksum that ties a cache file's contents to its name and origin."""
     return hashlib.sha256(os.fsencode(path.name) + origin + contents).digest()
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:
+    """Return the absolute path of a file to be written, after checking that its folder exists."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {Path(path).parent}.")
@@ -155,4 +166,5 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
 
 
 def _temporary(target: Path, tag: str) -> Path:
+    """Return the hidden path beside `target` where the writer with this `tag` prepares it."""
     return target.with_name(f".{target.name}.{tag}.tmp")

@@ -11,6 +11,9 @@ with warnings.catch_warnings():
 
 
 def progress_bar(progress: bool | None, **options: Any) -> tqdm:
-    """None shows it on a terminal or in a notebook. Of several processes, only the first does."""
+    """Return a tqdm bar with these `options`, which is shown if `progress` is True.
+
+    None shows it on a terminal or in a notebook. Of several processes, only the first shows one.
+    """
     is_hidden = progress is False or jax.process_index() > 0
     return tqdm(disable=is_hidden or (None if progress is None else False), **options)

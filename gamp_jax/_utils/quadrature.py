@@ -12,17 +12,22 @@ from gamp_jax._utils.numerics import safe_sqrt
 
 _COARSE = (-8, -5, -3, -1.5, 0, 1.5, 3, 5, 8)
 _FINE = tuple(range(-8, 9))
+"""Panels end at these numbers of standard deviations from a landmark."""
 
 
 class Landmark(NamedTuple):
-    """Something that happens around `centre`, within a few times √`variance`."""
+    """A `Landmark` says that an integrand varies within a few times √`variance` of `centre`."""
 
     centre: ArrayLike
     variance: ArrayLike
 
 
 def legendre(edges: Float[Array, "*rows edges"], order: int, split: int = 1) -> tuple[Array, Array]:
-    """Nodes and weights, [*rows, nodes], of `split` rules of `order` nodes a panel."""
+    """Return the nodes and weights, [*rows, nodes] each, of a composite Gauss-Legendre rule.
+
+    Each panel between two consecutive `edges` is cut into `split` equal parts, and each part gets
+    `order` nodes.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(order)
     nodes = ((np.arange(split)[:, None] + (nodes + 1) / 2) / split).ravel()
     weights = np.tile(weights / 2 / split, split)
@@ -37,7 +42,11 @@ def legendre(edges: Float[Array, "*rows edges"], order: int, split: int = 1) -> 
 def panels(
     landmarks: Sequence[Landmark], like: Array, kinks: Sequence[ArrayLike] = (), fine: bool = False
 ) -> Float[Array, "*rows edges"]:
-    """Edges out to 8 deviations either side of each landmark, and at each kink. `like`: [*rows]."""
+    """Return the sorted edges of quadrature panels that resolve all the `landmarks` and `kinks`.
+
+    Edges reach 8 standard deviations to either side of each landmark, one deviation apart if
+    `fine`, and one lies at each kink. `like` gives the dtype and the shape [*rows].
+    """
     steps = jnp.asarray(_FINE if fine else _COARSE, like.dtype)
     steps = lax.broadcast_to_rank(steps, like.ndim + 1)
     edges = [jnp.full_like(like, kink)[..., None] for kink in kinks]
@@ -49,10 +58,11 @@ def panels(
 
 
 def normal_lattice(least: int) -> tuple[np.ndarray, np.ndarray]:
-    """At least `least` nodes, [2, nodes], and their weights, for two independent standard normals.
+    """Return nodes, [2, nodes], and weights that average over two independent standard normals.
 
-    They form a Fibonacci lattice. Unlike a product of two rules it gives every node its own value
-    of each normal, so it also resolves an integrand that jumps or oscillates in one of them.
+    There are no fewer than `least` nodes, and they form a Fibonacci lattice. Unlike a product of
+    two rules it gives every node its own value of each normal, so it also resolves an integrand
+    that jumps or oscillates in one of them.
     """
     stride, count = 1, 2
     while count < least:
@@ -65,5 +75,6 @@ def normal_lattice(least: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def normal_log_density(x: ArrayLike, mean: ArrayLike, variance: ArrayLike) -> Array:
+    """Return the logarithm of the density of N(`mean`, `variance`) at `x`."""
     gap = jnp.subtract(x, mean)
     return -(gap * (gap / variance) + jnp.log(jnp.multiply(2 * jnp.pi, variance))) / 2

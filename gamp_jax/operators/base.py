@@ -8,13 +8,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import keeping_precision, portable
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, squared, working_dtype
-from gamp_jax.operators.matrix import AbstractMatrix
+from gamp_jax.operators.matrix import AbstractMatrix, HostMatrix
 
 
 class Sparse(AbstractMatrix):
@@ -39,6 +40,14 @@ class Sparse(AbstractMatrix):
     @property
     def shape(self) -> tuple[int, int]:
         return self.size
+
+    @property
+    def is_stored(self) -> bool:
+        return True
+
+    def _to_host(self) -> HostMatrix:
+        entries, *places = jax.device_get((self.entries, self.row_of, self.column_of))
+        return scipy.sparse.csc_array((entries, tuple(places)), self.shape)
 
     def times(self, x: Array) -> Array:
         return self._sum(x[self.column_of], self.row_of, self.size[0])

@@ -1,21 +1,21 @@
 """A stored matrix and its two products, with no copy of what the user already holds."""
 
 import abc
-import weakref
-from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeAlias, TypeGuard
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
 
 from gamp_jax._backend import compiled, devices, is_transforming, keeping_precision
+from gamp_jax._backend import kept_with_its_matrix as kept_with_its_matrix
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import contract, squared
 
-Result = TypeVar("Result")
+HostMatrix: TypeAlias = "np.ndarray | scipy.sparse.csc_array"
 
 _WORTH_BORROWING = 2**24
 """Smaller matrices, in bytes, are copied."""
@@ -45,6 +45,25 @@ class AbstractMatrix(eqx.Module):
     def dtype(self) -> Any:
         return next(x.dtype for x in jax.tree.leaves(self) if eqx.is_inexact_array(x))
 
+    @property
+    def is_stored(self) -> bool:
+        """Return whether one device holds the entries as they are, so that `on_host` works."""
+        return False
+
+    def on_host(self) -> HostMatrix:
+        """Return the entries of a stored matrix as a NumPy array, or if sparse as a CSC array.
+
+        The result must not be changed. It is kept for as long as the matrix lives, since making
+        it may take a copy. A matrix that is not stored raises a `TypeError`.
+        """
+        if not self.is_stored:
+            raise TypeError(f"The entries of this {type(self).__name__} matrix are not stored.")
+        return _kept_on_host(self)
+
+    def _to_host(self) -> HostMatrix:
+        """Return what `on_host` keeps."""
+        return np.asarray(_in_full(self))
+
     def adjoint_times(self, x: Array) -> Array:
         """Aᴴ x."""
         return jnp.conj(self.transpose_times(jnp.conj(x)))
@@ -64,6 +83,18 @@ class AbstractMatrix(eqx.Module):
     def __getitem__(self, rows: np.ndarray) -> Array:
         """The rows with these indices."""
         return _some_rows(self, rows)
+
+
+@kept_with_its_matrix
+def _kept_on_host(matrix: AbstractMatrix) -> HostMatrix:
+    """Return the entries of a stored matrix on the host, fetched only once."""
+    return matrix._to_host()
+
+
+@compiled
+def _in_full(matrix: AbstractMatrix) -> Array:
+    """Return all the entries of a matrix, from one compiled program."""
+    return matrix.to_array()
 
 
 @compiled
@@ -122,6 +153,13 @@ class Dense(AbstractMatrix):
     def shape(self) -> tuple[int, int]:
         return self.values.shape[-2], self.values.shape[-1]
 
+    @property
+    def is_stored(self) -> bool:
+        return True
+
+    def _to_host(self) -> np.ndarray:
+        return np.asarray(self.values)
+
     def times(self, x: Array) -> Array:
         return contract(self.values, x)
 
@@ -157,6 +195,10 @@ class Transposed(AbstractMatrix):
     @property
     def shape(self) -> tuple[int, int]:
         return self.matrix.shape[1], self.matrix.shape[0]
+
+    @property
+    def is_stored(self) -> bool:
+        return self.matrix.is_stored
 
     def times(self, x: Array) -> Array:
         return self.matrix.transpose_times(x)
@@ -195,6 +237,10 @@ class Borrowed(AbstractMutable):
     @property
     def shape(self) -> tuple[int, int]:
         return self.first_columns.shape[0], self.body.shape[1]
+
+    @property
+    def is_stored(self) -> bool:
+        return True
 
     def _from_offset(self, x: Array) -> Array:
         kept = jnp.arange(len(x), dtype=self.offset.dtype) >= self.offset
@@ -287,19 +333,6 @@ def is_dense(part: Any) -> bool:
 def is_large(part: Any, kind: str) -> bool:
     """Whether `part` is an array beyond the cache, real for the `kind` "f" or complex for "c"."""
     return is_dense(part) and part.dtype.kind == kind and part.values.nbytes >= _LARGE_BYTES
-
-
-def kept_with_its_matrix(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`function(matrix, *settings)`, whose results are kept for as long as the matrix lives."""
-    results: dict[Any, Result] = {}
-
-    def kept(matrix: AbstractMatrix, *settings: Any) -> Result:
-        if (name := (id(matrix), *settings)) not in results:
-            results[name] = function(matrix, *settings)
-            weakref.finalize(matrix, results.pop, name, None)
-        return results[name]
-
-    return kept
 
 
 def as_matrix(values: Any) -> Any:

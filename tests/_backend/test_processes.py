@@ -76,7 +76,8 @@ def test_a_kernel_that_cannot_be_stored_or_is_damaged_or_old_is_compiled(
     assert [loads_third(np.float32), loads_third(np.float32)] == [False, True]
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "bridge.py"))
-    monkeypatch.setattr(kernels, "_SOURCES", kernels._digest_of_sources())
+    edited = files.source_digest.__wrapped__(Path(kernels.__file__).parent)
+    monkeypatch.setattr(kernels, "_SOURCES", edited.encode())
     assert [loads_third(np.float32), loads_third(np.float32)] == [False, True]
 
 
@@ -95,7 +96,7 @@ def test_no_damage_to_a_cached_file_goes_unnoticed(tmp_path, contents, place, ch
 @on_cpu
 def test_a_program_that_cannot_be_stored_or_is_under_another_name_is_compiled(tmp_path):
     def run(x):
-        return executable_cache.Shelf(tmp_path).program(negative, {}, (x,))(x)
+        return executable_cache.ExecutableCache(tmp_path).program(negative, {}, (x,))(x)
 
     enabled = jax.config.jax_enable_compilation_cache
     try:

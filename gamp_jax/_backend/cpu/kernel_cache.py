@@ -13,7 +13,7 @@ import numpy as np
 from numba.core import caching, serialize
 from numba.core.ccallback import CFunc
 
-from gamp_jax._utils.files import read_cached, remove_leftovers, write_cached
+from gamp_jax._utils.files import read_cached, remove_leftovers, source_digest, write_cached
 
 carray: Any = numba.carray  # pyright: ignore[reportPrivateImportUsage]
 intrinsic: Any = numba.extending.intrinsic
@@ -21,6 +21,8 @@ intrinsic: Any = numba.extending.intrinsic
 _REORDERED_SUMS = {"reassoc", "contract", "nsz"}
 """Enough to vectorise a sum, while NaN and infinity still pass through."""
 _OPTIONS: dict[str, Any] = {"fastmath": _REORDERED_SUMS, "error_model": "numpy"}
+_SOURCES = source_digest(Path(__file__).parent).encode()
+"""A kernel holds the code of all that it calls, so a change to any file here makes it stale."""
 
 
 def jitted(function: Callable[..., Any]) -> Any:
@@ -73,12 +75,3 @@ class _Files:
     def _path(self, key: Any) -> Path:
         name = hashlib.sha256(repr((key, numba.__version__, np.__version__)).encode())
         return self._folder / f"{self._stem}.{name.hexdigest()[:24]}.kernel"
-
-
-def _digest_of_sources() -> bytes:
-    """A kernel holds the code of all that it calls, so a change to any of it must count."""
-    paths = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
-
-
-_SOURCES = _digest_of_sources()

@@ -5,21 +5,23 @@ arrays, which for a large table takes twice as long, and several copies of the t
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 _LEAST_FUSED = 2**21
 """A smaller table stays in cache, and gains nothing."""
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+"""Threefry-2x32 is defined by these rotations and by this constant of its key schedule."""
 
 
-def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def normals(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Return the draws of `jax.random.normal(key, shape, dtype)`, sooner if there are many."""
     count, is_threefry = math.prod(shape), jax.random.key_impl(key) == "threefry2x32"
     is_suited = is_threefry and dtype == np.float32 and jax.default_backend() == "cpu"
     is_suited &= jax.threefry_partitionable.value
@@ -33,6 +35,7 @@ def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def _threefry(key: Array, counters: Array) -> Array:
+    """Return 32 random bits for each counter, from the 20 rounds of Threefry-2x32, unrolled."""
     words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
     left, right = words[0], counters + words[1]
     for group in range(1, 6):
