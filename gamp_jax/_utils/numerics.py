@@ -39,7 +39,7 @@ def _quotient(numerator: ArrayLike, denominator: Array) -> Array:
 
     JAX's own derivative does, and so underflows in float32 at a denominator of 1e-20.
     """
-    return numerator / denominator
+    return numerator / denominator  # pyright: ignore[reportReturnType]
 
 
 _quotient.defjvps(
