@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array
 
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.structure import Structure
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
@@ -20,7 +21,7 @@ class RandomMatrix(eqx.Module):
 
     variance: Any = 1.0
     spike: Any = None
-    ensemble: Independent = eqx.field(default_factory=Independent)
+    ensemble: AbstractEnsemble = eqx.field(default_factory=Independent)
 
 
 class Message(eqx.Module):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gamp_jax._utils.numerics import contract, matrix_root, safe_sqrt
+from gamp_jax._utils.numerics import contract, divide, matrix_root, safe_sqrt
 from gamp_jax.ranges import Constant, Positive
 
 
@@ -42,6 +42,10 @@ class AbstractSide(eqx.Module):
     @abc.abstractmethod
     def localise(self, coefficients: Float[Array, "terms ..."], rows: int) -> Array:
         """The terms' coefficients as a rule reads them."""
+
+    @abc.abstractmethod
+    def whiten(self, x: Float[Array, "rows columns"]) -> Array:
+        """Multiply `x` by the pseudo-inverse of the square root of the only term's covariance."""
 
     def spread(
         self, x: Float[Array, "rows ..."], half: bool = False
@@ -76,6 +80,9 @@ class Diagonal(AbstractSide):
 
     def levels(self) -> Array:
         return self.variances.mean(axis=1)
+
+    def whiten(self, x: Array) -> Array:
+        return divide(x, jnp.sqrt(self.by_row(len(x)).T))
 
     def localise(self, coefficients: Array, rows: int) -> Array:
         """Summed over terms, for each row; or once, if all rows are alike."""
@@ -114,6 +121,9 @@ class Full(AbstractSide):
 
     def levels(self) -> Array:
         return jnp.diagonal(self.covariances, axis1=1, axis2=2).mean(axis=1)
+
+    def whiten(self, x: Array) -> Array:
+        return contract(jnp.linalg.pinv(self.roots[0], 1e-3, hermitian=True), x)
 
     def localise(self, coefficients: Array, rows: int) -> Array:
         """As they are: the rule must apply the covariances itself."""

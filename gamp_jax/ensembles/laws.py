@@ -10,6 +10,8 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import normals
 from gamp_jax._utils import checks
+from gamp_jax._utils.numerics import cast, divide
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.structure import AbstractSide, Diagonal, Full, Structure
 from gamp_jax.ranges import Positive
 
@@ -17,7 +19,7 @@ _ENTRIES = ("gaussian", "rademacher", "uniform", "student")
 _MOST_BLOCKS = 1024
 
 
-class Independent(eqx.Module):
+class Independent(AbstractEnsemble):
     """Independent, centred entries of one variance. The other ensembles reshape such a matrix.
 
     Args:
@@ -29,9 +31,6 @@ class Independent(eqx.Module):
     entries: str = eqx.field(static=True)
     degrees: float = eqx.field(static=True)
     is_iid: ClassVar[bool] = True
-    """Whether the entries are independent and of one variance, as plain AMP's theory assumes."""
-    splits_target: ClassVar[bool] = False
-    """Whether it is the target's rows, and not the source's, that the terms share out."""
 
     def __init__(self, entries: str = "gaussian", degrees: float = 5.0) -> None:
         if entries not in _ENTRIES:
@@ -50,33 +49,11 @@ class Independent(eqx.Module):
             )
         return entries
 
-    @property
-    def terms(self) -> int:
-        return 1
+    def block_variances(self) -> Array | None:
+        return checks.real_array("variances", np.ones((1, 1)))
 
-    def structure(self, data: Any) -> Structure | None:
-        """For the edge's direction, given the target's side data. None is no structure."""
-        return None
-
-    def lengths(self) -> tuple[int | None, int | None]:
-        """The dimensions of the source and of the target, where the ensemble fixes them."""
-        return None, None
-
-    def blocks(self) -> tuple[int, int]:
-        """The least numbers of rows that the source and the target need."""
-        return 1, 1
-
-    def check_shape(self, name: str, shape: tuple[int, int]) -> None:
-        """Raise a `ValueError` unless a matrix of this shape can have the ensemble's structure."""
-        sides = zip(("columns", "rows"), shape[::-1], self.lengths(), self.blocks(), strict=True)
-        for side, count, length, blocks in sides:
-            if count != (length or count):
-                raise ValueError(f"{name} has {count} {side}, but their covariance has {length}.")
-            if count < blocks:
-                raise ValueError(f"{name} has {count} {side}, too few for {blocks} blocks.")
-
-    def check_loop(self, name: str) -> None:
-        """Raise a `ValueError` unless the ensemble suits a symmetric matrix."""
+    def whiten(self, values: Array) -> Array | None:
+        return values
 
     def draw(self, key: Array, shape: tuple[int, int], dtype: Any) -> Array:
         """Entries of mean 0 and variance 1."""
@@ -118,6 +95,15 @@ class Profile(Independent):
         masks = jnp.eye(self.terms, dtype=self.variances.dtype)
         return Structure(Diagonal(masks), Diagonal(self.variances.T))
 
+    def block_variances(self) -> Array:
+        return self.variances
+
+    def whiten(self, values: Array) -> Array:
+        deviations = cast(self, values.dtype).structure(None).colour(jnp.ones_like(values))
+        missing = jnp.where(deviations > 0, 0, _fixed_noise(values))
+        white, share = divide(values, deviations), jnp.mean(deviations > 0, dtype=values.dtype)
+        return white + missing * jnp.sqrt(jnp.mean(white**2) / share)
+
     def blocks(self) -> tuple[int, int]:
         return self.variances.shape[1], self.variances.shape[0]
 
@@ -154,6 +140,21 @@ class Correlated(Independent):
         identity = Diagonal(jnp.ones((1, 1), dtype))
         return Structure(self.columns or identity, self.rows or identity)
 
+    @property
+    def mixes_rows(self) -> bool:
+        return any(side.mixes_rows for side in (self.rows, self.columns) if side is not None)
+
+    def block_variances(self) -> None:
+        return None
+
+    def whiten(self, values: Array) -> Array:
+        structure, noise = cast(self, values.dtype).structure(None), _fixed_noise(values)
+        white, kept = (
+            structure.source.whiten(structure.target.whiten(x).T).T
+            for x in (values, structure.colour(noise))
+        )
+        return white + (noise - kept) * jnp.sqrt(jnp.sum(white**2) / jnp.sum(kept**2))
+
     def lengths(self) -> tuple[int | None, int | None]:
         source, target = (
             side and jax.tree.leaves(side)[0].shape[1] for side in (self.columns, self.rows)
@@ -182,6 +183,16 @@ class Clusters(Independent):
 
     def structure(self, data: Any) -> Structure:
         return Structure(self.covariances, Diagonal(data.T))
+
+    @property
+    def mixes_rows(self) -> bool:
+        return self.covariances.mixes_rows
+
+    def block_variances(self) -> None:
+        return None
+
+    def whiten(self, values: Array) -> None:
+        return None
 
 
 def band(blocks: int, width: int, entries: str = "gaussian") -> Profile:
@@ -223,3 +234,8 @@ def _check_symmetric(name: str, values: Array) -> None:
         return np.abs(x - x.mT) <= 1e-5 * np.abs(x).max()
 
     checks.require(name, values, mirrors, "symmetric")
+
+
+def _fixed_noise(like: Array) -> Array:
+    """Return standard normals with the shape and dtype of `like`, the same at every call."""
+    return jax.random.normal(jax.random.key(0), like.shape, like.dtype)
