@@ -199,7 +199,7 @@ def shape(
         chex.assert_shape(value, expected)  # pyright: ignore[reportArgumentType]
     except AssertionError:
         wanted = str(expected).replace("None", "any")
-        found = getattr(value, "shape", ())
+        found = value.shape if isinstance(value, jax.ShapeDtypeStruct) else np.shape(value)
         raise ValueError(f"{name} must have shape {wanted}, not {found}.") from None
 
 

@@ -14,6 +14,8 @@ from sklearn.linear_model import Lasso
 
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, operators, penalties, priors
+from gamp_jax.operators import matrix as matrices
+from gamp_jax.operators.measuring import measure
 from gamp_jax.solvers import sturdy
 from tests.designs import design, measured
 from tests.helpers import distance, lasso_model
