@@ -1,7 +1,7 @@
 """Channels that add noise to z, and one that hides some observations."""
 
 import abc
-from typing import Any
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +14,10 @@ from gamp_jax._utils.quadrature import Landmark
 from gamp_jax.autodiff.discontinuities import noise_deviation, without_gradient
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import priors
-from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
+from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior, Number
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -82,8 +83,14 @@ class Gaussian(AbstractAdditive):
     def __init__(self, variance: ArrayLike) -> None:
         self.variance = checks.non_negative("variance", variance)
 
+    @shortcut
     def gaussian_noise(self) -> Array:
         return self.variance
+
+    @shortcut
+    @property
+    def attains_minimum(self) -> bool:
+        return True
 
     @property
     def takes_complex(self) -> bool:
@@ -168,6 +175,7 @@ class Missing(AbstractChannel):
 
     channel: AbstractChannel
     rate: Fraction
+    allows_missing: ClassVar[bool] = True
 
     def __init__(self, channel: AbstractChannel, rate: ArrayLike = 0.0) -> None:
         checks.instance("channel", channel, AbstractChannel, "a channel")
@@ -185,13 +193,13 @@ class Missing(AbstractChannel):
     def is_additive(self) -> bool:
         return self.channel.is_additive
 
-    def blur(self) -> Any:
+    def blur(self) -> Number:
         return self.channel.blur()
 
-    def kinks(self) -> list[Array]:
+    def kinks(self) -> list[Number]:
         return self.channel.kinks()
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.real_array("y", y)
         if not checks.is_traced(y) and not (missing := np.isnan(y)).all():
             self.channel.encode(np.where(missing, np.nanmax(y), y))

@@ -22,6 +22,7 @@ from gamp_jax.factors.base import AbstractChannel, AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 from gamp_jax.factors.mixture import Component, average, tilt
 from gamp_jax.factors.priors import Discrete
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Fraction, Positive
 
 
@@ -98,7 +99,7 @@ class ComplexGaussian(AbstractCircular):
     """Circular, with E|x|² = `variance`."""
 
     variance: Positive
-    is_gaussian: ClassVar[bool] = True
+    is_gaussian: ClassVar[bool] = shortcut(True)
 
     def __init__(self, variance: ArrayLike = 1.0) -> None:
         self.variance = checks.positive("variance", variance)
@@ -122,6 +123,10 @@ class ComplexGaussBernoulli(AbstractCircular):
 
     def non_zero_share(self) -> Array:
         return jnp.asarray(self.rho)
+
+    @shortcut
+    def scaled(self, factor: float) -> "ComplexGaussBernoulli":
+        return ComplexGaussBernoulli(self.rho, self.variance * factor**2)
 
 
 class QAM(AbstractComplexPrior):
@@ -164,6 +169,8 @@ class Modulus(AbstractChannel):
     """y = |z + noise|, for complex z and circular noise of this `variance`: phase retrieval."""
 
     variance: Positive
+    is_even: ClassVar[bool] = shortcut(True)
+    needs_complex: ClassVar[bool] = True
 
     def __init__(self, variance: ArrayLike = 0.0) -> None:
         self.variance = checks.non_negative("variance", variance)

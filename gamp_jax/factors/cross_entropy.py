@@ -1,17 +1,18 @@
 """The cross-entropy loss on q scores, and its proximal step."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import add_to_diagonal, solve_rows, times_rows
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors.base import AbstractLoss
+from gamp_jax.factors.shortcuts import shortcut
 
 _MOST_CLASSES = 1000
 
@@ -19,7 +20,7 @@ _MOST_CLASSES = 1000
 class CrossEntropy(AbstractLoss):
     """log Σ_k exp(z_k) − z_y. Labels are 0, 1, …, or one-hot rows."""
 
-    family: ClassVar = "multinomial"
+    family: ClassVar = shortcut("multinomial")
 
     @property
     def classifies(self) -> bool:
@@ -29,7 +30,12 @@ class CrossEntropy(AbstractLoss):
     def shapes(self) -> tuple[int, ...]:
         return (2,)
 
-    def encode(self, y: Any) -> Array:
+    @shortcut
+    @property
+    def ignores_common_shift(self) -> bool:
+        return True
+
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
         if y.ndim == 1:
             return one_hot(y)
@@ -48,14 +54,12 @@ class CrossEntropy(AbstractLoss):
         variance = add_to_diagonal(variance, lax.stop_gradient(slack))
         return _score(y, mean, jnp.broadcast_to(variance, (len(y), *variance.shape[-2:])))
 
-    def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
-        return self.score(y, mean, variance)
-
+    @shortcut
     def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         return _score(y, mean, jnp.broadcast_to(variance, len(y))[:, None])
 
 
-def one_hot(labels: Any, classes: int | None = None) -> Array:
+def one_hot(labels: ArrayLike, classes: int | None = None) -> Array:
     """One-hot rows for labels 0, 1, …; by default as many classes as the labels reach."""
     labels = checks.vector("labels", labels)
     if classes is None and checks.is_traced(labels):

@@ -2,16 +2,15 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, contract, divide, safe_sqrt
@@ -30,6 +29,11 @@ class AbstractDenoiser(eqx.Module):
     @property
     def regularity(self) -> Regularity | None:
         return "smooth"
+
+    @property
+    def varying_steps(self) -> int:
+        """Return the number of steps over which the denoiser changes, or 0 if it never does."""
+        return 0
 
     @abc.abstractmethod
     def denoise(self, noisy: Array, deviation: Array) -> Array: ...
@@ -195,10 +199,10 @@ class Convolutional(AbstractDenoiser):
 class PerStep(AbstractDenoiser):
     """A copy of `denoiser` with its own parameters for each of `steps`. The last one continues."""
 
-    copies: Any
+    copies: PyTree
     """The denoiser, with a leading axis of steps on every array."""
 
-    def __init__(self, denoiser: Any, steps: int) -> None:
+    def __init__(self, denoiser: Callable[[Array, Array], Array], steps: int) -> None:
         checks.instance("denoiser", denoiser, eqx.Module, "an equinox Module")
         if not callable(denoiser):
             raise TypeError(f"denoiser must take (r, variance), and {denoiser!r:.80} does not.")
@@ -213,6 +217,10 @@ class PerStep(AbstractDenoiser):
         return max(map(len, filter(eqx.is_inexact_array, jax.tree.leaves(self.copies))), default=1)
 
     @property
+    def varying_steps(self) -> int:
+        return self.steps
+
+    @property
     def rowwise(self) -> bool:
         return isinstance(self.copies, AbstractDenoiser) and self.copies.rowwise
 
@@ -223,8 +231,8 @@ class PerStep(AbstractDenoiser):
     def denoise(self, noisy: Array, deviation: Array) -> Array:
         return self.at_step(jnp.int32(2**30))(noisy, deviation**2)
 
-    def at_step(self, step: Array) -> Any:
-        def pick(x: Any) -> Any:
+    def at_step(self, step: Array) -> PyTree:
+        def pick(x: PyTree) -> PyTree:
             return jnp.asarray(x)[jnp.clip(step, 0, len(x) - 1)] if eqx.is_inexact_array(x) else x
 
         return jax.tree.map(pick, self.copies)

@@ -6,7 +6,7 @@ gradients.
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -28,7 +28,13 @@ from gamp_jax._utils.quadrature import (
 )
 from gamp_jax.autodiff.discontinuities import hoisted, sampled, without_gradient
 from gamp_jax.engine.rules import Regularity, proven_regularity
-from gamp_jax.factors.base import AbstractChannel, AbstractLoss, AbstractPenalty, AbstractPrior
+from gamp_jax.factors.base import (
+    AbstractChannel,
+    AbstractLoss,
+    AbstractPenalty,
+    AbstractPrior,
+    Number,
+)
 from gamp_jax.factors.convexity import is_not_convex
 from gamp_jax.factors.discrete import uniform_from
 from gamp_jax.factors.histogram import Histogram, check_density
@@ -73,7 +79,7 @@ class FromPenalty(AbstractPenalty):
         point = proximal_penalty(self.function, field, precision)
         return refused(self._is_not_convex(field.dtype), point, _PENALTY_NOT_CONVEX)
 
-    def _is_not_convex(self, dtype: Any) -> Array:
+    def _is_not_convex(self, dtype: np.dtype) -> Array:
         return without_gradient(lambda: is_not_convex(self.function, jnp.zeros(1, dtype)))
 
 
@@ -90,7 +96,7 @@ class FromLoss(AbstractLoss):
         score = proximal_score(lambda z: self.function(y, z), mean, variance)
         return refused(self._is_not_convex(y), score, _LOSS_NOT_CONVEX)
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = super().encode(y)
         if not is_transforming() and y.size:
             refused(jax.jit(lambda y: self._is_not_convex(y))(y), None, _LOSS_NOT_CONVEX)
@@ -156,7 +162,7 @@ class FromLogDensity(AbstractPrior):
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
         return self._histogram(normals.dtype).quantiles(normals[0]), None
 
-    def _integrand(self, dtype: Any) -> tuple[Integrand, Array]:
+    def _integrand(self, dtype: np.dtype) -> tuple[Integrand, Array]:
         """The function, and the highest point of it that a quick climb finds."""
         grid = np.geomspace(1 / widest(dtype), widest(dtype), 500)
         grid = jnp.asarray(np.concatenate([[0], grid, -grid]), dtype)
@@ -175,7 +181,7 @@ class FromLogDensity(AbstractPrior):
         logs = jnp.asarray(self.function(x), x.dtype)
         return jnp.where(jnp.isfinite(logs), logs, -jnp.inf)
 
-    def _histogram(self, dtype: Any) -> Histogram:
+    def _histogram(self, dtype: np.dtype) -> Histogram:
         return Histogram.of(*self._integrand(dtype))
 
     def _integrate(self, field: Array, precision: Array) -> tuple[Tilt, Moments]:
@@ -251,7 +257,11 @@ class FromLogLikelihood(AbstractLikelihood):
         checks.instance("function", function, Callable, "a function of y and z")
         self.function, self.sample, self.points = function, sample, tuple(map(float, kinks))
 
-    def kinks(self) -> list[Any]:
+    @property
+    def can_draw(self) -> bool:
+        return self.sample is not None
+
+    def kinks(self) -> list[Number]:
         return list(self.points)
 
     def log_likelihood(self, y: Array, z: Array) -> Array:
@@ -281,7 +291,7 @@ class Poisson(AbstractLikelihood):
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = checks.positive("scale", scale)
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
         checks.require("y", y, lambda y: (y >= 0) & (y == np.round(y)), "counts: 0, 1, 2, …")
         return y

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,6 +9,7 @@ from jax.nn import sigmoid
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax.autodiff.discontinuities import sampled
+from gamp_jax.factors.base import Number
 
 
 def uniform_from(normal: Array) -> Array:
@@ -17,7 +17,7 @@ def uniform_from(normal: Array) -> Array:
 
 
 def choose(
-    normal: Array, probabilities: Sequence[Any], weighted: bool
+    normal: Array, probabilities: Sequence[Number], weighted: bool
 ) -> tuple[Array, Array | None]:
     """Return the index of an outcome for each row, and if `weighted` the row's weight.
 

@@ -1,11 +1,14 @@
 """A teacher whose signal is one of the user's own, such as an image."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import uniform_from
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Constant
 
 _TEACHER_ONLY = "Examples is a teacher only, and has no density."
@@ -15,6 +18,9 @@ class Examples(AbstractPrior):
     """The whole signal is one of `signals`, [count, ...], flattened. It sets the model's size."""
 
     signals: Constant
+    teacher_only: ClassVar[str | None] = shortcut(
+        "Examples is a teacher only: give the student as denoiser=."
+    )
 
     def __init__(self, signals: ArrayLike) -> None:
         signals = checks.finite("signals", signals)
@@ -23,7 +29,7 @@ class Examples(AbstractPrior):
         self.signals = signals.reshape(len(signals), -1)
 
     @property
-    def length(self) -> int:
+    def signal_length(self) -> int:
         return self.signals.shape[1]
 
     def moments(self) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Channels with finitely many outcomes."""
 
 import abc
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,25 @@ from gamp_jax._utils.quadrature import Landmark, legendre, normal_log_density, p
 from gamp_jax.autodiff.discontinuities import noise_deviation, sampled
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import tails
-from gamp_jax.factors.base import AbstractChannel, AbstractLayer
+from gamp_jax.factors.base import AbstractChannel, AbstractLayer, Number
 from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.integration import integrate_likelihood
 from gamp_jax.factors.losses import logistic_pull
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Increasing, Positive
 
 _MOST_LEVELS = 256
-TEACHER_ONLY = "Softmax is a teacher only: fit it with loss=losses.CrossEntropy()."
+_TEACHER_ONLY = "Softmax is a teacher only: fit it with loss=losses.CrossEntropy()."
 
 
 class AbstractFinite(AbstractLayer):
     """From `log_evidence` and `score` at each outcome, the rest follows by summing."""
 
+    has_finite_outcomes: ClassVar[bool] = True
+
     @abc.abstractmethod
-    def levels(self) -> list[Any]:
+    def levels(self) -> list[Number]:
         """The values that y can take."""
 
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
@@ -78,10 +81,10 @@ class AbstractBinary(AbstractFinite):
     def classifies(self) -> bool:
         return True
 
-    def levels(self) -> list[Any]:
+    def levels(self) -> list[Number]:
         return [-1.0, 1.0]
 
-    def kinks(self) -> list[Any]:
+    def kinks(self) -> list[Number]:
         return [0.0]
 
     def _toss(self, normals: Array, chance: Array, weighted: bool) -> tuple[Array, Array | None]:
@@ -97,7 +100,7 @@ class Probit(AbstractBinary):
     def __init__(self, variance: ArrayLike) -> None:
         self.variance = checks.non_negative("variance", variance)
 
-    def blur(self) -> Any:
+    def blur(self) -> Number:
         return self.variance
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, Array | None]:
@@ -136,7 +139,7 @@ class Sign(Probit):
 class Logit(AbstractBinary):
     """y = +1 with probability 1/(1 + exp(−z)), and otherwise −1."""
 
-    def blur(self) -> Any:
+    def blur(self) -> Number:
         return 4.0
 
     def draw(self, normals: Array, z: Array, weighted: bool) -> tuple[Array, Array | None]:
@@ -186,16 +189,16 @@ class Quantiser(AbstractFinite):
         self.values = checks.increasing("levels", levels, _MOST_LEVELS)
         self.variance = checks.non_negative("variance", variance)
 
-    def blur(self) -> Any:
+    def blur(self) -> Number:
         return self.variance
 
-    def levels(self) -> list[Any]:
+    def levels(self) -> list[Number]:
         return list(self.values)
 
-    def kinks(self) -> list[Any]:
+    def kinks(self) -> list[Number]:
         return list(self.thresholds)
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
         if not checks.is_traced(self.values):
             levels = np.asarray(self.values)
@@ -241,6 +244,7 @@ class Softmax(AbstractChannel):
     """
 
     temperature: Positive
+    teacher_only: ClassVar[str | None] = shortcut(_TEACHER_ONLY)
 
     def __init__(self, temperature: ArrayLike = 1.0) -> None:
         self.temperature = checks.non_negative("temperature", temperature)
@@ -259,10 +263,10 @@ class Softmax(AbstractChannel):
         return jax.nn.one_hot(label, z.shape[1], dtype=z.dtype), None
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
-        raise TypeError(TEACHER_ONLY)
+        raise TypeError(_TEACHER_ONLY)
 
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
-        raise TypeError(TEACHER_ONLY)
+        raise TypeError(_TEACHER_ONLY)
 
     def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
-        raise TypeError(TEACHER_ONLY)
+        raise TypeError(_TEACHER_ONLY)

@@ -1,6 +1,6 @@
 """Losses on the observations, in the objective Σ loss(y, A w) + penalty(w)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,29 @@ from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import add_to_diagonal, divide, solve_rows, squared
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.vertex import At
-from gamp_jax.factors.base import AbstractLoss
+from gamp_jax.factors.base import AbstractLoss, Number
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Fraction, Positive
 
 
 class Square(AbstractLoss):
     """(y − z)²/2, summed over columns."""
 
-    family: ClassVar = "gaussian"
+    family: ClassVar = shortcut("gaussian")
 
+    @shortcut
     def gaussian_noise(self) -> float:
         return 1.0
+
+    @shortcut
+    @property
+    def is_additive(self) -> bool:
+        return True
+
+    @shortcut
+    @property
+    def attains_minimum(self) -> bool:
+        return True
 
     @property
     def takes_complex(self) -> bool:
@@ -51,6 +63,16 @@ class Huber(AbstractLoss):
 
     def __init__(self, delta: ArrayLike = 1.0) -> None:
         self.delta = checks.positive("delta", delta)
+
+    @shortcut
+    @property
+    def is_additive(self) -> bool:
+        return True
+
+    @shortcut
+    @property
+    def attains_minimum(self) -> bool:
+        return True
 
     def value(self, y: Array, z: Array) -> Array:
         inner = jnp.minimum(jnp.abs(y - z), self.delta)
@@ -80,6 +102,16 @@ class Quantile(AbstractKinked):
     def __init__(self, level: ArrayLike = 0.5) -> None:
         self.level = checks.number("level", level, lambda x: (x > 0) & (x < 1), "between 0 and 1")
 
+    @shortcut
+    @property
+    def is_additive(self) -> bool:
+        return True
+
+    @shortcut
+    @property
+    def attains_minimum(self) -> bool:
+        return True
+
     def value(self, y: Array, z: Array) -> Array:
         return jnp.maximum(self.level * (y - z), (self.level - 1) * (y - z))
 
@@ -94,6 +126,11 @@ class Hinge(AbstractKinked):
     def classifies(self) -> bool:
         return True
 
+    @shortcut
+    @property
+    def attains_minimum(self) -> bool:
+        return True
+
     def value(self, y: Array, z: Array) -> Array:
         return jnp.maximum(1 - y * z, 0)
 
@@ -104,7 +141,7 @@ class Hinge(AbstractKinked):
 class Logistic(AbstractLoss):
     """log(1 + exp(−y z)), for labels −1 and +1."""
 
-    family: ClassVar = "binomial"
+    family: ClassVar = shortcut("binomial")
 
     @property
     def classifies(self) -> bool:
@@ -120,7 +157,7 @@ class Logistic(AbstractLoss):
 class PoissonLoss(AbstractLoss):
     """exp(z) − y z, for y ≥ 0."""
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
         checks.require("y", y, lambda y: np.greater_equal(y, 0), "zero or positive")
         return y
@@ -137,7 +174,7 @@ class PoissonLoss(AbstractLoss):
         )
 
 
-def _clipped(residual: Array, scale: Array, low: Any, high: Any) -> Array:
+def _clipped(residual: Array, scale: Array, low: Number, high: Number) -> Array:
     """`residual`/`scale` within bounds, also where the scale is 0."""
     below, above = residual < low * scale, residual > high * scale
     inside = divide(jnp.where(below | above, 0, residual), scale)

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import safe_sqrt
 from gamp_jax._utils.quadrature import Landmark, normal_log_density
-from gamp_jax.factors.base import AbstractPrior
+from gamp_jax.factors.base import AbstractPrior, Number
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 
 MOST_COMPONENTS = 64
@@ -21,9 +21,9 @@ MOST_COMPONENTS = 64
 class Component(NamedTuple):
     """N(`mean`, `variance`) with probability `weight`. Variance 0 is an atom."""
 
-    weight: Any
-    mean: Any
-    variance: Any
+    weight: Number
+    mean: Number
+    variance: Number
 
 
 class Tilted(NamedTuple):
@@ -31,7 +31,7 @@ class Tilted(NamedTuple):
 
     log: Array
     """Its log-mass, up to a term that all components share."""
-    shrink: Any
+    shrink: Number
     """1/(1 + a · variance)."""
     residual: Array
     """B − a times its new mean."""
@@ -62,7 +62,7 @@ def mixture_moments(components: Sequence[Component]) -> tuple[Array, Array]:
     return jnp.asarray(mean), jnp.asarray(variance)
 
 
-def average(shares: Sequence[Array], values: Sequence[Array]) -> Array:
+def average(shares: Sequence[Array], values: Sequence[Number]) -> Array:
     return jnp.asarray(sum(share * value for share, value in zip(shares, values, strict=True)))
 
 

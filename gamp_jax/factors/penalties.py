@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -9,6 +10,7 @@ from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import divide, safe_sqrt, squared
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Location, Positive
 
 
@@ -29,6 +31,8 @@ class AbstractScaled(AbstractPenalty):
 class L1(AbstractScaled):
     """`lam` · ‖w‖₁."""
 
+    is_norm: ClassVar[bool] = shortcut(True)
+
     @property
     def takes_complex(self) -> bool:
         return True
@@ -36,6 +40,10 @@ class L1(AbstractScaled):
     def value(self, weights: Array) -> Array:
         return self.lam * jnp.abs(weights)
 
+    def strengthened(self, slope: Array, size: Array) -> AbstractPenalty:
+        return eqx.tree_at(lambda penalty: penalty.lam, self, self.lam + slope)
+
+    @shortcut
     def elastic_net(self) -> tuple[Array, float]:
         return self.lam, 0.0
 
@@ -46,7 +54,8 @@ class L1(AbstractScaled):
 class L2(AbstractScaled):
     """`lam`/2 · ‖w‖²."""
 
-    regularity: ClassVar[Regularity] = "smooth"
+    regularity: ClassVar[Regularity] = shortcut("smooth")
+    is_norm: ClassVar[bool] = shortcut(True)
 
     @property
     def takes_complex(self) -> bool:
@@ -55,9 +64,14 @@ class L2(AbstractScaled):
     def value(self, weights: Array) -> Array:
         return self.lam * squared(weights) / 2
 
+    def strengthened(self, slope: Array, size: Array) -> AbstractPenalty:
+        return eqx.tree_at(lambda penalty: penalty.lam, self, self.lam + slope / size)
+
+    @shortcut
     def elastic_net(self) -> tuple[float, Array]:
         return 0.0, self.lam
 
+    @shortcut
     def curvature(self) -> Array:
         return self.lam
 
@@ -67,6 +81,15 @@ class L2(AbstractScaled):
 
 class GroupL1(AbstractScaled):
     """`lam` times the sum of the Euclidean norms of the rows. For a vector it is `L1`."""
+
+    is_norm: ClassVar[bool] = shortcut(True)
+
+    @property
+    def joins_columns(self) -> bool:
+        return True
+
+    def strengthened(self, slope: Array, size: Array) -> AbstractPenalty:
+        return eqx.tree_at(lambda penalty: penalty.lam, self, self.lam + slope)
 
     def value(self, weights: Array) -> Array:
         return self.lam * _row_norms(weights)
@@ -81,6 +104,7 @@ class ElasticNet(AbstractPenalty):
 
     l1: Positive
     l2: Positive
+    is_norm: ClassVar[bool] = shortcut(True)
 
     def __init__(self, l1: ArrayLike, l2: ArrayLike) -> None:
         self.l1, self.l2 = checks.non_negative("l1", l1), checks.non_negative("l2", l2)
@@ -92,6 +116,10 @@ class ElasticNet(AbstractPenalty):
     def value(self, weights: Array) -> Array:
         return self.l1 * jnp.abs(weights) + self.l2 * squared(weights) / 2
 
+    def strengthened(self, slope: Array, size: Array) -> AbstractPenalty:
+        return eqx.tree_at(lambda penalty: penalty.l2, self, self.l2 + slope / size)
+
+    @shortcut
     def elastic_net(self) -> tuple[Array, Array]:
         return self.l1, self.l2
 

@@ -1,7 +1,7 @@
 """Channels y = φ(z) + noise, for a piecewise-linear φ."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,32 +10,36 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax._utils import checks
 from gamp_jax._utils.quadrature import Landmark, legendre, normal_log_density, panels
 from gamp_jax.autodiff.discontinuities import noise_deviation, sampled
-from gamp_jax.factors.base import AbstractLayer
+from gamp_jax.factors.base import AbstractLayer, Number
 from gamp_jax.factors.discrete import log_total, normalise
 from gamp_jax.factors.mixture import Component, average, mixture_moments, tilt
-from gamp_jax.factors.tails import cut_normal
+from gamp_jax.factors.shortcuts import shortcut
+from gamp_jax.factors.tails import Cut, cut_normal
 from gamp_jax.ranges import Increasing, Positive
 
+Value = TypeVar("Value", bound=Number)
 _MOST_KNOTS = 31
 
 
 class Piece(NamedTuple):
     """φ(z) = `slope` z + `intercept` from `low` to `high`, where None is no bound."""
 
-    low: Any
-    high: Any
-    slope: Any
-    intercept: Any
+    low: Number | None
+    high: Number | None
+    slope: Number
+    intercept: Number
 
-    def at(self, z: Any) -> Any:
-        return self.slope * z + self.intercept
+    def at(self, z: Value) -> Value:
+        return self.slope * z + self.intercept  # pyright: ignore[reportReturnType]
 
-    def cut(self, mean: Array, variance: Array) -> Any:
+    def cut(self, mean: Array, variance: Array) -> Cut:
         """N(`mean`, `variance`) on this piece, in units of its deviation."""
         ends = self.low, self.high
         return cut_normal(*(e if e is None else (e - mean) / jnp.sqrt(variance) for e in ends))
 
-    def given(self, field: Array, precision: Array, mean: Array, variance: Array) -> Any:
+    def given(
+        self, field: Array, precision: Array, mean: Array, variance: Array
+    ) -> tuple[Array, Array]:
         """The mean and variance of z, before the cut, when φ(z) is tilted."""
         shrink = 1 / (1 + precision * self.slope**2 * variance)
         pull = variance * self.slope * (field - precision * self.intercept)
@@ -66,16 +70,17 @@ class AbstractPiecewise(AbstractLayer):
         """Whether y, or the score that it leads to, may jump as z crosses a knot."""
         return self.variance is None
 
-    def blur(self) -> Any:
+    def blur(self) -> Number:
         return 0.0 if self.variance is None else self.variance
 
-    def kinks(self) -> list[Any]:
-        return [piece.low for piece in self.pieces()[1:]]
+    def kinks(self) -> list[Number]:
+        return [piece.low for piece in self.pieces() if piece.low is not None]
 
     def apply(self, z: Array) -> Array:
         first, *others = self.pieces()
         value = first.at(z)
         for piece in others:
+            assert piece.low is not None
             value = jnp.where(z >= piece.low, piece.at(z), value)
         return value
 
@@ -86,7 +91,7 @@ class AbstractPiecewise(AbstractLayer):
             return self.apply(z), None
         return self.apply(z) + noise_deviation(self.variance) * normals[0], None
 
-    def encode(self, y: Any) -> Array:
+    def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
         if self.variance is None and not checks.is_traced((y, self)):
             one = jnp.ones(())
@@ -131,7 +136,7 @@ class AbstractPiecewise(AbstractLayer):
             for centre, spread in marks + [(value, 0.0) for value in self.corners()]
         ]
 
-    def corners(self) -> list[Any]:
+    def corners(self) -> list[Number]:
         """The values of φ on either side of each knot."""
         return [p.at(end) for p in self.pieces() for end in (p.low, p.high) if end is not None]
 
@@ -209,10 +214,12 @@ class AbstractPiecewise(AbstractLayer):
 class Abs(AbstractPiecewise):
     """y = |z| + N(0, `variance`): real phase retrieval."""
 
+    is_even: ClassVar[bool] = shortcut(True)
+
     def pieces(self) -> list[Piece]:
         return [Piece(None, 0.0, -1.0, 0.0), Piece(0.0, None, 1.0, 0.0)]
 
-    def corners(self) -> list[Any]:
+    def corners(self) -> list[Number]:
         return [0.0]
 
 
@@ -226,7 +233,7 @@ class ReLU(AbstractPiecewise):
     def pieces(self) -> list[Piece]:
         return [Piece(None, 0.0, 0.0, 0.0), Piece(0.0, None, 1.0, 0.0)]
 
-    def corners(self) -> list[Any]:
+    def corners(self) -> list[Number]:
         return [0.0]
 
 

@@ -16,6 +16,7 @@ from gamp_jax.factors.mixture import (
     Component,
     mixture_moments,
 )
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Fraction, Location, Positive, Probabilities
 
 
@@ -24,7 +25,7 @@ class Gaussian(AbstractMixturePrior):
 
     mean: Location
     variance: Positive
-    is_gaussian: ClassVar[bool] = True
+    is_gaussian: ClassVar[bool] = shortcut(True)
 
     def __init__(self, mean: ArrayLike = 0.0, variance: ArrayLike = 1.0) -> None:
         self.mean = checks.number("mean", mean)
@@ -104,6 +105,13 @@ class SparseMixture(AbstractMixturePrior):
     def components(self) -> list[Component]:
         slab = [c._replace(weight=self.rho * c.weight) for c in self.slab.components()]
         return [Component(1 - self.rho, 0.0, 0.0), *slab]
+
+    @shortcut
+    def scaled(self, factor: float) -> "SparseMixture":
+        slab = self.slab
+        return SparseMixture(
+            self.rho, slab.weights, slab.means * factor, slab.variances * factor**2
+        )
 
 
 class Discrete(AbstractMixturePrior):

@@ -13,6 +13,7 @@ from gamp_jax._utils.numerics import add_to_diagonal, contract, safe_sqrt, solve
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.discrete import choose, log_total, normalise
 from gamp_jax.factors.mixture import MOST_COMPONENTS, AbstractMixturePrior, Component
+from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Fraction, Positive, Probabilities
 
 
@@ -40,7 +41,8 @@ class AbstractRowMixture(AbstractPrior):
         widest = lax.stop_gradient(jnp.max(jnp.stack([c.variance for c in components])))
         reference = jnp.linalg.inv(add_to_diagonal(widest * precision, 1))
         logs, means, covariances = [], [], []
-        for _, mean, variance in components:
+        for component in components:
+            mean, variance = jnp.asarray(component.mean), jnp.asarray(component.variance)
             # As for scalars, the log-evidence is relative to that of the widest Gaussian.
             stretch = add_to_diagonal(variance[:, None] * precision, 1)
             shrink, offset = jnp.linalg.inv(stretch), field - contract(mean, precision)[None]
@@ -61,7 +63,8 @@ class AbstractRowMixture(AbstractPrior):
     def log_density(self, observed: Float[Array, "rows q"], noise: Float[Array, "q q"]) -> Array:
         components = self.components()
         logs = []
-        for _, mean, variance in components:
+        for component in components:
+            mean, variance = jnp.asarray(component.mean), jnp.asarray(component.variance)
             total, offset = noise + jnp.diag(variance), observed - mean[None]
             distance = jnp.sum(offset * solve_rows(total, offset), axis=1)
             logs.append(-(distance + jnp.linalg.slogdet(2 * jnp.pi * total)[1]) / 2)
@@ -89,6 +92,11 @@ class RowSparse(AbstractRowMixture):
     @property
     def columns(self) -> int:
         return self.column_count
+
+    @shortcut
+    @property
+    def is_isotropic(self) -> bool:
+        return True
 
     def components(self) -> list[Component]:
         zeros = jnp.zeros(self.column_count, working_dtype(self))
@@ -148,6 +156,11 @@ class Independent(AbstractRowMixture):
     @property
     def columns(self) -> int:
         return self.column_count
+
+    @shortcut
+    @property
+    def is_isotropic(self) -> bool:
+        return self.prior.is_gaussian
 
     def components(self) -> list[Component]:
         dtype, rows = working_dtype(self), []

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend import core
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 LogFunction = Callable[[Array, Array], Array]
 """`(y, x) -> log-density`, entry by entry. A prior ignores y."""
@@ -73,7 +73,10 @@ def with_switches(
 
 
 def _visit(
-    jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: Sequence[Any], moves: Sequence[bool]
+    jaxpr: core.Jaxpr,
+    constants: Sequence[ArrayLike],
+    inputs: Sequence[ArrayLike],
+    moves: Sequence[bool],
 ) -> Iterator[tuple[str, Array]]:
     """Yield the kind and the value of each switch that depends on the inputs that move."""
     moving = {id(variable) for variable, does in zip(jaxpr.invars, moves, strict=True) if does}
@@ -99,7 +102,9 @@ def _visit(
         yield from _of_primitive(name, operands, moves)
 
 
-def _called(parameters: dict[str, Any], arity: int) -> Iterator[tuple[core.Jaxpr, Sequence[Any]]]:
+def _called(
+    parameters: dict[str, Any], arity: int
+) -> Iterator[tuple[core.Jaxpr, Sequence[ArrayLike]]]:
     """Yield the jaxprs that an equation applies to its operands, with their constants."""
     named = [parameters[name] for name in ("jaxpr", "call_jaxpr") if name in parameters]
     for inner in (*named, *parameters.get("branches", ())):
@@ -108,7 +113,7 @@ def _called(parameters: dict[str, Any], arity: int) -> Iterator[tuple[core.Jaxpr
             yield jaxpr, getattr(inner, "consts", ())
 
 
-def _of_primitive(name: str, operands: list[Any], moves: list[bool]) -> list[tuple[str, Array]]:
+def _of_primitive(name: str, operands: list[Array], moves: list[bool]) -> list[tuple[str, Array]]:
     if name in _LOOKUPS:
         stride = max(1, jnp.size(operands[0]) // _TABLE_VISITS)
         moving = [index for index, does in zip(operands[1:], moves[1:], strict=True) if does]

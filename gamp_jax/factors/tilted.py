@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +124,9 @@ class Integrand(NamedTuple):
             return top, (sums * jnp.exp(old - top)[:, None]).at[row].add(new)
 
         @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-        def add_if_filled(totals: Any, start: Array) -> tuple[Any, None]:
+        def add_if_filled(
+            totals: tuple[Array, Array], start: Array
+        ) -> tuple[tuple[Array, Array], None]:
             is_filled = any_in_batch(start < cells.filled)
             return lax.cond(is_filled, add, lambda _, totals: totals, start, totals), None
 

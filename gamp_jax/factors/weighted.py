@@ -4,16 +4,15 @@ Where a vertex has several rows for each weight, as in state evolution, a weight
 consecutive rows.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import by_row, divide, or_one
+from gamp_jax.engine.rules import Regularity
 from gamp_jax.engine.structure import block_of_row
 from gamp_jax.engine.vertex import At
-from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
+from gamp_jax.factors.base import AbstractLoss, AbstractOutput, AbstractPenalty, RowShape
 from gamp_jax.ranges import Positive
 
 
@@ -31,8 +30,15 @@ class WeightedPenalty(AbstractPenalty):
     def takes_complex(self) -> bool:
         return self.penalty.takes_complex
 
+    @property
+    def joins_columns(self) -> bool:
+        return self.penalty.joins_columns
+
     def row_weights(self) -> Array:
         return self.weights
+
+    def unweighted(self) -> AbstractPenalty:
+        return self.penalty
 
     def value(self, weights: Array) -> Array:
         shares = _for_rows(self.weights, weights)
@@ -57,7 +63,7 @@ class WeightedLoss(AbstractLoss):
         self.loss, self.weights = loss, _checked(weights)
 
     @property
-    def regularity(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def regularity(self) -> Regularity:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.loss.regularity
 
     @property
@@ -72,15 +78,37 @@ class WeightedLoss(AbstractLoss):
     def shapes(self) -> tuple[int, ...]:
         return self.loss.shapes
 
-    def encode(self, y: Any) -> Array:
+    @property
+    def input_row_shape(self) -> RowShape | None:
+        return self.loss.input_row_shape
+
+    def output_row_shape(self, input_shape: RowShape) -> RowShape:
+        return self.loss.output_row_shape(input_shape)
+
+    @property
+    def is_additive(self) -> bool:
+        return self.loss.is_additive
+
+    @property
+    def ignores_common_shift(self) -> bool:
+        return self.loss.ignores_common_shift
+
+    def row_weights(self) -> Array:
+        return self.weights
+
+    def unweighted(self) -> AbstractOutput:
+        return self.loss
+
+    def encode(self, y: ArrayLike) -> Array:
         return self.loss.encode(y)
 
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         return self.loss.usable_variance(mean, variance, at)
 
     def value(self, y: Array, z: Array) -> Array:
-        shares = _for_rows(self.weights, z)
-        return jnp.where(shares > 0, shares * self.loss.value(y, z), 0)
+        terms = self.loss.value(y, z)
+        shares = _for_rows(self.weights, terms)
+        return jnp.where(shares > 0, shares * terms, 0)
 
     def score(self, y: Array, mean: Array, variance: Array) -> Array:
         weights = _for_rows(self.weights, mean)
@@ -89,18 +117,11 @@ class WeightedLoss(AbstractLoss):
     def row_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         weights = _for_rows(self.weights, mean)
         variances = or_one(weights)[:, None] * variance.reshape(-1, *variance.shape[-2:])
-        return weights * self.loss.row_score(y, mean, variances, at)
+        return weights * self.loss.message(y, mean, variances, at)
 
     def even_score(self, y: Array, mean: Array, variance: Array, at: At) -> Array:
         weights = _for_rows(self.weights, mean)
-        return weights * self.loss.even_score(y, mean, or_one(weights[:, 0]) * variance, at)
-
-
-def unweighted(factor: Any) -> tuple[Any, ArrayLike]:
-    """Return the penalty or loss inside a weighted one and its weights, or else `factor` and 1."""
-    if isinstance(factor, WeightedPenalty):
-        return factor.penalty, factor.weights
-    return (factor.loss, factor.weights) if isinstance(factor, WeightedLoss) else (factor, 1.0)
+        return weights * self.loss.message(y, mean, or_one(weights[:, 0]) * variance, at)
 
 
 def _for_rows(weights: Array, like: Array) -> Array:

@@ -1,14 +1,14 @@
 """What a model provides, and the problems that it makes."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from gamp_jax._backend import compiled, is_transforming, portable
 from gamp_jax._utils import checks
@@ -21,8 +21,11 @@ from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.models.readouts import Readout
 from gamp_jax.operators.design import Design
 from gamp_jax.operators.matrix import check_unchanged
+from gamp_jax.ranges import Ratio
 from gamp_jax.transports import resources
 from gamp_jax.transports.stored import EdgeMatrix, draw_stored
+
+Result = TypeVar("Result")
 
 
 class AbstractModel(eqx.Module):
@@ -34,11 +37,11 @@ class AbstractModel(eqx.Module):
     """Whether the side data of a problem are observations (y)."""
 
     @abc.abstractmethod
-    def sizes(self) -> dict[Vertex, Any]:
+    def sizes(self) -> dict[Vertex, Ratio]:
         """The dimension of each vertex, divided by `size`. Raises if there is no teacher."""
 
     @abc.abstractmethod
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> Sequence[Ratio | None]:
         """The model's own numbers from which `sizes` follow."""
 
     @abc.abstractmethod
@@ -176,12 +179,12 @@ class Problem(eqx.Module):
         checks.instance("model", model, type(self.model), f"a {type(self.model).__name__}")
         return replace(self, model=model.adapted_to(self))
 
-    def for_each(self, function: Callable[..., Any], *others: Any) -> Any:
+    def for_each(self, function: Callable[..., Result], *others: PyTree) -> Result:
         """`function(problem, *others)`, mapped over the right-hand sides if there are several."""
         if self.count is None:
             return function(self, *others)
 
-        def one(data: Any, truth: Any, *others: Any) -> Any:
+        def one(data: PyTree, truth: PyTree, *others: PyTree) -> Result:
             instance = replace(self.instance, data=data, truth=truth)
             return function(replace(self, instance=instance, count=None), *others)
 
@@ -219,7 +222,7 @@ class Problem(eqx.Module):
         return self._as_given(self.instance.truth.get(self.model.signal))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The matrices set the precision of a run, so that they are never converted."""
         return working_dtype([edge_matrix.variance for edge_matrix in self.edge_matrices.values()])
 
@@ -243,7 +246,7 @@ def _draw(
     counts: dict[Vertex, int],
     size: float,
     is_sharded: bool,
-) -> Any:
+) -> tuple[dict[Edge, EdgeMatrix], Instance]:
     dtype = working_dtype(model)
     model = cast(model, dtype)
     network = model.network()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Protocol
 
 import equinox as eqx
 import jax
@@ -13,10 +13,8 @@ from jaxtyping import Array
 from gamp_jax._utils.numerics import squared, working_dtype
 from gamp_jax.engine.network import Message, Network, RandomMatrix, Spectral, TeacherStep
 from gamp_jax.engine.vertex import At, Edge, Vertex, reverse
-from gamp_jax.factors.base import AbstractChannel, AbstractPrior
-from gamp_jax.factors.cross_entropy import CrossEntropy
-from gamp_jax.factors.denoisers import PerStep
-from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty, unweighted
+from gamp_jax.factors.base import AbstractChannel, AbstractFactor, AbstractPrior, RowShape
+from gamp_jax.factors.denoisers import AbstractDenoiser
 from gamp_jax.models.metrics import estimate_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
@@ -26,6 +24,15 @@ _CENTRED = 0.03
 """A mean below this many deviations gives too weak a start, and at finite size no sure sign."""
 
 
+class Law(Protocol):
+    """A teacher's law draws a vertex's values from standard normals, as `TeacherStep` describes."""
+
+    @property
+    def normals(self) -> int:
+        """Return how many standard normals the law takes for each row."""
+        ...
+
+
 class Chain(eqx.Module):
     source: Source
     hidden: tuple[Hidden, ...]
@@ -33,9 +40,7 @@ class Chain(eqx.Module):
     """The observations, the other side of a rectangular spike, or None for a symmetric one."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.end, Output) and isinstance(
-            unweighted(self.end.student)[0], CrossEntropy
-        ):
+        if isinstance(self.end, Output) and self.end.student.ignores_common_shift:
             self.source = replace(self.source, is_shift_free=True)
 
     @property
@@ -51,7 +56,7 @@ class Chain(eqx.Module):
     def network(
         self,
         matrices: Sequence[RandomMatrix],
-        laws: Sequence[Any],
+        laws: Sequence[Law],
         columns: int | None = None,
         warm_up: int = WARM_UP,
     ) -> Network:
@@ -59,7 +64,9 @@ class Chain(eqx.Module):
         vertices = [v for v in (self.source, *self.hidden, self.end) if v is not None]
         backward = [reverse(edge) for edge in self.edges[::-1] if edge != reverse(edge)]
         teacher = [
-            TeacherStep(law, v.name, getattr(v, "parent", None), isinstance(v, Output))
+            TeacherStep(
+                law, v.name, None if isinstance(v, Source) else v.parent, isinstance(v, Output)
+            )
             for law, v in zip(laws, vertices, strict=bool(laws))
         ]
         student = self.source.student
@@ -73,12 +80,13 @@ class Chain(eqx.Module):
             columns=tuple((edge, columns) for edge in self.edges + backward if columns),
             estimates=(self.edges[0],),
             weighted=tuple(
-                (v.name, len(v.student.weights))
+                (v.name, len(weights))
                 for v in vertices
                 if isinstance(v, Source | Output)
-                and isinstance(v.student, WeightedPenalty | WeightedLoss)
+                and isinstance(v.student, AbstractFactor)
+                and (weights := v.student.row_weights()) is not None
             ),
-            least_steps=student.steps if isinstance(student, PerStep) else 0,
+            least_steps=student.varying_steps if isinstance(student, AbstractDenoiser) else 0,
         )
 
     def layers(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], ...]:
@@ -88,8 +96,7 @@ class Chain(eqx.Module):
         for vertex in self.unknowns:
             at = view[vertex.name]
             estimate = at.message[vertex.child] if vertex is self.source else vertex.estimate(at)
-            student = vertex.student if isinstance(vertex, Source) else None
-            layers.append(estimate_metrics(at, estimate, active | nudged, student))
+            layers.append(estimate_metrics(at, estimate, active | nudged, vertex.prior))
         return tuple(layers)
 
     def readouts(self, view: dict[Vertex, At]) -> list[Readout]:
@@ -99,18 +106,18 @@ class Chain(eqx.Module):
         return [Readout(estimate, readouts[0].variance), *readouts[1:]]
 
     def _first_message(self, columns: int | None) -> Message:
-        if isinstance(self.source.student, AbstractPrior):
-            return Message(*self.source.student.moments())
+        if (prior := self.source.prior) is not None:
+            return Message(*prior.moments())
         return Message(jnp.zeros(()), jnp.zeros((columns, columns) if columns else ()))
 
     def _symmetry(self) -> tuple[Array, Array] | None:
         """Whether the start is a fixed point for all unknowns, or else for some; None if never."""
-        prior, end = self.source.student, self.end
+        prior, end = self.source.prior, self.end
         even_end = not isinstance(end, Output) or (
             isinstance(end.student, AbstractChannel) and end.student.may_be_even
         )
         even_layers = any(layer.channel.may_be_even for layer in self.hidden)
-        if not isinstance(prior, AbstractPrior) or not (even_end or even_layers):
+        if prior is None or not (even_end or even_layers):
             return None
         blind, stuck = _is_centred(prior), jnp.array(False)
         probes = jnp.array([0.3, 1.1, 2.7], working_dtype(self))
@@ -119,29 +126,29 @@ class Chain(eqx.Module):
             stuck |= blind & _vanishes(layer.channel.layer(probes, ones, zeros, ones)[2])
             blind &= _vanishes(layer.channel.layer(zeros, zeros, zeros, ones)[0])
         if isinstance(end, Source):
-            blind &= _is_centred(end.student)
+            blind &= end.prior is not None and _is_centred(end.prior)
         elif end is not None:
-            blind &= even_end and _vanishes(
-                end.student.score(_probe_outputs(end.student, probes), zeros, ones)
+            blind &= (
+                even_end
+                and isinstance(end.student, AbstractChannel)
+                and _vanishes(_score_at_zero(end.student, probes, prior.input_row_shape or ()))
             )
         # Columns with equal means, such as communities, are symmetric under exchange.
         return blind, ~blind & (stuck | (prior.columns is not None))
 
     def _spectral(self, warm_up: int) -> Spectral | None:
-        if (symmetry := self._symmetry()) is None:
+        if (symmetry := self._symmetry()) is None or (prior := self.source.prior) is None:
             return None
         odd_moments = {
-            (vertex.name, vertex.child): _odd_moments(vertex.student)
+            (vertex.name, vertex.child): _odd_moments(law)
             for vertex in self.unknowns
-            if isinstance(vertex, Source)
-            and vertex.student.columns is None
-            and not vertex.student.takes_complex
+            if (law := vertex.prior) is not None and law.columns is None and not law.takes_complex
         }
-        variance = jnp.mean(jnp.diag(jnp.atleast_2d(self.source.student.moments()[1])))
+        variance = jnp.mean(jnp.diag(jnp.atleast_2d(prior.moments()[1])))
         return Spectral(*symmetry, variance, odd_moments, self.edges[0], warm_up)
 
 
-def _is_centred(prior: Any) -> Array:
+def _is_centred(prior: AbstractPrior) -> Array:
     mean, variance = prior.moments()
     return jnp.sum(squared(mean)) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
 
@@ -150,10 +157,17 @@ def _vanishes(values: Array) -> Array:
     return jnp.all(jnp.abs(values) < 1e-5)
 
 
-def _probe_outputs(channel: Any, z: Array) -> Array:
-    if getattr(channel, "sample", True) is None:  # A likelihood with no way to draw from it.
-        return z
-    return channel.draw(jnp.zeros((channel.normals, len(z)), z.dtype), z, False)[0]
+def _score_at_zero(channel: AbstractChannel, probes: Array, row: RowShape) -> Array:
+    """Return the scores at ω = 0 and V = 1 of what the channel gives for z = `probes`.
+
+    A channel that takes only vectors gets rows of shape `row`, made of multiples of the probes.
+    """
+    z = probes
+    if not channel.accepts(()):
+        z = jnp.outer(probes, jnp.linspace(1, 2, row[0], dtype=probes.dtype))
+    normals = jnp.zeros((channel.normals * z.size // len(z), len(z)), z.dtype)
+    y = channel.draw(normals, z, False)[0] if channel.can_draw else z
+    return channel.message(y, 0 * z, 0 * probes + 1)
 
 
 def _odd_moments(prior: AbstractPrior) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """The generalised linear model, y ~ P(· | A x), as a graph of two vertices."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,27 +12,26 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax._backend import as_pytree, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import contract, divide
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.structure import Full
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import (
     AbstractChannel,
+    AbstractFactor,
     AbstractInput,
     AbstractLoss,
     AbstractOutput,
     AbstractPenalty,
     AbstractPrior,
+    Number,
+    RowShape,
+    check_accepts,
 )
-from gamp_jax.factors.complex_factors import Modulus, RealValued
-from gamp_jax.factors.examples import Examples
-from gamp_jax.factors.label_channels import TEACHER_ONLY, Softmax
-from gamp_jax.factors.penalties import GroupL1
-from gamp_jax.factors.piecewise import Abs
+from gamp_jax.factors.complex_factors import RealValued
 from gamp_jax.factors.row_priors import with_columns
-from gamp_jax.factors.weighted import WeightedLoss, WeightedPenalty
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import cosine, score_power_ratio, training_metrics
@@ -43,14 +42,14 @@ from gamp_jax.models.observing import (
     observed_edge_matrix,
 )
 from gamp_jax.models.readouts import Cavity, Readout
-from gamp_jax.models.vertices import Output, Source
+from gamp_jax.models.vertices import Denoiser, Output, Source, correlations
 from gamp_jax.operators.measuring import mean_square_of
 from gamp_jax.ranges import Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 SIGNAL, OUTPUT = "signal", "output"
 
-Denoiser = AbstractInput | Rule | Callable[[Array, Array], Array]
+Student = TypeVar("Student")
 
 
 class GLM(AbstractModel):
@@ -75,7 +74,7 @@ class GLM(AbstractModel):
     denoiser: Denoiser | None = eqx.field(default=None, kw_only=True, converter=as_pytree)
     loss: AbstractOutput | None = eqx.field(default=None, kw_only=True)
     columns: int | None = eqx.field(default=None, kw_only=True, static=True)
-    ensemble: Independent = eqx.field(default_factory=Independent, kw_only=True)
+    ensemble: AbstractEnsemble = eqx.field(default_factory=Independent, kw_only=True)
     is_complex: bool = eqx.field(default=False, kw_only=True, static=True)
 
     signal: ClassVar[Vertex] = SIGNAL
@@ -90,12 +89,13 @@ class GLM(AbstractModel):
             "channel", self.channel, AbstractChannel | None, "a channel (losses: loss=)"
         )
         checks.instance("loss", self.loss, AbstractOutput | None, "a channel or a loss")
-        checks.instance("ensemble", self.ensemble, Independent, "from gamp_jax.ensembles")
+        checks.instance("ensemble", self.ensemble, AbstractEnsemble, "from gamp_jax.ensembles")
         if self.prior is None and self.denoiser is None:
             raise TypeError("A GLM needs a prior or a denoiser.")
         if self.channel is None and self.loss is None:
             raise TypeError("A GLM needs a channel or a loss.")
-        if not callable(self.input) or isinstance(getattr(self.input, "func", None), type):
+        is_class = isinstance(self.input, partial) and isinstance(self.input.func, type)
+        if not callable(self.input) or is_class:
             checks.instance("denoiser", self.input, AbstractInput | Rule, "a factor or a function")
         if self.alpha is not None:
             checks.positive("alpha", self.alpha)
@@ -107,30 +107,40 @@ class GLM(AbstractModel):
                 f"{type(self.channel).__name__} channel does not give."
             )
         self._check_complex()
-        if isinstance(self.input, Examples):
-            raise TypeError("Examples is a teacher only: give the student as denoiser=.")
-        if isinstance(self.output, Softmax):
-            raise TypeError(TEACHER_ONLY)
-        if isinstance(self.output, Abs | Modulus) and not isinstance(self.input, AbstractPrior):
+        for student in self._students():
+            if student.teacher_only is not None:
+                raise TypeError(student.teacher_only)
+        if self.output.is_even and not isinstance(self.input, AbstractPrior):
             raise TypeError(
-                "With Abs or Modulus a zero start never moves, and only a prior can give another."
+                "With an even channel, such as Abs or Modulus, a zero start never moves, and only "
+                "a prior can give another."
             )
 
     @property
-    def input(self) -> Any:
-        """The student's input side."""
-        return self._lifted(self.prior if self.denoiser is None else self.denoiser)
+    def input(self) -> Denoiser:
+        """Return the student's input side: `denoiser`, or else the teacher's prior."""
+        student = self.prior if self.denoiser is None else self.denoiser
+        assert student is not None
+        return self._lifted(student)
 
     @property
-    def output(self) -> Any:
-        """The student's output side."""
-        return self.channel if self.loss is None else self.loss
+    def output(self) -> AbstractOutput:
+        """Return the student's output side: `loss`, or else the teacher's channel."""
+        student = self.channel if self.loss is None else self.loss
+        assert student is not None
+        return student
 
     @property
     def column_count(self) -> int | None:
-        """The number of columns of x, if it is a matrix."""
-        priors = [side for side in (self.prior, self.input) if isinstance(side, AbstractPrior)]
-        return next(filter(None, [self.columns, *(prior.columns for prior in priors)]), None)
+        """Return the number of columns q of x, from `columns` or a factor, or None for a vector."""
+        factors = [f for f in (self.prior, self.channel) if f is not None] + self._students()
+        declared = (shape[0] for factor in factors if (shape := factor.input_row_shape))
+        return self.columns or next(declared, None)
+
+    @property
+    def row_shape(self) -> RowShape:
+        """Return the shape of one row of x and of z = A x: () or (q,)."""
+        return () if (columns := self.column_count) is None else (columns,)
 
     @property
     def is_bayes_optimal(self) -> bool:
@@ -139,6 +149,13 @@ class GLM(AbstractModel):
     @property
     def is_convex(self) -> bool:
         return isinstance(self.input, AbstractPenalty) and isinstance(self.output, AbstractLoss)
+
+    def objective_terms(self) -> tuple[AbstractPenalty, AbstractLoss]:
+        """Return the student's penalty and loss. Only a model that `is_convex` has them."""
+        penalty, loss = self.input, self.output
+        if not (isinstance(penalty, AbstractPenalty) and isinstance(loss, AbstractLoss)):
+            raise TypeError("Only a GLM with a penalty and a loss has an objective.")
+        return penalty, loss
 
     @property
     def is_believed(self) -> bool:
@@ -149,12 +166,12 @@ class GLM(AbstractModel):
         )
 
     @property
-    def gaussian_noise(self) -> Any:
+    def gaussian_noise(self) -> Number | None:
         """The variance that the student's output side stands for, if it is Gaussian."""
         return self.output.gaussian_noise()
 
     @keeping_precision
-    def observe(self, matrix: Any, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
+    def observe(self, matrix: object, y: ArrayLike, truth: ArrayLike | None = None) -> Problem:
         """Pair the model with data. The answer is for `matrix` as given, whatever its scale.
 
         Args:
@@ -174,33 +191,33 @@ class GLM(AbstractModel):
         )
         model = replace(self, is_complex=is_complex)
         y, (rows, size) = observations(self.output, y, edge_matrix), edge_matrix.matrix.shape
-        if self.column_count is not None:
-            checks.shape(
-                f"For a signal with {self.column_count} columns, y", y, (rows, self.column_count)
-            )
-        truths, count = known_truth(SIGNAL, truth, (size, *y.shape[1:]), is_complex), None
-        is_joint = (
-            self.column_count
-            or 1 not in self.output.shapes
-            or isinstance(getattr(self.input, "penalty", self.input), GroupL1)
-        )
-        if y.ndim == 2 and is_joint:
-            model = replace(model, columns=y.shape[1])
+        if y.ndim == 2 and (self.row_shape or any(s.joins_columns for s in self._students())):
+            model = replace(model, columns=self.column_count or y.shape[1])
+        row, count = model.row_shape, None
+        y_row = self.output.output_row_shape(row)
+        if row or y_row:
+            checks.shape(f"For a signal with {max(row, default=1)} columns, y", y, (rows, *y_row))
         elif y.ndim == 2:
-            count, y, truths = y.shape[1], y.T, {name: x.T for name, x in truths.items()}
+            count = y.shape[1]
+        truths = known_truth(SIGNAL, truth, (size, count) if count else (size, *row), is_complex)
+        if count:
+            y, truths = y.T, {name: x.T for name, x in truths.items()}
         instance = Instance({SIGNAL: Rows(size), OUTPUT: Rows(rows)}, {OUTPUT: y}, truths)
         return Problem(
-            model._fitting(edge_matrix), {(SIGNAL, OUTPUT): edge_matrix}, instance, design, count
+            model._checked_against(edge_matrix),
+            {(SIGNAL, OUTPUT): edge_matrix},
+            instance,
+            design,
+            count,
         )
 
     def adapted_to(self, problem: Problem) -> "GLM":
-        old: Any = problem.model
-        if type(self.output) is not type(old.output):
-            self.output.encode(
-                problem.y if old.column_count is None else problem.instance.data[OUTPUT]
-            )
+        old, y = problem.model, problem.instance.data[OUTPUT]
+        assert isinstance(old, GLM)
+        if type(self.output) is not type(old.output):  # Another kind may refuse these data.
+            self.output.encode(y.T if problem.count else y)
         model = replace(self, columns=old.column_count, is_complex=old.is_complex)
-        return model._fitting(problem.edge_matrices[SIGNAL, OUTPUT])
+        return model._checked_against(problem.edge_matrices[SIGNAL, OUTPUT])
 
     def unstructured(self) -> "GLM":
         return replace(self, ensemble=Independent())
@@ -213,7 +230,7 @@ class GLM(AbstractModel):
             edge_matrix.matrix, mean_square_of(edge_matrix.matrix), self.ensemble
         )
 
-    def sizes(self) -> dict[Vertex, Any]:
+    def sizes(self) -> dict[Vertex, Ratio]:
         if missing := [
             name for name in ("prior", "channel", "alpha") if getattr(self, name) is None
         ]:
@@ -221,9 +238,10 @@ class GLM(AbstractModel):
                 f"To draw or predict data, this GLM also needs: {', '.join(missing)}. "
                 "For data in hand, use solve(model.observe(A, y))."
             )
+        assert self.alpha is not None
         return {SIGNAL: 1.0, OUTPUT: self.alpha}
 
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> list[Ratio | None]:
         return [self.alpha]
 
     def network(self) -> Network:
@@ -263,11 +281,11 @@ class GLM(AbstractModel):
         return {"sure": misfit + noise * (2 * slope - 1)}
 
     def lengths(self) -> dict[Vertex, int]:
-        examples = {SIGNAL: self.prior.length} if isinstance(self.prior, Examples) else {}
-        return super().lengths() | examples
+        length = None if self.prior is None else self.prior.signal_length
+        return super().lengths() | ({} if length is None else {SIGNAL: length})
 
     def has_whole_vectors(self) -> bool:
-        return isinstance(self.prior, Examples)
+        return self.prior is not None and self.prior.signal_length is not None
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
         readout, bottom, top = self._chain().readouts(view)[0], view[SIGNAL], view[OUTPUT]
@@ -289,30 +307,31 @@ class GLM(AbstractModel):
         is_stated = self.is_believed and isinstance(self.output, AbstractChannel)
         return score_power_ratio(view[SIGNAL], OUTPUT) if is_stated else None
 
-    def _fitting(self, edge_matrix: EdgeMatrix) -> "GLM":
+    def _students(self) -> list[AbstractFactor]:
+        """Return the student's factors: its input side, unless that is a function, and output."""
+        return [side for side in (self.input, self.output) if isinstance(side, AbstractFactor)]
+
+    def _checked_against(self, edge_matrix: EdgeMatrix) -> "GLM":
         """This model, once any weights are known to match the matrix."""
         for factor, count in zip((self.output, self.input), edge_matrix.matrix.shape, strict=True):
-            if isinstance(factor, WeightedLoss | WeightedPenalty):
+            if isinstance(factor, AbstractFactor) and (weights := factor.row_weights()) is not None:
                 checks.shape(
-                    f"For a matrix of shape {edge_matrix.matrix.shape}, weights",
-                    factor.weights,
-                    (count,),
+                    f"For a matrix of shape {edge_matrix.matrix.shape}, weights", weights, (count,)
                 )
         return self
 
-    def _lifted(self, side: Any) -> Any:
+    def _lifted(self, side: Student) -> Student | RealValued:
         """Return a factor, but a real prior as a law of complex numbers if `Modulus` needs one."""
-        is_real = isinstance(side, AbstractPrior) and not side.takes_complex
-        needs_complex = self.is_complex and isinstance(self.output, Modulus)
-        is_lifted = is_real and needs_complex and not isinstance(side, Examples)
-        return RealValued(side) if is_lifted else side
+        if not (self.is_complex and self.output.needs_complex and isinstance(side, AbstractPrior)):
+            return side
+        return side if side.takes_complex or side.signal_length else RealValued(side)
 
     def _check_complex(self) -> None:
         factors = self._lifted(self.prior), self.channel, self.input, self.loss
         if not self.is_complex:
             return
         for factor in factors:
-            if isinstance(factor, AbstractInput | AbstractOutput) and not factor.takes_complex:
+            if isinstance(factor, AbstractFactor) and not factor.takes_complex:
                 raise TypeError(
                     f"This problem is complex, and {type(factor).__name__} is for real values. Use "
                     "complex factors or, if the signal is real, stack the real and the imaginary "
@@ -321,24 +340,33 @@ class GLM(AbstractModel):
         if self.column_count or not self.ensemble.is_iid:
             raise ValueError("A complex GLM has one column, and a matrix with no structure.")
 
+    def _check_rows(self) -> None:
+        """Raise a `ValueError` unless the channel and the loss take z's rows, and agree on y's."""
+        outputs, row = [f for f in (self.channel, self.loss) if f is not None], self.row_shape
+        for factor in outputs:
+            check_accepts(factor, row)
+        drawn, fitted = (factor.output_row_shape(row) for factor in (outputs[0], outputs[-1]))
+        if drawn != fitted:
+            raise ValueError(
+                f"{type(self.channel).__name__} gives rows of y of shape {drawn}, but "
+                f"{type(self.loss).__name__} takes rows of shape {fitted}."
+            )
+
     def _chain(self) -> Chain:
         student, columns = self.input, self.column_count
-        for factor in filter(None, (self.channel, self.loss)):
-            if (2 if columns else 1) not in factor.shapes:
-                wanted = f"one column, not {columns}" if columns else "a signal with columns="
-                raise ValueError(f"{type(factor).__name__} takes {wanted}.")
+        self._check_rows()
         structure = self.ensemble.structure(None)
         sides = (structure.source, structure.target) if structure else (None, None)
-        right, left = (side if isinstance(side, Full) else None for side in sides)
+        right, left = map(correlations, sides)
         if columns and (left or (structure and not isinstance(student, AbstractPenalty))):
             raise ValueError(
                 "With columns, a structured matrix needs a penalty as the denoiser, and rows "
                 "that are not correlated."
             )
-        if isinstance(self.output, Modulus) and not self.is_complex:
+        if self.output.needs_complex and not self.is_complex:
             raise TypeError(
-                "Modulus needs a complex prior or a complex matrix, which is_complex=True draws. "
-                "If both are real, use Abs."
+                f"{type(self.output).__name__} needs a complex prior or a complex matrix, which "
+                "is_complex=True draws. If both are real, use Abs."
             )
         if isinstance(student, AbstractPrior):
             student = with_columns(student, columns)

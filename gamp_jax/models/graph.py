@@ -1,18 +1,19 @@
 """A user's own graph of random matrices and nonlinearities."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from gamp_jax._backend import as_pytree, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import working_dtype
 from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.instance import Instance, draw_data
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule, as_rule
@@ -26,6 +27,9 @@ from gamp_jax.ranges import Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 Phases = tuple[tuple[Edge, ...], ...]
+Start = ArrayLike | Callable[[Array, int], Array] | None
+"""An edge starts from values, from a function `(key, rows) -> array`, or from normals if None."""
+Value = TypeVar("Value")
 
 
 class Graph(AbstractModel):
@@ -53,9 +57,9 @@ class Graph(AbstractModel):
 
     shares: dict[Vertex, Ratio]
     rules: dict[Edge, Rule]
-    start: dict[Edge, Any]
-    data: dict[Vertex, Any]
-    ensembles: dict[Edge, Independent]
+    start: dict[Edge, Start]
+    data: dict[Vertex, PyTree]
+    ensembles: dict[Edge, AbstractEnsemble]
     columns: tuple[tuple[Edge, int], ...] = eqx.field(static=True)
     phases: Phases = eqx.field(static=True)
 
@@ -63,12 +67,12 @@ class Graph(AbstractModel):
         self,
         sizes: Mapping[Any, ArrayLike],
         rules: Mapping[Any, Rule | Callable[[At], Array]],
-        start: Any = None,
+        start: Start | Mapping[Any, Start] = None,
         *,
-        data: Mapping[Any, Any] | None = None,
+        data: Mapping[Any, PyTree] | None = None,
         columns: int | Mapping[Any, int] | None = None,
         schedule: str | Sequence[Sequence[Edge]] = "synchronous",
-        ensembles: Mapping[Any, Independent] | None = None,
+        ensembles: Mapping[Any, AbstractEnsemble] | None = None,
     ) -> None:
         _check_edges(sizes, rules)
         self.shares = {vertex: checks.owned(ratio) for vertex, ratio in sizes.items()}
@@ -95,7 +99,9 @@ class Graph(AbstractModel):
         self.phases = _phases(schedule, list(sizes), list(rules))
         self.ensembles = _by_edge("ensembles", ensembles or {}, rules)
         for edge, ensemble in self.ensembles.items():
-            checks.instance(f"The ensemble of edge {edge}", ensemble, Independent, "an ensemble")
+            checks.instance(
+                f"The ensemble of edge {edge}", ensemble, AbstractEnsemble, "an ensemble"
+            )
             if edge == reverse(edge):
                 ensemble.check_loop(f"edge {edge}")
             elif reverse(edge) in self.ensembles:
@@ -145,10 +151,10 @@ class Graph(AbstractModel):
         instance = Instance({v: Rows(n) for v, n in counts.items()}, data, {})
         return Problem(self, edge_matrices, instance, worst(designs.values()))
 
-    def sizes(self) -> dict[Vertex, Any]:
+    def sizes(self) -> dict[Vertex, Ratio]:
         return self.shares
 
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> list[Ratio]:
         return list(self.shares.values())
 
     def lengths(self) -> dict[Vertex, int]:
@@ -181,7 +187,7 @@ class Graph(AbstractModel):
         return Readout({(v, w): view[w].x[v] for v, w in self.rules})
 
 
-def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, Any]) -> None:
+def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, object]) -> None:
     if not rules:
         raise ValueError("A graph needs at least one edge in rules.")
     if len({type(vertex) for vertex in sizes}) > 1:
@@ -201,7 +207,9 @@ def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, Any]) -> No
             raise ValueError(f"Vertex {vertex!r} is on no edge.")
 
 
-def _by_edge(name: str, value: Any, edges: Mapping[Any, Any]) -> dict[Edge, Any]:
+def _by_edge(
+    name: str, value: Value | Mapping[Any, Value], edges: Collection[Edge]
+) -> dict[Edge, Value]:
     if not isinstance(value, Mapping):
         return dict.fromkeys(edges, value)
     if strangers := [edge for edge in value if edge not in edges]:
@@ -209,7 +217,9 @@ def _by_edge(name: str, value: Any, edges: Mapping[Any, Any]) -> dict[Edge, Any]
     return dict(value)
 
 
-def _phases(schedule: Any, vertices: list[Vertex], edges: list[Edge]) -> Phases:
+def _phases(
+    schedule: str | Sequence[Sequence[Edge]], vertices: list[Vertex], edges: list[Edge]
+) -> Phases:
     if schedule == "synchronous":
         return (tuple(edges),)
     if schedule == "sweep":

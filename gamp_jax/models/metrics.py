@@ -1,16 +1,13 @@
 """Errors of an estimate, as averages over the rows of its vertex."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from gamp_jax._utils.numerics import contract, divide, safe_sqrt, squared
-from gamp_jax.engine.vertex import At
-from gamp_jax.factors import priors, row_priors
-from gamp_jax.factors.base import AbstractLoss
+from gamp_jax.engine.vertex import At, Vertex
+from gamp_jax.factors.base import AbstractLoss, AbstractOutput, AbstractPrior
 
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
@@ -22,7 +19,7 @@ def cosine(at: At, estimate: Array, truth: Array) -> Array:
 
 
 def estimate_metrics(
-    at: At, estimate: Array, is_symmetric: Array | bool = False, prior: Any = None
+    at: At, estimate: Array, is_symmetric: Array | bool = False, prior: AbstractPrior | None = None
 ) -> dict[str, Array]:
     """`sparsity`, and where the truth is known `mse` and `overlap`, up to any symmetry."""
     metrics = {"sparsity": jnp.mean(at.mean(estimate != 0))}
@@ -34,7 +31,7 @@ def estimate_metrics(
     return metrics | {"mse": mse, "overlap": jnp.abs(cosine(at, estimate, at.truth))}
 
 
-def score_power_ratio(at: At, child: Any) -> Array:
+def score_power_ratio(at: At, child: Vertex) -> Array:
     """The noise of the field from `child` over its precision: 1 under a true model."""
     noise, precision = at.variance[child], -at.onsager[child]
     if at.x[child].ndim == 2:
@@ -43,27 +40,26 @@ def score_power_ratio(at: At, child: Any) -> Array:
 
 
 def training_metrics(
-    at: At, loss: Any, y: Array, fitted: Array, has_labels: bool
+    at: At, loss: AbstractOutput, y: Array, fitted: Array, has_labels: bool
 ) -> dict[str, Array]:
     if not isinstance(loss, AbstractLoss):
         return {}
     metrics = {"train_loss": jnp.sum(at.mean(loss.value(y, fitted)))}
-    if not has_labels:
+    if not has_labels or y.shape != fitted.shape:
         return metrics
     if fitted.ndim == 1:
         return metrics | {"train_error": at.mean(y * fitted <= 0)}
     return metrics | {"train_error": at.mean(jnp.argmax(fitted, 1) != jnp.argmax(y, 1))}
 
 
-def _aligned(at: At, estimate: Array, truth: Array, prior: Any) -> Array:
+def _aligned(at: At, estimate: Array, truth: Array, prior: AbstractPrior | None) -> Array:
     """`estimate` under the sign, phase, rotation or exchange of columns that fits best."""
     overlaps = lax.stop_gradient(at.rows.gram(estimate, truth))
     if jnp.iscomplexobj(estimate):
         return estimate * jnp.exp(1j * jnp.angle(overlaps))
     if estimate.ndim == 1:
         return jnp.where(overlaps < 0, -estimate, estimate)
-    is_gaussian = isinstance(getattr(prior, "prior", None), priors.Gaussian)
-    if is_gaussian or isinstance(prior, row_priors.RowSparse):
+    if prior is not None and prior.is_isotropic:
         left, _, right = jnp.linalg.svd(overlaps)
         return contract(estimate, contract(left, right))
 

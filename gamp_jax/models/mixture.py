@@ -1,15 +1,17 @@
 """Classifying a mixture of Gaussian clusters (Loureiro et al., 2021)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.scipy.special import ndtr
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from gamp_jax._backend import keeping_precision
 from gamp_jax._utils import checks
@@ -17,7 +19,7 @@ from gamp_jax._utils.numerics import contract, safe_sqrt
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.structure import AbstractSide, Diagonal, Full
+from gamp_jax.engine.structure import AbstractSide, Diagonal
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.ensembles.laws import Clusters, Independent, covariance_side
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
@@ -29,7 +31,7 @@ from gamp_jax.models.chain import Chain
 from gamp_jax.models.metrics import training_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.scores import balancing_intercept, error_rates
-from gamp_jax.models.vertices import Output, Source
+from gamp_jax.models.vertices import Output, Source, correlations
 from gamp_jax.operators.matrix import Dense
 from gamp_jax.operators.measuring import measure
 from gamp_jax.ranges import Positive, Ratio
@@ -71,7 +73,7 @@ class GaussianMixture(AbstractModel):
     def __init__(
         self,
         means: ArrayLike,
-        covariances: Any = 1.0,
+        covariances: ArrayLike | Sequence[ArrayLike] = 1.0,
         alpha: ArrayLike | None = None,
         *,
         weights: ArrayLike | None = None,
@@ -98,8 +100,11 @@ class GaussianMixture(AbstractModel):
         checks.instance("denoiser", self.denoiser, AbstractPenalty, "a penalty")
         checks.instance("loss", self.loss, AbstractLoss, "a loss")
         self.ensemble = Independent.of(entries)
-        self.intercept, self.binary = bool(intercept), bool(binary) or 2 not in self.loss.shapes
-        if self.binary and (count != 2 or 1 not in self.loss.shapes):
+        self.intercept, self.binary = (
+            bool(intercept),
+            bool(binary) or not self.loss.accepts((count,)),
+        )
+        if self.binary and (count != 2 or not self.loss.accepts(())):
             raise ValueError(
                 f"One weight vector needs two clusters and a loss of one score, not {count} "
                 f"clusters with {type(self.loss).__name__}."
@@ -107,7 +112,11 @@ class GaussianMixture(AbstractModel):
 
     @classmethod
     def from_data(
-        cls, samples: ArrayLike, labels: Any, alpha: ArrayLike | None = None, **options: Any
+        cls,
+        samples: ArrayLike,
+        labels: npt.ArrayLike,
+        alpha: ArrayLike | None = None,
+        **options: Any,
     ) -> "GaussianMixture":
         """The mixture with the class means, covariances and frequencies of `samples`, [n, d].
 
@@ -116,7 +125,9 @@ class GaussianMixture(AbstractModel):
         values = np.asarray(checks.finite("The samples", samples, copies=False), float)
         checks.shape("The samples", values, (None, None))
         checks.shape(f"For {len(values)} samples, labels", np.asarray(labels), (len(values),))
-        names, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        names, index, counts = np.unique(
+            np.asarray(labels), return_inverse=True, return_counts=True
+        )
         if counts.min() < 2:
             raise ValueError(
                 f"Class {names[counts.argmin()]} has one sample, and so no covariance."
@@ -151,12 +162,12 @@ class GaussianMixture(AbstractModel):
         scale = self.means.shape[1] ** -0.5
         return EdgeMatrix(Dense(edge_matrix.matrix.to_array() / scale), edge_matrix.variance, scale)
 
-    def sizes(self) -> dict[Vertex, Any]:
+    def sizes(self) -> dict[Vertex, Ratio]:
         if self.alpha is None:
             raise ValueError("To draw or predict data, this mixture also needs alpha.")
         return {WEIGHTS: 1.0, SAMPLES: self.alpha}
 
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> list[Ratio | None]:
         return [self.alpha]
 
     def lengths(self) -> dict[Vertex, int]:
@@ -171,21 +182,21 @@ class GaussianMixture(AbstractModel):
         Damping by δ on both edges is stable while gain < ((1 + δ)/(1 − δ))². This leaves a
         factor of 2 to spare.
         """
-        xp: Any = jnp if checks.is_traced(self) else np
+        xp = _array_module(self)
         side, shares = self.covariances, xp.asarray(self.labels.probabilities)
         means = xp.asarray(self.means) * xp.sqrt(shares)[:, None]
         ridge = 1e-2 * xp.mean(means**2) + 1e-30
         if (curvature := self.denoiser.curvature()) is not None and self.alpha is not None:
             ridge += xp.asarray(curvature) / xp.asarray(self.alpha)
-        if isinstance(side, Full):
-            pooled = xp.tensordot(shares, xp.asarray(side.covariances), 1)
+        if isinstance(side, AbstractSide) and (full := correlations(side)) is not None:
+            pooled = xp.tensordot(shares, xp.asarray(full.covariances), 1)
             whitened = xp.linalg.solve(
                 pooled + ridge * xp.eye(len(pooled), dtype=pooled.dtype), means.T
             )
         else:
             pooled = (
-                shares @ xp.asarray(side.variances)
-                if isinstance(side, Diagonal)
+                shares @ xp.asarray(cast(Diagonal, side).variances)
+                if isinstance(side, AbstractSide)
                 else xp.asarray(side)[None]
             )
             whitened = means.T / (pooled[:, None] + ridge)
@@ -234,7 +245,9 @@ class GaussianMixture(AbstractModel):
         return Output(SAMPLES, WEIGHTS, self.loss)
 
     def _chain(self) -> Chain:
-        full = self.covariances if isinstance(self.covariances, Full) else None
+        full = (
+            correlations(self.covariances) if isinstance(self.covariances, AbstractSide) else None
+        )
         return Chain(Source(WEIGHTS, SAMPLES, self.denoiser, full), (), self._output())
 
     def _targets(self, at: At) -> Array:
@@ -267,18 +280,26 @@ class _Given(eqx.Module):
         return jnp.repeat(self.values, normals.shape[1] // len(self.values), axis=0), None
 
 
-def _covariances(covariances: Any, count: int, size: int) -> AbstractSide | Array:
+def _array_module(tree: PyTree) -> ModuleType:
+    """Return `jax.numpy` if `tree` is traced, and otherwise NumPy, which compiles nothing."""
+    return jnp if checks.is_traced(tree) else np
+
+
+def _covariances(
+    covariances: ArrayLike | Sequence[ArrayLike], count: int, size: int
+) -> AbstractSide | Array:
     if not isinstance(covariances, Sequence) and np.ndim(covariances) == 0:
         return checks.positive("covariances", covariances)
-    if len(covariances) != count:
+    given = list(cast(Iterable[ArrayLike], covariances))
+    if len(given) != count:
         raise ValueError(
             f"covariances must be a number or have an entry for each of the {count} clusters, "
-            f"not {len(covariances)} entries."
+            f"not {len(given)} entries."
         )
-    each = [checks.finite(f"covariances[{k}]", c) for k, c in enumerate(covariances)]
+    each = [checks.finite(f"covariances[{k}]", c) for k, c in enumerate(given)]
     for k, value in enumerate(each):
         checks.shape(f"covariances[{k}]", value, (size,) * min(value.ndim, 2))
-    xp: Any = jnp if checks.is_traced(each) else np
+    xp = _array_module(each)
     axes = max(value.ndim for value in each)
     each = [xp.full(size if axes else 1, c) if c.ndim == 0 else c for c in each]
     each = [xp.diag(c) if c.ndim < axes else c for c in each]

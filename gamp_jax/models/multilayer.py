@@ -9,12 +9,12 @@ from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import keeping_precision
 from gamp_jax._utils import checks
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
-from gamp_jax.engine.structure import Full
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.ensembles.laws import Independent
-from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior
+from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior, check_accepts
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import Chain
 from gamp_jax.models.glm import OUTPUT, SIGNAL
@@ -39,8 +39,8 @@ class Multilayer(AbstractModel):
 
     prior: AbstractPrior
     alphas: tuple[Ratio, ...]
-    channels: tuple[Any, ...]
-    ensembles: tuple[Independent, ...]
+    channels: tuple[AbstractChannel, ...]
+    ensembles: tuple[AbstractEnsemble, ...]
     signal: ClassVar[Vertex] = SIGNAL
 
     def __init__(self, prior: AbstractPrior, layers: Sequence[Sequence[Any]]) -> None:
@@ -57,13 +57,17 @@ class Multilayer(AbstractModel):
             ratio, channel, ensemble = (*layer, Independent())[:3]
             checks.positive(f"The ratio of layer {number}", ratio)
             checks.instance(f"The channel of layer {number}", channel, AbstractChannel, "a channel")
-            checks.instance(f"The ensemble of layer {number}", ensemble, Independent, "an ensemble")
-            if any(isinstance(getattr(ensemble, side, None), Full) for side in ("rows", "columns")):
+            checks.instance(
+                f"The ensemble of layer {number}", ensemble, AbstractEnsemble, "an ensemble"
+            )
+            if ensemble.mixes_rows:
                 raise ValueError(f"Layer {number} may have diagonal covariances only.")
             complete.append((checks.owned(ratio), channel, ensemble))
         self.prior = prior
         self.alphas, self.channels, self.ensembles = zip(*complete, strict=True)
-        check_hidden(self.channels[:-1])
+        hidden_layers(self.channels[:-1])
+        for channel in self.channels:
+            check_accepts(channel, ())
 
     @property
     def is_bayes_optimal(self) -> bool:
@@ -99,21 +103,22 @@ class Multilayer(AbstractModel):
     def names(self, last: Vertex) -> list[Vertex]:
         return [SIGNAL, *(f"layer {number}" for number in range(1, len(self.alphas))), last]
 
-    def sizes(self) -> dict[Vertex, Any]:
+    def sizes(self) -> dict[Vertex, Ratio]:
         sizes = accumulate(self.alphas, lambda size, ratio: size * ratio, initial=1.0)  # pyright: ignore[reportOperatorIssue]
         return dict(zip(self.names(OUTPUT), sizes, strict=True))
 
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> list[Ratio]:
         return list(self.alphas)
 
-    def random_matrices(self, sizes: Sequence[Any]) -> list[RandomMatrix]:
+    def random_matrices(self, sizes: Sequence[Ratio]) -> list[RandomMatrix]:
         return [
             RandomMatrix(1 / size, None, e) for size, e in zip(sizes, self.ensembles, strict=False)
         ]
 
     def hidden(self, names: Sequence[Vertex]) -> tuple[Hidden, ...]:
         """The vertices between the first of `names` and the last."""
-        neighbours = zip(names[1:], names[2:], names, self.channels, strict=False)
+        layers = hidden_layers(self.channels[: len(names) - 2])
+        neighbours = zip(names[1:], names[2:], names, layers, strict=False)
         return tuple(Hidden(*parts) for parts in neighbours)
 
     def network(self) -> Network:
@@ -126,7 +131,7 @@ class Multilayer(AbstractModel):
         layers = self._chain().layers(view)
         return layers[0], layers
 
-    def surprise(self, view: dict[Vertex, At]) -> Array | None:
+    def residual_ratio(self, view: dict[Vertex, At]) -> Array | None:
         return score_power_ratio(view[self.names(OUTPUT)[-2]], OUTPUT)
 
     def readout(self, view: dict[Vertex, At]) -> Readout:
@@ -139,7 +144,10 @@ class Multilayer(AbstractModel):
         return Chain(Source(SIGNAL, names[1], self.prior), self.hidden(names), output)
 
 
-def check_hidden(channels: Sequence[Any]) -> None:
+def hidden_layers(channels: Sequence[AbstractChannel]) -> list[AbstractLayer]:
+    layers = []
     for number, channel in enumerate(channels, start=1):
         if not isinstance(channel, AbstractLayer):
             raise TypeError(f"Layer {number} is hidden, which {type(channel).__name__} cannot be.")
+        layers.append(channel)
+    return layers

@@ -1,15 +1,14 @@
 """Checks that every model's `observe` shares."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, contract
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.vertex import Vertex
-from gamp_jax.ensembles.laws import Independent
 from gamp_jax.factors.base import AbstractOutput
 from gamp_jax.operators.design import DOUBTS, Design, design_of
 from gamp_jax.operators.matrix import AbstractMatrix
@@ -18,7 +17,11 @@ from gamp_jax.transports.stored import EdgeMatrix
 
 
 def observed_edge_matrix(
-    name: str, values: Any, ensemble: Independent, y: Any = None, allow_complex: bool = False
+    name: str,
+    values: object,
+    ensemble: AbstractEnsemble,
+    y: Array | None = None,
+    allow_complex: bool = False,
 ) -> tuple[EdgeMatrix, Design]:
     """A user's matrix, whose scale is measured and whose structure the ensemble states."""
     values = readable(name, values, y)
@@ -29,14 +32,14 @@ def observed_edge_matrix(
 
 
 def measured_edge_matrix(
-    matrix: AbstractMatrix, mean_square: Array, ensemble: Independent
+    matrix: AbstractMatrix, mean_square: Array, ensemble: AbstractEnsemble
 ) -> EdgeMatrix:
     if (structure := cast(ensemble, mean_square.dtype).structure(None)) is not None:
         mean_square /= contract(structure.source.levels(), structure.target.levels())
     return EdgeMatrix(matrix, mean_square)
 
 
-def observations(output: AbstractOutput, y: Any, edge_matrix: EdgeMatrix) -> Array:
+def observations(output: AbstractOutput, y: ArrayLike, edge_matrix: EdgeMatrix) -> Array:
     y, (rows, columns) = output.encode(y), edge_matrix.matrix.shape
     checks.shape(f"For a {rows}×{columns} matrix, y", y, (rows,) if y.ndim < 2 else (rows, None))
     checks.count("The number of observations", y.size)
@@ -51,7 +54,7 @@ def observations(output: AbstractOutput, y: Any, edge_matrix: EdgeMatrix) -> Arr
 
 
 def known_truth(
-    vertex: Vertex, truth: Any, shape: tuple[int, ...], allow_complex: bool = False
+    vertex: Vertex, truth: ArrayLike | None, shape: tuple[int, ...], allow_complex: bool = False
 ) -> dict[Vertex, Array]:
     if truth is None:
         return {}

@@ -1,9 +1,7 @@
 """What a run has found, and what a GLM's next run can start from."""
 
-from typing import Any
-
 import equinox as eqx
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 
 class Cavity(eqx.Module):
@@ -35,7 +33,7 @@ class WarmStart(eqx.Module):
 class Readout(eqx.Module):
     """What a run has found; `Solution` explains the fields."""
 
-    estimate: Any
+    estimate: PyTree
     variance: Array | None = None
     intercept: Array | None = None
     layers: tuple["Readout", ...] = ()

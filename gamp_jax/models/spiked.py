@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax._backend import compiled, keeping_precision
+from gamp_jax._backend import keeping_precision
 from gamp_jax._utils import checks
-from gamp_jax._utils.numerics import any_in_batch, cast, contract, divide, held, safe_sqrt, select
+from gamp_jax._utils.numerics import held, safe_sqrt
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.network import Message, Network, RandomMatrix
@@ -23,32 +22,21 @@ from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.chain import WARM_UP, Chain
 from gamp_jax.models.glm import SIGNAL
-from gamp_jax.models.multilayer import Multilayer, check_hidden
+from gamp_jax.models.multilayer import Multilayer, hidden_layers
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.readouts import Readout
-from gamp_jax.models.spiked_fields import Factor, balance, kurtosis, second_moment, surprise
-from gamp_jax.models.spiked_matrix import (
-    Expected,
-    Sides,
-    Standardised,
-    leftover,
-    looks_plain,
-    noise_beside_spike,
-    standardised,
-)
+from gamp_jax.models.spiked_checks import SpikeLaw, judge_run, standard_edge_matrix
+from gamp_jax.models.spiked_fields import SpikeSource, balance, surprise
 from gamp_jax.models.vertices import Source
 from gamp_jax.operators.design import LEAST_SIDE, Design
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.matrix import Dense
 from gamp_jax.operators.measuring import check_symmetric, measure, readable
 from gamp_jax.ranges import Positive, Ratio
-from gamp_jax.transports import resources
 from gamp_jax.transports.stored import EdgeMatrix
 
 SPIKE, LEFT = "spike", "left"
 _MOST_WARM_UP = 1_000_000
 _NEARLY_SETTLED = 0.05
-_LEAST_RATE = 1.5
-"""A run has missed a spike that the model says it should see, if errors grow this much a step."""
 
 
 class Spiked(AbstractModel):
@@ -91,12 +79,13 @@ class Spiked(AbstractModel):
     ) -> None:
         checks.instance("prior", prior, AbstractPrior | Multilayer, "a prior or a Multilayer model")
         checks.instance("left", left, AbstractPrior | None, "a prior")
-        if any(getattr(law, "takes_complex", False) for law in (prior, left)):
+        laws = [law for law in (prior, left) if isinstance(law, AbstractPrior)]
+        if any(law.takes_complex for law in laws):
             raise TypeError("Only a GLM takes a complex prior.")
         rank = None if rank is None or checks.count("rank", rank) == 1 else rank
-        rank = rank or getattr(prior, "columns", None) or getattr(left, "columns", None)
+        rank = rank or next((law.columns for law in laws if law.columns), None)
         if isinstance(prior, Multilayer):
-            check_hidden(prior.channels)
+            hidden_layers(prior.channels)
             if rank is not None:
                 raise ValueError("A spike with a generative prior has rank 1.")
             if alpha is not None and left is None:
@@ -117,7 +106,7 @@ class Spiked(AbstractModel):
 
     @property
     def rank(self) -> int | None:
-        return getattr(self.prior, "columns", None)
+        return None if isinstance(self.prior, Multilayer) else self.prior.columns
 
     @property
     def is_bayes_optimal(self) -> bool:
@@ -152,10 +141,10 @@ class Spiked(AbstractModel):
         if self.left is None and hasattr(values, "diagonal"):
             diagonal = values.diagonal().astype(stored.dtype)
         other = LEFT if self.left else SPIKE
-        gains: dict[Vertex, Any] = {}
+        gains: dict[Vertex, Array] = {}
         if min(stored.shape) < LEAST_SIDE:
             design = "small"
-        edge_matrix, both = self._standard_edge_matrix(stored, diagonal, mean_square)
+        edge_matrix, both = standard_edge_matrix(self._law(), stored, diagonal, mean_square)
         edge_matrices[SPIKE, other] = edge_matrix
         if both is not None:
             gains = {other: both[0], SPIKE: both[1]}
@@ -163,51 +152,6 @@ class Spiked(AbstractModel):
                 del gains[SPIKE]
         truths = known_truth(SPIKE, truth, (size, self.rank) if self.rank else (size,))
         return Problem(self, edge_matrices, Instance(rows, gains, truths), design)
-
-    def _standard_edge_matrix(
-        self, stored: AbstractMatrix, diagonal: Array | None, mean_square: Array
-    ) -> tuple[EdgeMatrix, Sides | None]:
-        """Return the link to Y/√d with noise of variance 1/d, and any gains of rows and columns."""
-        size, is_symmetric = stored.shape[1], self.left is None
-        expected, scale = _expected(self, stored.shape, mean_square)
-        variance = jnp.full_like(scale, 1 / size)
-        if min(stored.shape) < LEAST_SIDE:
-            return EdgeMatrix(stored, variance, scale), None
-        looked_at = held((stored, diagonal, mean_square, expected))
-        is_plain = looks_plain(*looked_at, is_symmetric)
-
-        rank = self.rank or 1
-
-        def refit() -> tuple[Array, Array]:
-            fits, noise = noise_beside_spike(stored, mean_square, expected, is_symmetric, rank)
-            return fits, safe_sqrt(divide(1 / size, noise))
-
-        def mend() -> Standardised:
-            may_scale = not isinstance(self.prior, Multilayer)
-            return standardised(stored, expected, is_symmetric, rank, may_scale)
-
-        def keep(scale: Array) -> Standardised:
-            ones = jnp.ones(stored.shape[0], scale.dtype), jnp.ones(size, scale.dtype)
-            return Standardised(stored.to_array() * scale * size**0.5, ones)
-
-        if checks.is_traced(is_plain):
-            fits, refitted = jax.lax.cond(any_in_batch(~is_plain), refit, lambda: (is_plain, scale))
-            kept, fits = keep(jnp.where(is_plain, scale, refitted)), fits | is_plain
-            values, gains = jax.lax.cond(
-                any_in_batch(~fits), lambda: select(fits, kept, mend()), lambda: kept
-            )
-        elif is_plain:
-            return EdgeMatrix(stored, variance, scale), None
-        else:
-            job = "Measuring the offsets and the noise of a spiked matrix"
-            resources.reserve(2 * stored.shape[0] * size, scale.dtype, job)
-            fits, scale = refit()
-            if fits:
-                return EdgeMatrix(stored, variance, scale), None
-            values, gains = mend()
-            if not checks.is_traced(gains) and all(np.ptp(np.asarray(g)) == 0 for g in gains):
-                gains = None
-        return EdgeMatrix(Dense(values), variance, jnp.sqrt(variance)), gains
 
     def adjust(self, iteration: Iteration, state: State) -> State:
         """Return the state with the scale of v against u moved towards its fixed point."""
@@ -222,8 +166,7 @@ class Spiked(AbstractModel):
     def _balance(self, view: dict[Vertex, At]) -> tuple[Array, Array] | None:
         if self.left is None or self.rank or isinstance(self.prior, Multilayer):
             return None
-        chain: Any = self._chain()
-        return balance(chain.source, chain.end, view)
+        return balance(self._chain().unknowns, view)
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
         """Return the `surprise` of the fields, which is below 1 while they fit the model."""
@@ -238,31 +181,8 @@ class Spiked(AbstractModel):
         of noise. It also did if the model says that errors as large as these would shrink fast.
         """
         edge_matrix = problem.edge_matrices[SPIKE, LEFT if self.left else SPIKE]
-        (rows, size), rate, is_rescaled = edge_matrix.matrix.shape, 1.0, jnp.array(False)
-        found = factors[0].estimate.reshape(size, -1)
-        for name, factor in zip((SPIKE, LEFT), factors, strict=False):
-            variance: Any = factor.variance
-            if variance.ndim == 3:
-                variance = jnp.trace(variance, axis1=1, axis2=2) / variance.shape[1]
-            if (gains := problem.instance.data.get(name)) is not None:
-                variance, is_rescaled = gains**2 * variance, is_rescaled | (jnp.ptp(gains) > 0)
-                found = gains[:, None] * found if name == SPIKE else found
-            rate *= self.snr * jnp.mean(variance**2) * len(variance) / size
-        # The rate of this draw differs from the model's by the squares of the norms of u and v.
-        kurtoses = _kurtoses(self, found.dtype)
-        scatter = (kurtoses[1] - 1) / size + (0 if self.left is None else (kurtoses[0] - 1) / rows)
-        luck, ratio = jnp.exp(6 * safe_sqrt(scatter)), rows / size
-        # So a run that found nothing may leave a spike of this squared strength.
-        strength = rate * luck if self.left is None else safe_sqrt(ratio * rate * luck)
-        known, unknown = jnp.mean(found**2), jnp.mean(jnp.abs(jnp.asarray(factors[0].variance)))
-        strength = jnp.maximum(jnp.where(known < 0.1 * unknown, strength, 0), ratio**0.5)
-        edge = safe_sqrt((1 + strength) * (ratio + strength) / strength)
-        edge *= 1.02 + 2.2 * min(rows, size) ** (-2 / 3)
-        stands_out = (
-            edge_matrix.scale * leftover(edge_matrix.matrix, found, self.left is None) > edge
-        )
-        is_stuck = (unknown > 0.1 * known) & (rate > luck * _LEAST_RATE ** len(factors))
-        return stands_out | is_stuck, is_rescaled
+        gains = [problem.instance.data.get(name) for name in (SPIKE, LEFT)]
+        return judge_run(self._law(), edge_matrix, factors, gains)
 
     def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
         if edge[0] != SPIKE:
@@ -270,20 +190,23 @@ class Spiked(AbstractModel):
         scale = jnp.sqrt(edge_matrix.variance)
         return EdgeMatrix(Dense(edge_matrix.matrix.to_array() / scale), edge_matrix.variance, scale)
 
-    def sizes(self) -> dict[Vertex, Any]:
-        if self.left is not None and self.alpha is None:
+    def sizes(self) -> dict[Vertex, Ratio]:
+        if self.left is None:
+            return self._right_sizes()
+        if self.alpha is None:
             raise ValueError("To draw or predict data, a rectangular spike also needs alpha.")
-        return self._right_sizes() | ({} if self.left is None else {LEFT: self.alpha})
+        return self._right_sizes() | {LEFT: self.alpha}
 
-    def ratios(self) -> list[Any]:
+    def ratios(self) -> list[Ratio]:
         inner = self.prior.ratios() if isinstance(self.prior, Multilayer) else []
         return inner + ([] if self.alpha is None else [self.alpha])
 
     def network(self) -> Network:
-        matrices, laws = [], [self.prior]
         if isinstance(self.prior, Multilayer):
             matrices = self.prior.random_matrices(list(self._right_sizes().values()))
             laws = [self.prior.prior, *self.prior.channels]
+        else:
+            matrices, laws = [], [self.prior]
         matrices.append(RandomMatrix(1.0, safe_sqrt(self.snr), self.ensemble))
         laws += [] if self.left is None else [self.left]
         network = self._chain().network(matrices, laws, self.rank, self.warm_up)
@@ -309,6 +232,11 @@ class Spiked(AbstractModel):
             layers[len(self._right_sizes()) - 1], layers=tuple(layers) if len(layers) > 1 else ()
         )
 
+    def _law(self) -> SpikeLaw:
+        """Return what the checks of a user's matrix need to know of this model."""
+        right = None if isinstance(self.prior, Multilayer) else self.prior
+        return SpikeLaw(self.snr, self.left, right)
+
     def _without_gains(self, view: dict[Vertex, At]) -> dict[Vertex, At]:
         """Return the view with v's estimate as its message, which is how a chain reads it."""
         source, at = self._chain().source, view[SPIKE]
@@ -316,7 +244,7 @@ class Spiked(AbstractModel):
             return view
         return view | {SPIKE: replace(at, message={source.child: source.estimate(at)})}
 
-    def _right_sizes(self) -> dict[Vertex, Any]:
+    def _right_sizes(self) -> dict[Vertex, Ratio]:
         if not isinstance(self.prior, Multilayer):
             return {SPIKE: 1.0}
         sizes = list(self.prior.sizes().values())
@@ -327,46 +255,11 @@ class Spiked(AbstractModel):
 
     def _chain(self) -> Chain:
         other = SPIKE if self.left is None else LEFT
-        end = self.left and Factor(LEFT, SPIKE, self.left, snr=self.snr)
+        end = self.left and SpikeSource(LEFT, SPIKE, self.left, snr=self.snr)
         if not isinstance(self.prior, Multilayer):
-            return Chain(Factor(SPIKE, other, self.prior, snr=self.snr), (), end)
+            return Chain(SpikeSource(SPIKE, other, self.prior, snr=self.snr), (), end)
         names = [*self.prior.names(SPIKE), other]
         *below, top = self.prior.hidden(names)
         return Chain(
             Source(SIGNAL, names[1], self.prior.prior), (*below, replace(top, snr=self.snr)), end
         )
-
-
-@compiled
-def _expected(model: Spiked, shape: tuple[int, int], mean_square: Array) -> tuple[Expected, Array]:
-    """Return what a model says of its matrix, and the factor that would then make it Y/√d.
-
-    The spike of a generative prior is left out, and may have any mean.
-    """
-    model, (rows, size) = cast(model, mean_square.dtype), shape
-    mean = diagonal = energy = jnp.zeros_like(mean_square)
-    spreads = mean + jnp.inf, mean + jnp.inf
-    if not isinstance(model.prior, Multilayer):
-        priors = model.left or model.prior, model.prior
-        (left, left_spread), (right, right_spread) = (
-            (jnp.atleast_1d(m), jnp.atleast_2d(v)) for m, v in (p.moments() for p in priors)
-        )
-        moments, strength = [second_moment(prior) for prior in priors], safe_sqrt(model.snr / size)
-        mean, diagonal = strength * contract(left, right), strength * jnp.trace(moments[1])
-        energy = model.snr * jnp.sum(moments[0] * moments[1])
-        spreads = (
-            model.snr * contract(right, contract(left_spread, right)),
-            model.snr * rows / size * contract(left, contract(right_spread, left)),
-        )
-    power = 1 + (energy + int(model.left is None)) / size
-    expected = Expected(mean, diagonal, power, spreads, held(_kurtoses(held(model), mean.dtype)))
-    return expected, safe_sqrt(divide(power / size, mean_square))
-
-
-def _kurtoses(model: Spiked, dtype: Any) -> tuple[Array, Array]:
-    """Return the kurtoses of u and v. A generative prior counts as sparse, as a ReLU makes it."""
-    left, right = (
-        jnp.asarray(6 if isinstance(prior, Multilayer) else kurtosis(prior), dtype)
-        for prior in (model.left or model.prior, model.prior)
-    )
-    return left, right

@@ -1,6 +1,6 @@
 """The vertices of a spike whose rows have gains, and a test of the fields that reach a spike."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array
 from gamp_jax._utils.numerics import by_row, contract, divide, held, matrix_root, safe_sqrt
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.models.vertices import AbstractUnknown, Source
 
 _DEVIATIONS = 4.5
@@ -16,7 +17,7 @@ _SLOW = 10
 """The scale of u against v is solved for once AMP would take about this many steps to move it."""
 
 
-class Factor(Source):
+class SpikeSource(Source):
     """A spike's u or v. With gains g as its side data, the matrix holds g_i v_i in place of v_i."""
 
     def rules(self) -> dict[Edge, Rule]:
@@ -36,10 +37,11 @@ class Factor(Source):
         return by_row(at.data, field) * field, contract(at.data**2, precision, 0)
 
     def posterior(self, at: At) -> tuple[Array, Array | None]:
-        return posterior_by_row(self.student, *self.tilt(at))
+        assert self.prior is not None
+        return posterior_by_row(self.prior, *self.tilt(at))
 
 
-def posterior_by_row(prior: Any, field: Array, precision: Array) -> tuple[Array, Array]:
+def posterior_by_row(prior: AbstractPrior, field: Array, precision: Array) -> tuple[Array, Array]:
     """Return a prior's posterior mean and variance, also if each row has its own q×q precision."""
     if precision.ndim < 3:
         return prior.posterior(field, precision)
@@ -47,13 +49,13 @@ def posterior_by_row(prior: Any, field: Array, precision: Array) -> tuple[Array,
     return mean[:, 0], variance[:, 0]
 
 
-def second_moment(prior: Any) -> Array:
+def second_moment(prior: AbstractPrior) -> Array:
     """Return E[v vᵀ] as a q×q matrix."""
     mean, variance = prior.moments()
     return jnp.atleast_2d(variance) + jnp.outer(mean, mean)
 
 
-def kurtosis(prior: Any) -> Array:
+def kurtosis(prior: AbstractPrior) -> Array:
     """Return E[v⁴]/E[v²]² for a prior's first column, from the cumulants that its tilts show."""
     mean, variance = prior.moments()
     zero = jnp.zeros((), variance.dtype)
@@ -69,15 +71,15 @@ def kurtosis(prior: Any) -> Array:
     return jnp.where(jnp.isfinite(ratio), jnp.maximum(ratio, 1), 3)
 
 
-def balance(right: Factor, left: Factor, view: dict[Vertex, At]) -> tuple[Array, Array]:
+def balance(pair: Sequence[AbstractUnknown], view: dict[Vertex, At]) -> tuple[Array, Array]:
     """Return the Newton step in t towards the likeliest pair eᵗ v, e⁻ᵗ u, and the variance of t.
 
     The matrix is the same for every t, so only the priors decide it. With a strong spike AMP moves
     t very slowly, and its variances leave t out. With a weak one, both results are 0.
     """
-    sides = [(v.student, *v.tilt(view[v.name])) for v in (right, left)]
+    sides = [(v.prior, *v.tilt(view[v.name])) for v in pair if v.prior is not None]
 
-    def slope(t: Array, sides: list) -> Array:
+    def slope(t: Array, sides: list[tuple[AbstractPrior, Array, Array]]) -> Array:
         pulls = []
         for (prior, field, precision), factor in zip(sides, (jnp.exp(-t), jnp.exp(t)), strict=True):
             field, precision = factor * field, factor**2 * precision
@@ -112,10 +114,10 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
         jnp.broadcast_to(jnp.reshape(x, (-1, columns, columns)), (count, columns, columns))
         for x in (precision, variance)
     )
-    is_source = isinstance(vertex, Source)
+    prior = vertex.prior
     moment = (
-        second_moment(vertex.student)
-        if is_source
+        second_moment(prior)
+        if prior is not None
         else jnp.mean(variance + estimate * estimate.mT, axis=0)
     )
     unit = _root(moment)[None]
@@ -128,11 +130,11 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
         ratios = _times(whiten, observed, whiten)
         sizes = jnp.trace(ratios, axis1=1, axis2=2) / columns
         errors = jnp.clip(divide(sizes.var(), sizes.mean() ** 2) * columns, 2, 0.02 * count + 2)
-        if isinstance(vertex, Source) and not is_noise:
+        if prior is not None and not is_noise:
             strength = jnp.trace(_times(unit, precision, unit).mean(axis=0)) / columns
             # The power of a sparse signal rests on a few entries, and near the threshold a small
             # change in the leading singular value is a large one in the overlap.
-            tails = (kurtosis(vertex.student) - 3) * (strength / (1 + strength)) ** 2
+            tails = (kurtosis(prior) - 3) * (strength / (1 + strength)) ** 2
             errors = jnp.maximum(errors, 2 + tails + 2 / (strength + count ** (-1 / 3)))
         sampling = (_DEVIATIONS + 1.5 * (columns**0.5 - 1)) * safe_sqrt(errors / count)
         # A mismatch that changes the error by little is let pass, however significant.
@@ -144,7 +146,7 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
 
     noise = field - _times(precision, estimate)
     shape = excess(noise * noise.mT + _times(precision, variance, precision), precision, True)
-    if not is_source:
+    if prior is None:
         return shape
     power = precision + _times(precision, moment[None], precision)
     return jnp.maximum(shape, excess(field * field.mT, power, False))

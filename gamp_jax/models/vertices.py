@@ -1,8 +1,9 @@
 """The rules of the three kinds of vertex that the models are made of."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -19,9 +20,8 @@ from gamp_jax._utils.numerics import (
     times_rows,
 )
 from gamp_jax.engine.rules import Rule, as_rule
-from gamp_jax.engine.structure import Diagonal, Full, block_of_row
+from gamp_jax.engine.structure import AbstractSide, Diagonal, Full, block_of_row
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.factors import channels, priors
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,
@@ -29,9 +29,13 @@ from gamp_jax.factors.base import (
     AbstractOutput,
     AbstractPenalty,
     AbstractPrior,
+    Number,
 )
 from gamp_jax.factors.coupled import coupled_step
 from gamp_jax.factors.denoisers import AbstractDenoiser
+
+Denoiser = AbstractInput | Rule | Callable[[Array, Array], Array]
+"""A student's input side is a prior, a penalty, or a function `(r, variance) -> estimate`."""
 
 _MOST_FACTORISED = 2048
 """With up to this many unknowns, a Cholesky factor is quicker than conjugate gradients."""
@@ -52,6 +56,11 @@ class AbstractUnknown(eqx.Module):
     def posterior(self, at: At) -> tuple[Array, Array | None]:
         """The estimate, and its variance if it has one."""
 
+    @property
+    def prior(self) -> AbstractPrior | None:
+        """Return the student's prior at this vertex, or None if it has none."""
+        return None
+
     def estimate(self, at: At) -> Array:
         return self.posterior(at)[0]
 
@@ -67,11 +76,15 @@ class AbstractUnknown(eqx.Module):
 class Source(AbstractUnknown):
     """A signal, with a prior, a penalty or a denoiser function."""
 
-    student: Any
+    student: Denoiser
     covariances: Full | None = None
     """Of the matrix's columns, if they are correlated."""
     is_shift_free: bool = eqx.field(static=True, default=False)
     """Whether the loss ignores a shift of all columns alike, as cross-entropy does."""
+
+    @property
+    def prior(self) -> AbstractPrior | None:
+        return self.student if isinstance(self.student, AbstractPrior) else None
 
     def rules(self) -> dict[Edge, Rule]:
         declared = self.student
@@ -94,7 +107,9 @@ class Source(AbstractUnknown):
             level = jnp.diagonal(precision, axis1=-2, axis2=-1).mean(axis=-1) / field.shape[1]
             precision = precision + level[..., None, None]
         if side is not None:
-            if isinstance(student, AbstractPenalty) or type(student) is priors.Gaussian:
+            if isinstance(student, AbstractPenalty) or (
+                isinstance(student, AbstractPrior) and student.is_gaussian
+            ):
                 return _correlated_step(student, side, field, precision), None
             # Undo the covariance, which leaves the signal plus correlated noise.
             inverse = jnp.linalg.inv(side.covariances[0])
@@ -103,7 +118,7 @@ class Source(AbstractUnknown):
             precision, variance = precision / spread, variance / spread
         if isinstance(student, AbstractPrior):
             return student.posterior(field, precision)
-        if isinstance(student, AbstractPenalty):
+        if isinstance(student, AbstractInput):
             return student.denoise(field, precision), None
         if field.ndim == 2:
             gain = jnp.linalg.inv(precision)
@@ -116,6 +131,7 @@ class Source(AbstractUnknown):
     def denoised(self, noisy: Array, variance: Array, step: Array) -> Array:
         """The answer of a student that is a function, as estimate number `step`."""
         student = self.student
+        assert not isinstance(student, AbstractInput)
         if isinstance(student, AbstractDenoiser):
             student = student.at_step(step)
         return as_rule(student).function(noisy, variance)
@@ -166,20 +182,21 @@ class Output(eqx.Module):
     def score_of(self, at: At, y: Array, mean: Array) -> Array:
         student, variance = self.student, at.onsager[self.parent]
         if mean.ndim == 2:
-            return student.row_score(y, mean, variance, at)
-        if isinstance(student, channels.Gaussian):
+            return student.message(y, mean, variance, at)
+        if isinstance(student, AbstractChannel) and (noise := student.gaussian_noise()) is not None:
             if self.is_believed and self.covariances is None:
-                variance = self._residual_variance(at, student.variance)
+                variance = self._residual_variance(at, noise)
         elif isinstance(student, AbstractChannel):
             # A student with no prior starts from zero, and knows no variance yet.
             is_blind = (at.step == 0) & (variance == 0)
-            variance = jnp.where(is_blind, at.mean(squared(jnp.nan_to_num(y))), variance)
+            power = jnp.mean(at.mean(squared(jnp.nan_to_num(y))))
+            variance = jnp.where(is_blind, power, variance)
         variance = student.usable_variance(mean, variance, at)
         if (side := self.covariances) is None:
-            return student.score(y, mean, variance)
+            return student.message(y, mean, variance)
         # The step with covariance V C is a fixed point of steps with the variance of its norm.
         return coupled_step(
-            lambda field, bound: student.score(y, -field, bound),
+            lambda field, bound: student.message(y, -field, bound),
             None,
             -mean,
             lambda score: variance * side.spread(score)[0],
@@ -195,7 +212,7 @@ class Output(eqx.Module):
             times_rows(score, variance) if score.ndim == 2 else variance * score
         )
 
-    def _residual_variance(self, at: At, noise: Array) -> Array:
+    def _residual_variance(self, at: At, noise: Number) -> Array:
         """V as the residual measures it while the run moves, and as the model states it at the end.
 
         The two agree at infinite size. At small size the model's V can shrink faster than the
@@ -211,8 +228,13 @@ class Output(eqx.Module):
         return (1 - moving) * at.onsager[self.parent] + moving * jnp.maximum(residual - noise, 0)
 
 
+def correlations(side: AbstractSide | None) -> Full | None:
+    """Return one side of a matrix's structure if its covariances mix rows, and otherwise None."""
+    return cast(Full, side) if side is not None and side.mixes_rows else None
+
+
 def _correlated_step(
-    student: AbstractPenalty | priors.Gaussian, side: Full, field: Array, precision: Array
+    student: AbstractPenalty | AbstractPrior, side: Full, field: Array, precision: Array
 ) -> Array:
     """The student's step when the precision is Σ_t covariance_t ⊗ precision_t."""
     precisions = precision[None] if side.terms == 1 else precision
@@ -222,12 +244,9 @@ def _correlated_step(
 
     sizes = jnp.abs(precisions) if field.ndim == 1 else jnp.abs(precisions).sum(axis=2).max(axis=1)
     bound = contract(side.norms, sizes)
-    if isinstance(student, priors.Gaussian):
-        field, shrink, curvature = (
-            field + student.mean / student.variance,
-            jnp.divide,
-            1 / student.variance,
-        )
+    if isinstance(student, AbstractPrior):
+        mean, variance = student.moments()
+        field, shrink, curvature = field + mean / variance, jnp.divide, 1 / variance
     else:
         shrink, curvature = student.shrink, student.curvature()
     size, columns = side.covariances.shape[1], field.size // len(field)

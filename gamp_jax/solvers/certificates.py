@@ -92,7 +92,7 @@ def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array |
 
 def _recedes(model: GLM, y: Array, estimate: Array, z: Array) -> Array:
     """Return whether the objective keeps falling along the estimate, and so has no minimum."""
-    penalty, loss = model.input, model.output
+    penalty, loss = model.objective_terms()
     if loss.regularity != "smooth":
         return jnp.array(False)
     here, far = (penalty.value(c * estimate).sum() + loss.value(y, c * z).sum() for c in (1, 1e12))

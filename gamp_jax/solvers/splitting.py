@@ -31,7 +31,13 @@ from gamp_jax._utils.numerics import (
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, Vertex
-from gamp_jax.factors.base import AbstractChannel, AbstractInput, AbstractPenalty, AbstractPrior
+from gamp_jax.factors.base import (
+    AbstractChannel,
+    AbstractInput,
+    AbstractLoss,
+    AbstractPenalty,
+    AbstractPrior,
+)
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity, WarmStart
@@ -101,7 +107,7 @@ class Splitting(eqx.Module):
 
     def begin(self, start: WarmStart | None) -> Split:
         spectrum, student = self.spectrum, self.model.source().student
-        shape, dtype = (len(spectrum.norms), *self.y.shape[1:]), spectrum.norms.dtype
+        shape, dtype = (len(spectrum.norms), *self.model.row_shape), spectrum.norms.dtype
         estimate = jnp.zeros(shape, complex_of(dtype) if self.model.is_complex else dtype)
         per_row = jnp.sum(spectrum.norms**2) / jnp.maximum(spectrum.live_rows.sum(dtype=dtype), 1)
         if isinstance(student, AbstractPrior):
@@ -210,19 +216,19 @@ class Splitting(eqx.Module):
 
     def score(self, mean: Array, variance: Array) -> Array:
         """The output's, when all columns share one variance."""
-        if mean.ndim == 1:
-            return self.model.output.score(self.y, mean, variance)
         at = self._output_at(mean, self._square(variance))
-        return self.model.output.even_score(self.y, mean, variance, at)
+        return self.model.output.message(self.y, mean, variance, at)
 
     def objective(self, estimate: Array) -> Array:
         """Of a convex model."""
         z = self.spectrum.times(by_row(self.spectrum.norms, estimate) * estimate)
-        return self.model.input.value(estimate).sum() + self.model.output.value(self.y, z).sum()
+        penalty, loss = self.model.objective_terms()
+        return penalty.value(estimate).sum() + loss.value(self.y, z).sum()
 
     def is_wild(self, estimate: Array) -> Array:
         """Whether the objective is over twice that of the feasible point next to the origin."""
-        tame = self.model.input.shrink(jnp.zeros_like(estimate), jnp.ones((), self.dtype))
+        penalty, _ = self.model.objective_terms()
+        tame = penalty.shrink(jnp.zeros_like(estimate), jnp.ones((), self.dtype))
         new, old = jax.vmap(self.objective)(jax.lax.stop_gradient(jnp.stack([estimate, tame])))
         return new > old + jnp.abs(old)
 
@@ -249,11 +255,12 @@ class Splitting(eqx.Module):
     def _first_precision(self) -> Array:
         """Return a guess at the output's curvature. No outlier in y moves that of a loss."""
         y, output = self.y, self.model.output
-        if isinstance(output, AbstractChannel):
+        if not isinstance(output, AbstractLoss):
             return 1 / or_one(jnp.nanmean(squared(y)))
         if output.regularity == "smooth":
             return jnp.ones((), self.dtype)
-        slopes = derivative_of_sum(partial(output.value, y), jnp.zeros_like(y))
+        zeros = jnp.zeros((len(y), *self.model.row_shape), y.dtype)
+        slopes = derivative_of_sum(partial(output.value, y), zeros)
         slope, size = (or_one(typical(jnp.abs(x).ravel(), xp=jnp)) for x in (slopes, y))
         return jax.lax.stop_gradient(slope / size)
 
@@ -367,11 +374,9 @@ class Splitting(eqx.Module):
 
     def _square(self, level: Array) -> Array:
         """With columns, `level` times the identity."""
-        if self.y.ndim == 1:
+        if (columns := self.model.column_count) is None:
             return level
-        return jnp.tensordot(
-            level, jnp.eye(self.y.shape[1], dtype=self.dtype), 0, precision="highest"
-        )
+        return jnp.tensordot(level, jnp.eye(columns, dtype=self.dtype), 0, precision="highest")
 
 
 def _live(is_live: Array, dtype: Any) -> Rows:

@@ -117,9 +117,7 @@ class Planes(eqx.Module):
 
         def tangent(z: Array) -> Array:
             mean = z - by_row(variance, z) * cavity.score
-            if z.ndim == 1:
-                return loss.score(y, mean, variance)
-            return loss.even_score(y, mean, variance, None)  # pyright: ignore[reportArgumentType]
+            return loss.message(y, mean, variance)
 
         signs = 1 - 2 * (jnp.arange(z.size) % 2).reshape(z.shape).astype(z.real.dtype)
         score, nudged = lax.map(tangent, jnp.stack([z, z + blur * signs]))

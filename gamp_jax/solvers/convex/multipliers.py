@@ -56,7 +56,8 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Warm
         Splitting.of(problem, spectrum),
         problem.edge_matrices[SIGNAL, OUTPUT].matrix,
     )
-    values, penalty, cavity = matrix.to_array(), splitting.model.input, splitting.cavity(state)
+    values, cavity = matrix.to_array(), splitting.cavity(state)
+    penalty, _ = splitting.model.objective_terms()
     variance = 1 / splitting.begin(None).output.precision
     tight = or_one(spectrum.norms)[:, None] ** 2 / variance
     leeway = spectrum.apparent_leeway()
