@@ -1,4 +1,4 @@
-"""Laws of an observation, or of a hidden layer, given the signal's projection."""
+"""A channel is the law of an observation y, or of a hidden layer, given z = A x."""
 
 from gamp_jax.factors.base import AbstractChannel, AbstractLayer
 from gamp_jax.factors.channels import Gaussian, Laplace, Linear, Missing, Outliers

@@ -1,4 +1,4 @@
-"""Denoisers with parameters to tune, for a GLM's `denoiser=`."""
+"""These denoisers have parameters to tune, and are passed to a GLM as `denoiser=`."""
 
 from gamp_jax.factors.denoisers import (
     MLP,

@@ -1,4 +1,4 @@
-"""Losses on the observations."""
+"""A loss measures the misfit in the objective Σ loss(y, A w) + penalty(w)."""
 
 from gamp_jax.factors.base import AbstractLoss
 from gamp_jax.factors.cross_entropy import CrossEntropy

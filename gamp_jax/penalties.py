@@ -1,4 +1,4 @@
-"""Penalties on the weights."""
+"""A penalty is the regulariser in the objective Σ loss(y, A w) + penalty(w)."""
 
 from gamp_jax.factors.base import AbstractPenalty
 from gamp_jax.factors.derived import FromPenalty as FromFunction

@@ -1,4 +1,4 @@
-"""Laws of a signal's coordinates, or of its rows."""
+"""A prior is the law of a signal's coordinates, or of its rows."""
 
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import QAM, ComplexGaussBernoulli, ComplexGaussian

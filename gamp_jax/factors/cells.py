@@ -1,7 +1,8 @@
-"""What the values at a cell's nodes say about it: its error, and what may hide between them.
+"""These functions judge a quadrature cell from its nodes: its error, and what may hide in it.
 
-Arrays have the cells on their last axis. Small reductions are written as matrix products, which
-XLA vectorises on a CPU.
+A cell is an interval with a Gauss-Legendre rule. A switch is an intermediate value of the user's
+log-density f whose zeros mark peaks, kinks and jumps (see `switches`). Arrays have the cells on
+their last axis. Small reductions are written as matrix products, which XLA vectorises on a CPU.
 """
 
 from collections.abc import Callable
@@ -15,20 +16,23 @@ from numpy.polynomial import legendre
 from gamp_jax._utils.numerics import any_in_batch, contract
 
 ORDER = 16
-"""The number of nodes of a cell's Gauss-Legendre rule."""
+"""A cell's Gauss-Legendre rule has this many nodes."""
 FINEST = 1e-30
 """No distance below this is resolved, even next to 0."""
 _SECANT_STEPS = 8
+"""The search for a switch's zero gives up after this many steps."""
 
 _NODES = legendre.leggauss(ORDER)[0]
 PLACES = np.concatenate([[0], (_NODES + 1) / 2, [1]])
-"""Where a cell is examined, as shares of its width: at both ends and at the rule's nodes."""
+"""A cell is examined at these shares of its width: at both ends and at the rule's nodes."""
 _AROUND = np.pad(PLACES, 1, "edge")
 _SPREAD = np.column_stack([1 - _AROUND, _AROUND, np.zeros((ORDER + 4, 4))])
-"""It turns a cell's two ends, two outward steps and two inward steps into its points."""
+"""This matrix maps a cell's two ends, two outward steps and two inward steps to its points."""
 _SPREAD[[0, -1, 1, -2], [2, 3, 4, 5]] = -1, 1, 1, -1
 _COEFFICIENTS = np.linalg.inv(legendre.legvander(_NODES, ORDER - 1))
+"""This matrix maps the values at the nodes to the coefficients of their Legendre series."""
 _RESIDUALS = np.zeros((4, ORDER + 2))
+"""This matrix maps the values at the `PLACES` to the four errors that `residuals` returns."""
 _RESIDUALS[:2, 1:-1] = _COEFFICIENTS[-2:]
 _RESIDUALS[2:, 1:-1] = -legendre.legvander([-1, 1], ORDER - 1) @ _COEFFICIENTS
 _RESIDUALS[2, 0] = _RESIDUALS[3, -1] = 1
@@ -36,15 +40,16 @@ _RESIDUALS[2:] *= 2 * PLACES[1]
 
 
 def resolution(origin: Array, offset: Array) -> Array:
-    """The distance of a few floats at x = `origin` + `offset`."""
+    """Return the distance that a few floats span at x = `origin` + `offset`."""
     size = jnp.maximum(jnp.abs(origin + offset), jnp.abs(offset))
     return 2 * jnp.finfo(offset.dtype).eps * size + FINEST
 
 
 def points_around(origin: Array, low: Array, high: Array) -> Float[Array, "points cells"]:
-    """The cell's `PLACES`, between one more point just outside each end.
+    """Return the `PLACES` of each cell from `low` to `high`, and a point just beyond each end.
 
-    The ends themselves are taken just inside, since the function may jump at them.
+    The ends themselves are taken just inside, since the function may jump at them. All are offsets
+    from `origin`.
     """
     steps = resolution(origin, low), resolution(origin, high)
     inward = (jnp.minimum(step, (high - low) / 512) for step in steps)
@@ -52,12 +57,16 @@ def points_around(origin: Array, low: Array, high: Array) -> Float[Array, "point
 
 
 def residuals(values: Array) -> Float[Array, "4 cells"]:
-    """The two highest Legendre coefficients, and the mass that the rule may miss at each end."""
+    """Return four measures of the rule's error, from the integrand's `values` at the `PLACES`.
+
+    They are the sizes of the two highest Legendre coefficients, and the mass that the rule may miss
+    at each of the two ends.
+    """
     return jnp.abs(contract(jnp.asarray(_RESIDUALS, values.dtype), values))
 
 
 def stacked(*rows: Array) -> Array:
-    """`jnp.stack`, in a form that XLA vectorises on a CPU."""
+    """Return `jnp.stack(rows)`, computed in a form that XLA vectorises on a CPU."""
     stacked, index = jnp.zeros((len(rows), 1), rows[0].dtype), np.arange(len(rows))[:, None]
     for place, row in enumerate(rows):
         stacked = jnp.where(index == place, row[None], stacked)
@@ -65,12 +74,16 @@ def stacked(*rows: Array) -> Array:
 
 
 def column(values: np.ndarray, dtype: np.dtype) -> Array:
-    """One constant for each place, ready to broadcast against the cells."""
+    """Return `values` as a column, one constant a place, which broadcasts against the cells."""
     return jnp.asarray(values[:, None], dtype)
 
 
 def trusted(switches: Array, is_buried: Array) -> Array:
-    """The switches, with zeros for those that zigzag across a buried cell."""
+    """Return the `switches`, [count, places, cells], with zeros for those that are only noise.
+
+    Such a switch turns more than twice across a cell that `is_buried`, which means that the cell's
+    mass is negligible whatever the switch does.
+    """
     rises = switches[:, 1:] > switches[:, :-1]
     turns = (rises[:, 1:] != rises[:, :-1]).astype(np.float32)
     turns = contract(turns, jnp.ones(ORDER, np.float32), (1, 0))[:, None]
@@ -78,20 +91,28 @@ def trusted(switches: Array, is_buried: Array) -> Array:
 
 
 def crossings(switches: Array) -> Array:
-    """Whether each switch changes sign between each point and the next."""
+    """Return whether each switch changes sign between each point of a cell and the next."""
     left, right = switches[:, :-1], switches[:, 1:]
     return (left < 0) & (right > 0) | (left > 0) & (right < 0)
 
 
 def dips(switches: Array) -> Array:
-    """Whether some switch comes so near 0 at each node that it may touch 0 beside it."""
+    """Return, for each node and cell, whether some switch may touch 0 beside the node.
+
+    That is suspected where the switch's size has a local minimum, below a third of a neighbour's.
+    """
     left, middle, right = (jnp.abs(switches[:, k : k + ORDER]) for k in range(3))
     is_least = (middle > 0) & (middle < left) & (middle <= right)
     return any_of(is_least & (3 * middle < jnp.maximum(left, right)))
 
 
 def hidden_peaks(logs: Array, negligible: Array, noise: Array) -> Array:
-    """Whether a peak that is not `negligible` may rise well above each node and its neighbours."""
+    """Return, for each node and cell, whether a peak may rise unseen beside the node.
+
+    `logs` is the integrand's logarithm at the `PLACES`, and `noise` is its rounding error. A peak
+    counts if its logarithm may exceed both `negligible` and, by 4, that of the node and its
+    neighbours.
+    """
     gaps = column(np.diff(PLACES), logs.dtype)
     left, middle, right = logs[:-2], logs[1:-1], logs[2:]
     rise, fall = (middle - left) / gaps[:-1], (middle - right) / gaps[1:]
@@ -114,7 +135,11 @@ def hidden_peaks(logs: Array, negligible: Array, noise: Array) -> Array:
 
 
 def unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
-    """Whether a parabola's error, from each node to the next, could hide mass that matters."""
+    """Return, for each gap between nodes, whether the nodes are too sparse to rule out mass in it.
+
+    The test is that a parabola through the log-values `logs` may be off by more than 4 there,
+    beyond their rounding error `noise`, and so reach above `negligible`.
+    """
     windows = np.lib.stride_tricks.sliding_window_view(PLACES, 4)
     gaps = windows[:, :, None] - windows[:, None] + np.eye(4)
     reach = (windows[:, 2] - windows[:, 1]) ** 2 * (windows[:, 3] - windows[:, 0]) / 4
@@ -127,24 +152,32 @@ def unresolved(logs: Array, negligible: Array, noise: Array) -> Array:
 
 
 def any_of(flags: Array) -> Array:
-    """`any` along the first axis, as a product, which a CPU vectorises."""
+    """Return `flags.any(axis=0)`, computed as a product, which a CPU vectorises."""
     return contract(jnp.ones(len(flags), np.float32), flags.astype(np.float32)) > 0
 
 
 def _highest_ranked(flags: Bool[Array, "places cells"], order: np.ndarray) -> Array:
-    """The flagged place that comes last in `order`, or −1, from the top bit of a sum of bits."""
+    """Return, for each cell, the flagged place that comes last in `order`, or −1 if none is.
+
+    Each place stands for one bit of a sum, whose top bit is the answer.
+    """
     bits = contract(jnp.asarray(2 ** np.argsort(order), np.float32), flags.astype(np.float32))
     return jnp.asarray([-1, *order], np.int32)[32 - lax.clz(bits.astype(np.int32))]
 
 
 def most_central(flags: Bool[Array, "places cells"]) -> Array:
-    """The flagged place nearest each cell's middle, or −1."""
+    """Return the index of the flagged place nearest each cell's middle, or −1 for none."""
     distances = np.abs(np.arange(len(flags)) - (len(flags) - 1) / 2)
     return _highest_ranked(flags, np.argsort(-distances, kind="stable"))
 
 
 def cuts_for_accuracy(is_high: Array, errors: Array) -> Array:
-    """Two cuts, as shares of the width: around the mass, near a singular end, or in the middle."""
+    """Return two places at which to cut each inaccurate cell, as shares of its width.
+
+    They enclose the places that are flagged in `is_high`, if those span under 70% of the cell.
+    Otherwise they lie near an end at which the `residuals` in `errors` show a singularity, or else
+    in the middle.
+    """
     dtype = errors.dtype
     places, order = jnp.asarray(_AROUND, dtype), np.arange(ORDER + 2)
     start = places[_highest_ranked(is_high, order[::-1])]
@@ -169,10 +202,14 @@ def narrowed(
     values: Float[Array, "2 cells"],
     wanted: Array,
 ) -> tuple[Array, Array]:
-    """Close each `bracket` on a switch's zero by secant steps, or leave it if they fail.
+    """Close each `wanted` bracket on a switch's zero by secant steps, or leave it if they fail.
 
-    `evaluate` gives the log-density and the switch, which has `values` at the bracket's ends.
-    The second result is the log-density just below the last guess, at it, and just above it.
+    `evaluate` gives the log-density and the switch, which has `values` at the bracket's ends. The
+    first result is the new bracket. The second is the log-density just below the zero, at it, and
+    just above it, or 0 where no zero was found.
+
+    Each cell has its own bracket and ends on neighbouring floats, which a library's root finder
+    with one tolerance on a norm does not offer.
     """
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -196,7 +233,10 @@ def narrowed(
 
 
 def is_straight(values: Array, span: Array, noise: Array) -> Array:
-    """Whether f stays near its chord across a cell, and shows no trace of a kink."""
+    """Return whether f stays near its chord across each cell, and shows no trace of a kink.
+
+    `values` holds f at the `PLACES`, `span` is its range there, and `noise` its rounding error.
+    """
     dtype = values.dtype
     bow = values - values[:1] - (values[-1:] - values[:1]) * column(PLACES, dtype)
     ripple = residuals(bow).max(axis=0)

@@ -1,4 +1,4 @@
-"""Channels that add noise to z, and one that hides some observations."""
+"""These channels add noise to z, or hide some of another channel's observations."""
 
 import abc
 from typing import ClassVar
@@ -22,6 +22,8 @@ from gamp_jax.ranges import Fraction, Positive
 
 
 class _Noise(AbstractMixturePrior):
+    """A channel's noise is the mixture of the Gaussians in `parts`."""
+
     parts: list[Component]
 
     def components(self) -> list[Component]:
@@ -29,10 +31,11 @@ class _Noise(AbstractMixturePrior):
 
 
 class AbstractAdditive(AbstractLayer):
-    """y = z + noise, where the noise has the law of a prior."""
+    """An additive channel gives y = z + noise, where the noise has the law of a prior."""
 
     @abc.abstractmethod
-    def noise(self) -> AbstractPrior: ...
+    def noise(self) -> AbstractPrior:
+        """Return the law of the noise y − z."""
 
     @property
     def is_additive(self) -> bool:
@@ -76,7 +79,7 @@ class AbstractAdditive(AbstractLayer):
 
 
 class Gaussian(AbstractAdditive):
-    """y = z + N(0, `variance`). Variance 0 is the noiseless channel."""
+    """The observation is y = z + N(0, `variance`). Variance 0 is the noiseless channel."""
 
     variance: Positive
 
@@ -124,14 +127,14 @@ class Gaussian(AbstractAdditive):
 
 
 class Linear(Gaussian):
-    """y = z."""
+    """The observation is y = z, with no noise."""
 
     def __init__(self) -> None:
         self.variance = 0.0  # pyright: ignore[reportAttributeAccessIssue]  Not a parameter.
 
 
 class Laplace(AbstractAdditive):
-    """y = z + noise of density exp(−|e|/`scale`)/(2 `scale`)."""
+    """The observation is y = z + e, where the noise e has density exp(−|e|/`scale`)/(2 `scale`)."""
 
     law: priors.Laplace
 
@@ -143,7 +146,10 @@ class Laplace(AbstractAdditive):
 
 
 class Outliers(AbstractAdditive):
-    """y = z + N(0, `outlier_variance`) with probability `rate`, else z + N(0, `variance`)."""
+    """The observation is z plus Gaussian noise, which at times is much larger than usual.
+
+    With probability `rate`, y = z + N(0, `outlier_variance`). Otherwise y = z + N(0, `variance`).
+    """
 
     rate: Fraction
     variance: Positive
@@ -168,7 +174,7 @@ class Outliers(AbstractAdditive):
 
 
 class Missing(AbstractChannel):
-    """`channel`, with each observation replaced by NaN with probability `rate`.
+    """The observation comes from `channel`, but is replaced by NaN with probability `rate`.
 
     For data in hand the rate plays no part: a NaN in y is a missing entry.
     """
@@ -233,7 +239,7 @@ class Missing(AbstractChannel):
         return coin + (1 - self.rate) * self.channel.noise_entropy(power)
 
     def _filled(self, y: Array) -> Array:
-        """A value that the channel can explain in place of each NaN."""
+        """Return y with each NaN replaced by a value that the inner channel can explain."""
         zeros = jnp.zeros((self.channel.normals, 1), y.dtype)
         typical = without_gradient(lambda: self.channel.draw(zeros, jnp.ones(1, y.dtype), False))
         return jnp.where(jnp.isnan(y), typical[0][0], y)

@@ -1,4 +1,4 @@
-"""Priors and a channel for complex signals.
+"""These priors, and the channel `Modulus`, serve complex signals.
 
 The tilt is exp(2 Re(B x̄) − a |x|²), and a variance is that of both parts together.
 """
@@ -27,13 +27,15 @@ from gamp_jax.ranges import Fraction, Positive
 
 
 class AbstractComplexPrior(AbstractPrior):
+    """A complex prior is a law of complex numbers, tilted by exp(2 Re(B x̄) − a |x|²)."""
+
     @property
     def takes_complex(self) -> bool:
         return True
 
 
 class RealValued(AbstractComplexPrior):
-    """A prior of real numbers, for a real signal that a complex matrix measures.
+    """This presents a real `prior` as a complex one, for a real signal and a complex matrix.
 
     For real x the tilt is exp(2 Re(B) x − a x²), which is the real one at 2 Re(B) and 2a.
     """
@@ -62,10 +64,11 @@ class RealValued(AbstractComplexPrior):
 
 
 class AbstractCircular(AbstractComplexPrior):
-    """A mixture of centred circular Gaussians."""
+    """A circular prior is a mixture of centred complex Gaussians, whose phase is uniform."""
 
     @abc.abstractmethod
-    def components(self) -> list[Component]: ...
+    def components(self) -> list[Component]:
+        """Return the mixture's components. Each has mean 0, and E|x|² as its variance."""
 
     @property
     def normals(self) -> int:
@@ -96,7 +99,7 @@ class AbstractCircular(AbstractComplexPrior):
 
 
 class ComplexGaussian(AbstractCircular):
-    """Circular, with E|x|² = `variance`."""
+    """x is a centred circular Gaussian, with E|x|² = `variance`."""
 
     variance: Positive
     is_gaussian: ClassVar[bool] = shortcut(True)
@@ -109,7 +112,7 @@ class ComplexGaussian(AbstractCircular):
 
 
 class ComplexGaussBernoulli(AbstractCircular):
-    """`ComplexGaussian(variance)` with probability `rho`, and otherwise 0."""
+    """x comes from `ComplexGaussian(variance)` with probability `rho`, and otherwise is 0."""
 
     rho: Fraction
     variance: Positive
@@ -130,7 +133,10 @@ class ComplexGaussBernoulli(AbstractCircular):
 
 
 class QAM(AbstractComplexPrior):
-    """A square constellation of `order` equally likely points, with mean `energy`. 4 is QPSK."""
+    """x is one of `order` equally likely points on a square grid, with E|x|² = `energy`.
+
+    Order 4 is QPSK.
+    """
 
     energy: Positive
     order: int = eqx.field(static=True)
@@ -159,6 +165,7 @@ class QAM(AbstractComplexPrior):
         return lax.complex(real, imaginary), None
 
     def _axis(self) -> Discrete:
+        """Return the law of the real part, which the imaginary part shares independently."""
         side = math.isqrt(self.order)
         levels = np.arange(1 - side, side, 2) * (1.5 / (self.order - 1)) ** 0.5
         axis = cast(Discrete(levels), working_dtype(self))
@@ -166,7 +173,10 @@ class QAM(AbstractComplexPrior):
 
 
 class Modulus(AbstractChannel):
-    """y = |z + noise|, for complex z and circular noise of this `variance`: phase retrieval."""
+    """The observation is y = |z + noise|, for complex z and circular noise of this `variance`.
+
+    This is complex phase retrieval.
+    """
 
     variance: Positive
     is_even: ClassVar[bool] = shortcut(True)

@@ -1,4 +1,7 @@
-"""The check that a user's penalty or loss is convex, on which its step and certificates rest."""
+"""This module checks that a user's penalty or loss is convex, as its proximal step assumes.
+
+The certificates of optimality rest on convexity too.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +12,17 @@ from jaxtyping import Array, Bool, Float
 from gamp_jax.factors.implicit import Elementwise
 
 _SIDE = np.geomspace(1e-12, 1e12, 24 * 16 + 1)
+"""The function is probed at these distances from a centre: 16 to a decade, over 24 decades."""
 _OFFSETS = np.concatenate([-_SIDE[::-1], [0], _SIDE])
 _NEIGHBOURS = 32
+"""A jump must stand out from the rounding in this many intervals on either side of it."""
 
 
 def is_not_convex(function: Elementwise, centres: Float[Array, " centres"]) -> Bool[Array, ""]:
-    """Whether `function` bends downwards or jumps, by more than its rounding can explain.
+    """Return whether `function` bends downwards or jumps, by more than rounding can explain.
 
-    It is evaluated on [centres, points], with the points at every scale around each centre.
+    The function is evaluated on an array [centres, points], with the points at every scale around
+    each of the `centres`.
     """
     dtype, eps = centres.dtype, jnp.finfo(centres.dtype).eps
     x = centres[:, None] + jnp.asarray(_OFFSETS[None], dtype)

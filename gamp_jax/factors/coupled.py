@@ -1,8 +1,8 @@
-"""A penalty's step when the precision couples coordinates.
+"""This module takes a penalty's proximal step when the precision couples coordinates.
 
-It minimises penalty(W) + ½⟨W, P W⟩ − ⟨B, W⟩, for a positive semi-definite operator P: by a linear
-solve for a quadratic penalty, and otherwise by accelerated proximal gradients. Derivatives are
-implicit.
+The step minimises penalty(W) + ½⟨W, P W⟩ − ⟨B, W⟩, for a positive semi-definite operator P. A
+quadratic penalty needs a linear solve, and any other takes accelerated proximal gradients.
+Derivatives are implicit.
 """
 
 from collections.abc import Callable
@@ -16,14 +16,20 @@ from jaxtyping import Array
 from gamp_jax._utils.numerics import add_to_diagonal, solve_rows, times_rows
 
 Shrink = Callable[[Array, Array], Array]
+"""This is the type of `AbstractPenalty.shrink`: `(field, scalar precision) -> minimiser`."""
 Operator = Callable[[Array], Array]
 _MOST_ITERATIONS = 2000
+"""Conjugate gradients and proximal gradients both give up after this many iterations."""
 
 
 def coupled_step_by_row(
     shrink: Shrink, curvature: Array | None, field: Array, precision: Array
 ) -> Array:
-    """P multiplies each row by a q×q matrix, shared or its own."""
+    """Return the minimiser W of penalty(W) + ½ Σ_i W_i a_i W_iᵀ − ⟨B, W⟩, for rows W_i.
+
+    `precision` is a, either one q×q matrix or one for each row. `shrink` and `curvature` come from
+    the penalty's methods of those names.
+    """
     if curvature is not None:
         tiny = jnp.finfo(field.dtype).tiny ** 0.5
         return solve_rows(add_to_diagonal(precision, curvature + tiny), field)
@@ -35,7 +41,11 @@ def coupled_step_by_row(
 def coupled_step(
     shrink: Shrink, curvature: Array | None, field: Array, apply: Operator, bound: Array
 ) -> Array:
-    """`apply` is P, and `bound` at least its largest eigenvalue: in all, or for each row."""
+    """Return the minimiser W of penalty(W) + ½⟨W, P W⟩ − ⟨B, W⟩, where B is `field`.
+
+    `shrink` and `curvature` come from the penalty's methods of those names. `apply` multiplies by
+    P, and `bound` is at least P's largest eigenvalue: in all, or for each row.
+    """
     if curvature is not None:
         return _solve(lambda w: apply(w) + curvature * w, field)
     bound = lax.stop_gradient(bound) + jnp.finfo(field.dtype).tiny ** 0.5
@@ -44,6 +54,7 @@ def coupled_step(
         return shrink(bound * w + field - apply(w), bound)
 
     def tangent_solve(linear: Operator, b: Array) -> Array:
+        """Solve the fixed point's linearised equation `linear`(x) = b, for its derivative."""
         # `linear` is I − D (I − P/bound), with D the Jacobian of the shrinkage: symmetric, and
         # often singular. Put x = b + D u, and the equation for u is symmetric too.
         _, jacobian = jax.linearize(lambda u: shrink(u, bound), argument)
@@ -56,6 +67,7 @@ def coupled_step(
 
 
 def _solve(apply: Operator, b: Array) -> Array:
+    """Return the x with `apply`(x) = b, by conjugate gradients, for a symmetric `apply`."""
     tolerance = max(float(jnp.finfo(b.dtype).eps), 1e-12)
 
     def solve(apply: Operator, b: Array) -> Array:
@@ -66,7 +78,10 @@ def _solve(apply: Operator, b: Array) -> Array:
 
 
 def _accelerate(step: Operator, like: Array) -> Array:
-    """FISTA, restarted whenever its momentum points uphill."""
+    """Return the fixed point of the proximal gradient `step`, an array shaped as `like`.
+
+    The method is FISTA from zero, restarted whenever its momentum points uphill.
+    """
     tolerance = max(float(jnp.finfo(like.dtype).eps), 1e-13)
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -1,4 +1,4 @@
-"""The cross-entropy loss on q scores, and its proximal step."""
+"""This module holds the cross-entropy loss on q scores, and its proximal step."""
 
 from typing import ClassVar
 
@@ -15,10 +15,11 @@ from gamp_jax.factors.base import AbstractLoss
 from gamp_jax.factors.shortcuts import shortcut
 
 _MOST_CLASSES = 1000
+"""A label of this size or more is taken for a mistake, unless the classes were counted."""
 
 
 class CrossEntropy(AbstractLoss):
-    """log Σ_k exp(z_k) − z_y. Labels are 0, 1, …, or one-hot rows."""
+    """The loss is log Σ_k exp(z_k) − z_y. Labels are 0, 1, …, or one-hot rows."""
 
     family: ClassVar = shortcut("multinomial")
 
@@ -60,7 +61,7 @@ class CrossEntropy(AbstractLoss):
 
 
 def one_hot(labels: ArrayLike, classes: int | None = None) -> Array:
-    """One-hot rows for labels 0, 1, …; by default as many classes as the labels reach."""
+    """Return one-hot rows for labels 0, 1, …, by default with as many classes as they reach."""
     labels = checks.vector("labels", labels)
     if classes is None and checks.is_traced(labels):
         raise TypeError("Traced labels do not tell the number of classes: pass one-hot rows.")
@@ -72,7 +73,11 @@ def one_hot(labels: ArrayLike, classes: int | None = None) -> Array:
 
 
 def _newton_step(shares: Array, variance: Array, residual: Array) -> Array:
-    """(I + H V)⁻¹ `residual`, with H the loss's Hessian, from the symmetric V + V H V."""
+    """Return (I + H V)⁻¹ `residual` for each row, where H = diag(p) − p pᵀ and p is `shares`.
+
+    H is the loss's Hessian. V is as in `_times`, and a full one is handled through the symmetric
+    system V + V H V.
+    """
     if variance.ndim == 2:  # Sherman and Morrison's formula, for a multiple of the identity.
         shrink = 1 / (1 + variance * shares)
         pull, total = (jnp.sum(shares * shrink * x, 1, keepdims=True) for x in (residual, 1))
@@ -84,13 +89,18 @@ def _newton_step(shares: Array, variance: Array, residual: Array) -> Array:
 
 
 def _times(rows: Array, variance: Array) -> Array:
-    """V is [rows, q, q], or [rows, 1] for a multiple of the identity."""
+    """Return each row times its V, which is [rows, q, q], or [rows, 1] for a multiple of I."""
     return rows * variance if variance.ndim == 2 else times_rows(rows, variance)
 
 
 @jax.custom_jvp
 def _score(y: Array, mean: Array, variance: Array) -> Array:
-    """The root of g = y − softmax(ω + V g), by Newton's method with a step length for each row."""
+    """Return the cross-entropy's score, which is the root g of g = y − softmax(ω + V g).
+
+    Newton's method finds it, with a step length for each row that shrinks when the objective would
+    rise. A library's Newton solver has no such safeguard, and its per-row LAPACK calls are slower
+    than `solve_rows`.
+    """
     precision = jnp.finfo(mean.dtype).eps
 
     def examine(score: Array) -> tuple[Array, Array]:
@@ -99,6 +109,7 @@ def _score(y: Array, mean: Array, variance: Array) -> Array:
         return jnp.sum(score * shift / 2 - y * logs, axis=1), jnp.exp(logs)
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Try one Newton step in each row, and keep it where the objective does not rise."""
         score, objective, shares, length, count, _ = carry
         step = _newton_step(shares, variance, y - shares - score)
         trial = score + length[:, None] * step
@@ -123,6 +134,7 @@ def _score(y: Array, mean: Array, variance: Array) -> Array:
 
 @_score.defjvp
 def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Differentiate the score implicitly, through its equation g = y − softmax(ω + V g)."""
     _, mean, variance = primals
     score = _score(*primals)
     shares = jax.nn.softmax(mean + _times(score, variance), axis=1)

@@ -1,4 +1,4 @@
-"""Denoisers with parameters to tune. Each maps r = x + N(0, variance) to an estimate of x."""
+"""These denoisers have parameters to tune. Each maps r = x + N(0, variance) to an estimate of x."""
 
 import abc
 import math
@@ -20,14 +20,19 @@ from gamp_jax.ranges import Constant, Positive
 
 
 class AbstractDenoiser(eqx.Module):
-    """Declares about itself what a `Rule` does, and may differ from step to step."""
+    """A denoiser is a function `(r, variance) -> estimate` with parameters.
+
+    It makes the same promises about itself as a `Rule`, and may differ from step to step.
+    """
 
     @property
     def rowwise(self) -> bool:
+        """Return whether each row of the estimate depends on that row of r alone."""
         return True
 
     @property
     def regularity(self) -> Regularity | None:
+        """Return how smooth the denoiser is, as in `Rule`, or None to have that found out."""
         return "smooth"
 
     @property
@@ -36,7 +41,8 @@ class AbstractDenoiser(eqx.Module):
         return 0
 
     @abc.abstractmethod
-    def denoise(self, noisy: Array, deviation: Array) -> Array: ...
+    def denoise(self, noisy: Array, deviation: Array) -> Array:
+        """Return the estimate of x from `noisy` = x + N(0, `deviation`²)."""
 
     def __call__(self, noisy: ArrayLike, variance: ArrayLike) -> Array:
         noisy = jnp.asarray(noisy)
@@ -46,12 +52,12 @@ class AbstractDenoiser(eqx.Module):
         return cast(self, deviation.dtype).denoise(noisy, deviation)
 
     def at_step(self, step: Array) -> "AbstractDenoiser":
-        """The denoiser that makes estimate number `step`, from 0."""
+        """Return the denoiser that makes estimate number `step`, counted from 0."""
         return self
 
 
 class SoftThreshold(AbstractDenoiser):
-    """`gain` times the soft threshold at `multiple` noise deviations."""
+    """The estimate is `gain` times the soft threshold of r at `multiple` noise deviations."""
 
     multiple: Positive
     gain: Positive
@@ -69,9 +75,10 @@ class SoftThreshold(AbstractDenoiser):
 
 
 class Spline(AbstractDenoiser):
-    """r less the deviation times a cubic spline in r/deviation, which is level beyond ±`reach`.
+    """The estimate is r − σ s(r/σ), for the noise deviation σ and a cubic spline s.
 
-    It starts as a smoothed soft threshold, and scales with its input.
+    The spline has `knots` coefficients, and is level beyond ±`reach`. The denoiser starts as a
+    smoothed soft threshold, and scales with its input.
     """
 
     coefficients: Array
@@ -96,7 +103,7 @@ class Spline(AbstractDenoiser):
 
 
 class MLP(AbstractDenoiser):
-    """A small network that sees one coordinate and the noise level, and gives a gain and a shift.
+    """A small network sees one coordinate and the noise level, and gives r a gain and a shift.
 
     It starts as a smooth threshold at two deviations.
 
@@ -127,7 +134,7 @@ class MLP(AbstractDenoiser):
 
 
 class Convolutional(AbstractDenoiser):
-    """A network of 3×3 convolutions that finds the noise in a grey image, flattened by rows.
+    """A network of 3×3 convolutions finds the noise in a grey image, which is flattened by rows.
 
     It has no biases and ignores the image's level, so its answer shifts and scales with its input.
 
@@ -139,7 +146,7 @@ class Convolutional(AbstractDenoiser):
 
     kernels: tuple[Array, ...]
     noise_weights: tuple[Array, ...]
-    """What each hidden channel adds for one deviation of noise."""
+    """Each hidden channel adds this much for one deviation of noise."""
     shape: tuple[int, int] | None = eqx.field(static=True)
     dilations: tuple[int, ...] = eqx.field(static=True)
 
@@ -197,10 +204,13 @@ class Convolutional(AbstractDenoiser):
 
 
 class PerStep(AbstractDenoiser):
-    """A copy of `denoiser` with its own parameters for each of `steps`. The last one continues."""
+    """Each of the first `steps` steps has a copy of `denoiser` with its own parameters.
+
+    The last copy serves all later steps.
+    """
 
     copies: PyTree
-    """The denoiser, with a leading axis of steps on every array."""
+    """This is the denoiser, with a leading axis of steps on every array."""
 
     def __init__(self, denoiser: Callable[[Array, Array], Array], steps: int) -> None:
         checks.instance("denoiser", denoiser, eqx.Module, "an equinox Module")
@@ -213,7 +223,7 @@ class PerStep(AbstractDenoiser):
 
     @property
     def steps(self) -> int:
-        """The number of copies."""
+        """Return the number of copies of the denoiser."""
         return max(map(len, filter(eqx.is_inexact_array, jax.tree.leaves(self.copies))), default=1)
 
     @property
@@ -239,7 +249,10 @@ class PerStep(AbstractDenoiser):
 
 
 def _initial(key: Array, shapes: list[tuple[int, ...]], gain: float) -> tuple[Array, ...]:
-    """Weights that keep the size of their input, and a last layer of zeros."""
+    """Return random weights of these `shapes`, of variance `gain`/fan-in, but zeros for the last.
+
+    Such layers keep the size of their input, and the whole network starts by giving 0.
+    """
     rng = checks.host_generator(key)
     weights = [rng.normal(0, (gain / math.prod(shape[:-1])) ** 0.5, shape) for shape in shapes]
     return tuple(checks.finite("weights", w) for w in (*weights[:-1], np.zeros(shapes[-1])))

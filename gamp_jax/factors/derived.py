@@ -1,4 +1,4 @@
-"""Factors derived from a user's own log-density, penalty or loss: a plain JAX function.
+"""These factors are derived from a log-density, a penalty or a loss that is a JAX function.
 
 Each function acts entry by entry on arrays. It may be an equinox Module, whose arrays then get
 gradients.
@@ -61,7 +61,7 @@ _LOSS_NOT_CONVEX = (
 
 
 class FromPenalty(AbstractPenalty):
-    """Σ `function`(w), for a finite convex function of one weight. It may have kinks."""
+    """The penalty is Σ_j `function`(w_j), for a finite convex function. It may have kinks."""
 
     function: Callable[[Array], Array]
 
@@ -80,11 +80,12 @@ class FromPenalty(AbstractPenalty):
         return refused(self._is_not_convex(field.dtype), point, _PENALTY_NOT_CONVEX)
 
     def _is_not_convex(self, dtype: np.dtype) -> Array:
+        """Return whether the function fails the test of convexity around 0, in this `dtype`."""
         return without_gradient(lambda: is_not_convex(self.function, jnp.zeros(1, dtype)))
 
 
 class FromLoss(AbstractLoss):
-    """`function`(y, z), finite and convex in z. It may have kinks."""
+    """The loss is `function`(y, z), which must be finite and convex in z. It may have kinks."""
 
     function: Callable[[Array, Array], Array]
     regularity: ClassVar[Regularity] = "continuous"
@@ -103,7 +104,10 @@ class FromLoss(AbstractLoss):
         return y
 
     def _is_not_convex(self, y: Array) -> Array:
-        """The loss is examined for the extreme observations and for two others."""
+        """Return whether the loss fails the test of convexity in z, for four of the observations.
+
+        They are the least, the greatest, the first and the middle entry of y.
+        """
 
         def examine() -> Array:
             some = jnp.stack([y.min(), y.max(), y.ravel()[0], y.ravel()[y.size // 2]])
@@ -116,7 +120,7 @@ class FromLoss(AbstractLoss):
 
 
 class FromLogDensity(AbstractPrior):
-    """The density ∝ exp(`function`(x)), which needs a finite variance.
+    """x has the density ∝ exp(`function`(x)), which needs a finite variance.
 
     Args:
         support: the interval outside which the density is 0.
@@ -163,7 +167,7 @@ class FromLogDensity(AbstractPrior):
         return self._histogram(normals.dtype).quantiles(normals[0]), None
 
     def _integrand(self, dtype: np.dtype) -> tuple[Integrand, Array]:
-        """The function, and the highest point of it that a quick climb finds."""
+        """Return the log-density as an `Integrand`, and the highest x that a quick climb finds."""
         grid = np.geomspace(1 / widest(dtype), widest(dtype), 500)
         grid = jnp.asarray(np.concatenate([[0], grid, -grid]), dtype)
 
@@ -178,13 +182,16 @@ class FromLogDensity(AbstractPrior):
         return Integrand(lambda _, x: self.function(x), self.kinks, self.support, ceiling), peak
 
     def _finite_logs(self, x: Array) -> Array:
+        """Return the log-density at `x`, with −∞ wherever it is not finite."""
         logs = jnp.asarray(self.function(x), x.dtype)
         return jnp.where(jnp.isfinite(logs), logs, -jnp.inf)
 
     def _histogram(self, dtype: np.dtype) -> Histogram:
+        """Return a fine histogram of the density, with no tilt, in this `dtype`."""
         return Histogram.of(*self._integrand(dtype))
 
     def _integrate(self, field: Array, precision: Array) -> tuple[Tilt, Moments]:
+        """Return the tilt (B, a) in each row's own units, and the posterior's moments in them."""
         field, precision = jnp.broadcast_arrays(field, precision)
         integrand, peak = self._integrand(field.dtype)
         b, a = lax.stop_gradient((field, precision))
@@ -203,10 +210,11 @@ class FromLogDensity(AbstractPrior):
 
 
 class AbstractLikelihood(AbstractChannel):
-    """A channel known by its log-likelihood, whose posterior comes from quadrature."""
+    """Such a channel is known by its log-likelihood, and its posterior comes from quadrature."""
 
     @abc.abstractmethod
-    def log_likelihood(self, y: Array, z: Array) -> Array: ...
+    def log_likelihood(self, y: Array, z: Array) -> Array:
+        """Return log P(y | z), entry by entry."""
 
     def log_evidence(self, y: Array, mean: Array, variance: Array) -> Array:
         return self._integrate(*jnp.broadcast_arrays(y, mean, variance))[0]
@@ -215,7 +223,7 @@ class AbstractLikelihood(AbstractChannel):
         return self._integrate(*jnp.broadcast_arrays(y, mean, variance))[1]
 
     def _integrate(self, y: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-        """The log-evidence and the score.
+        """Return the log-evidence and the score for z ~ N(ω, V), by adaptive quadrature.
 
         The score is E[z − ω]/V, and by Stein's identity also the mean slope of the log-likelihood.
         The first cancels where the likelihood is gentle, and the second fails elsewhere.
@@ -231,7 +239,7 @@ class AbstractLikelihood(AbstractChannel):
 
 
 class FromLogLikelihood(AbstractLikelihood):
-    """The channel with log P(y | z) = `function`(y, z).
+    """The observation has the log-likelihood log P(y | z) = `function`(y, z).
 
     Args:
         sample: `(z, normal) -> y`, which turns a standard normal into a draw of y. Only a
@@ -284,7 +292,7 @@ class FromLogLikelihood(AbstractLikelihood):
 
 
 class Poisson(AbstractLikelihood):
-    """y is a count with mean `scale` · exp(z)."""
+    """The observation y is a Poisson count with mean `scale` · exp(z)."""
 
     scale: Positive
 
@@ -326,6 +334,7 @@ class Poisson(AbstractLikelihood):
         return jnp.where(rate < 40, exact, jnp.round(guess)), None
 
     def _integrate(self, y: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """Return the log-evidence and the score, on fixed panels around the posterior's peak."""
         edges = self._panel_edges(*lax.stop_gradient((y, mean, jnp.sqrt(variance))))
 
         def log_likelihood(z: Array) -> Array:
@@ -334,7 +343,10 @@ class Poisson(AbstractLikelihood):
         return integrate_likelihood(log_likelihood, mean, variance, edges, 14)
 
     def _panel_edges(self, y: Array, mean: Array, deviation: Array) -> Array:
-        """Edges in t = (z − ω)/√V that cover the posterior, whose one peak is known."""
+        """Return five edges in t = (z − ω)/√V, whose panels cover each row's posterior.
+
+        The posterior has one peak, which the proximal step of the Poisson loss gives.
+        """
         shifted = mean + jnp.log(self.scale)
         mode = deviation * PoissonLoss().score(y, shifted, deviation**2)
         # The posterior is narrower than its curvature at the mode says on the right, and wider

@@ -1,4 +1,4 @@
-"""Discrete variables: drawing one from a standard normal, and weighing its outcomes."""
+"""These functions draw a discrete variable from a standard normal, and weigh its outcomes."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -13,6 +13,7 @@ from gamp_jax.factors.base import Number
 
 
 def uniform_from(normal: Array) -> Array:
+    """Return Φ(`normal`), which is uniform between 0 and 1 for a standard normal."""
     return (1 + lax.erf(normal / 2**0.5)) / 2
 
 
@@ -40,21 +41,25 @@ def choose(
 
 
 def pick(index: Array, options: Sequence[ArrayLike], like: Array) -> Array:
-    """`options[index]` for each row, with the shape and dtype of `like`."""
+    """Return `options[index]` for each row, with the shape and dtype of `like`."""
     return lax.select_n(index, *(jnp.full_like(like, option) for option in options))
 
 
 def normalise(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array]:
-    """Shares in proportion to `weights[k]` · exp(`logs[k]`). A weight may be 0."""
+    """Return shares that sum to 1, in proportion to `weights[k]` · exp(`logs[k]`).
+
+    A weight may be 0.
+    """
     return _merge(_weighted(weights, logs))[1]
 
 
 def log_total(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> Array:
-    """log Σ `weights[k]` · exp(`logs[k]`)."""
+    """Return log Σ_k `weights[k]` · exp(`logs[k]`). A weight may be 0."""
     return _merge(_weighted(weights, logs))[0]
 
 
 def _weighted(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array]:
+    """Return each log plus the log of its weight, with a finite stand-in for log 0."""
     never, total = jnp.finfo(logs[0].dtype).min / 4, []
     for weight, log in zip(weights, logs, strict=True):
         weight = jnp.asarray(weight, log.dtype)
@@ -63,10 +68,11 @@ def _weighted(weights: Sequence[ArrayLike], logs: Sequence[Array]) -> list[Array
 
 
 def _merge(logs: list[Array]) -> tuple[Array, list[Array]]:
-    """Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+    """Return the log-sum-exp of `logs` and their softmax, entry by entry.
 
-    They are merged in pairs by sigmoids. A softmax would subtract the largest log from itself,
-    and where XLA rounds the two copies differently, logs of 1e12 give 0/0.
+    Outcomes are a Python list, not an axis, so that XLA fuses them into one pass over the rows.
+    They are merged in pairs by sigmoids. A softmax would subtract the largest log from itself, and
+    where XLA rounds the two copies differently, logs of 1e12 give 0/0.
     """
     if len(logs) == 1:
         return logs[0], [jnp.ones_like(logs[0])]

@@ -1,4 +1,4 @@
-"""A teacher whose signal is one of the user's own, such as an image."""
+"""This module lets a teacher draw its signal from the user's own examples, such as images."""
 
 from typing import ClassVar
 
@@ -15,7 +15,10 @@ _TEACHER_ONLY = "Examples is a teacher only, and has no density."
 
 
 class Examples(AbstractPrior):
-    """The whole signal is one of `signals`, [count, ...], flattened. It sets the model's size."""
+    """The whole signal is one of `signals`, [count, ...], flattened and picked at random.
+
+    The signals' length sets the model's size. This prior is a teacher only.
+    """
 
     signals: Constant
     teacher_only: ClassVar[str | None] = shortcut(

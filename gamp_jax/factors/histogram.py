@@ -1,4 +1,4 @@
-"""A user's density as a fine histogram, from which come its draws, landmarks and checks."""
+"""This module makes a fine histogram of a user's density, for its draws, landmarks and checks."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,9 @@ from gamp_jax.factors.subdivision import FAILURES, Tilt, widest
 from gamp_jax.factors.tilted import Integrand
 
 _MOST_CELLS, _BINS = 1024, 64
-"""The cells that are kept, and the bins in each."""
+"""A histogram keeps up to this many quadrature cells, and cuts each into this many bins."""
 _MOST_LANDMARKS, _MOST_EDGES = 48, 8
+"""A density gets up to this many landmarks for its mass, and this many for kinks and jumps."""
 _GAPS = (
     "A draw from a density with separate peaks jumps as their weights move. Write the density as "
     "a mixture, with a term for each peak, and its gradient is taken by differences."
@@ -30,16 +31,21 @@ _TOO_MANY_PEAKS = (
 
 
 class Histogram(NamedTuple):
-    """A density's cells in increasing order, each cut into equal bins. Spare ones are empty."""
+    """A `Histogram` holds a density's quadrature cells in order, each cut into equal bins.
+
+    Its arrays have a fixed size, and the spare cells are empty.
+    """
 
     integrand: Integrand
     ends: Float[Array, "2 cells"]
     masses: Float[Array, "cells bins"]
-    """They sum to 1."""
+    """These are the probabilities of the bins, and sum to 1."""
     failures: Array
+    """Each flag says whether that entry of `FAILURES` applies."""
 
     @classmethod
     def of(cls, integrand: Integrand, peak: Array) -> "Histogram":
+        """Return the histogram of the density exp(`integrand`), searched outwards from `peak`."""
         zero = jnp.zeros(1, peak.dtype)
         cells = integrand.cells(zero, Tilt(peak[None], zero + 1, zero, zero))
         is_real = jnp.arange(_MOST_CELLS, dtype=np.int32) < cells.filled
@@ -77,7 +83,10 @@ class Histogram(NamedTuple):
         return refused_if(_GAPS, without_gradient(self._has_gap), draws)
 
     def landmarks(self) -> list[Landmark]:
-        """A fixed number of landmarks, each placed on the cell that the others resolve worst."""
+        """Return landmarks for quadrature over the density, and for its kinks and its ends.
+
+        Their number is fixed, and each in turn is placed on the cell that the others resolve worst.
+        """
         (low, high), masses = lax.stop_gradient((self.ends, self.masses))
         count = min(self._complexity() + 3, _MOST_LANDMARKS)
         centres, widths = jnp.where(masses[:, 0] > masses[:, -1], low, high), high - low
@@ -96,7 +105,7 @@ class Histogram(NamedTuple):
         return [*map(Landmark, *marks), *(Landmark(point, 0.0) for point in sharp)]
 
     def _rough_edges(self) -> Array:
-        """The heaviest of the cells' ends at which the function has a kink or a jump."""
+        """Return the ends of cells at which the density has a kink or a jump, heaviest first."""
         ends, masses = lax.stop_gradient((self.ends.ravel(), self.masses))
         near = resolution(0 * ends, ends)
         below, above = without_gradient(
@@ -113,7 +122,10 @@ class Histogram(NamedTuple):
         return self.integrand.moving(0 * edges, 0 * edges, edges[None])[0]
 
     def _has_gap(self) -> Array:
-        """Whether the density falls, between two peaks, to where few draws would ever land."""
+        """Return whether the density falls, between two peaks, to where few draws would land.
+
+        That is taken to be under a hundredth of the lower peak.
+        """
         low, high = self.ends
         density = (self.masses / (high - low)[:, None]).ravel()
         rim = jnp.minimum(lax.cummax(density), lax.cummax(density, reverse=True))
@@ -121,7 +133,7 @@ class Histogram(NamedTuple):
         return jnp.any((density < rim / 100) & (below > 1e-4) & (below < 1 - 1e-4))
 
     def _complexity(self) -> int:
-        """Roughly how many features the function's formula allows, whatever its parameters."""
+        """Return roughly how many peaks, kinks and jumps the function's formula could have."""
         point = self.ends[0, 0]
         switches = jax.eval_shape(lambda: self.integrand.evaluate(point, point)[1])
         is_open = len(switches.phases) + len(switches.indices) > 0

@@ -1,4 +1,7 @@
-"""The proximal step of any convex function of one variable, with an implicit derivative."""
+"""This module takes the proximal step of any convex function of one variable.
+
+The step is found by bisection, and its derivative is implicit.
+"""
 
 from collections.abc import Callable
 
@@ -8,17 +11,21 @@ from jax import lax
 from jaxtyping import Array
 
 Elementwise = Callable[[Array], Array]
+"""Such a function acts on each entry of an array by itself."""
 
 
 def derivative(function: Elementwise) -> Elementwise:
+    """Return the derivative of an elementwise `function`, as another elementwise function."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
 def increasing_root(function: Elementwise, low: Array, high: Array) -> tuple[Array, Array]:
-    """Where an increasing `function` passes 0, and whether it does so by a jump.
+    """Return where an increasing `function` passes 0, and whether it does so by a jump.
 
-    It bisects the floats' bit patterns, so it ends on neighbouring floats, and a root at a kink
-    is found exactly. There the root does not move with the function's parameters.
+    Each entry has its own root, between `low` and `high`. The search bisects the floats' bit
+    patterns, so it ends on neighbouring floats from a bracket of any size, and a root at a kink is
+    found exactly. There the root does not move with the function's parameters. A library's
+    bisection halves the interval and stops at a tolerance, so it gives no exact zeros.
     """
     frozen, constants = jax.closure_convert(function, low)
     constants, low, high = lax.stop_gradient((constants, low, high))
@@ -26,7 +33,7 @@ def increasing_root(function: Elementwise, low: Array, high: Array) -> tuple[Arr
     integer = jnp.dtype(f"int{bits}")
 
     def flip(pattern: Array) -> Array:
-        """Between a float's bits and its rank among floats. It is its own inverse."""
+        """Convert a float's bits to its rank among floats, or the rank back to the bits."""
         return jnp.where(pattern < 0, jnp.iinfo(integer).min - pattern, pattern)
 
     def value(rank: Array) -> Array:
@@ -57,7 +64,7 @@ def increasing_root(function: Elementwise, low: Array, high: Array) -> tuple[Arr
 
 
 def proximal_penalty(penalty: Elementwise, field: Array, precision: Array) -> Array:
-    """The minimiser of penalty(w) + a w²/2 − B w."""
+    """Return the minimiser of `penalty`(w) + a w²/2 − B w, entry by entry."""
     slope = derivative(penalty)
     precision = jnp.maximum(precision, jnp.finfo(field.dtype).tiny ** 0.4)
     # The root lies between 0 and one gradient step from there.
@@ -67,7 +74,7 @@ def proximal_penalty(penalty: Elementwise, field: Array, precision: Array) -> Ar
 
 
 def proximal_score(loss: Elementwise, mean: Array, variance: Array) -> Array:
-    """(p − ω)/V at the minimiser p of loss(z) + (z − ω)²/(2V)."""
+    """Return the score (p − ω)/V, where p is the minimiser of `loss`(z) + (z − ω)²/(2V)."""
     slope = derivative(loss)
     rounding = 8 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
     reach = (

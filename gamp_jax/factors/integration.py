@@ -1,4 +1,4 @@
-"""Posteriors by quadrature on given panels, for smooth likelihoods with one known peak."""
+"""This module integrates a smooth likelihood with one known peak, on panels that are given."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 from gamp_jax._utils.quadrature import legendre
 
 LogDensity = Callable[[Array], Array]
-"""Acts on nodes, [*rows, nodes], entry by entry."""
+"""Such a function acts entry by entry on an array of nodes, [*rows, nodes]."""
 
 
 def weigh(logs: Array, weights: Array) -> tuple[Array, Array]:
-    """The log of Σ weights · exp(logs) along the last axis, and each node's share of it."""
+    """Return log Σ `weights` · exp(`logs`) along the last axis, and each node's share of it."""
     logs = jnp.where(weights > 0, logs, -jnp.inf)
     peak = lax.stop_gradient(logs.max(axis=-1, keepdims=True))
     masses = weights * jnp.exp(logs - peak)
@@ -29,11 +29,13 @@ def integrate_likelihood(
     edges: Float[Array, "*rows edges"],
     order: int,
 ) -> tuple[Array, Array]:
-    """The log-evidence and the score for z ~ N(ω, V), on panels in t = (z − ω)/√V.
+    """Return the log-evidence and the score of a likelihood, for z ~ N(ω, V).
+
+    The panels lie between `edges`, in t = (z − ω)/√V, and each has `order` Gauss-Legendre nodes.
 
     The score is E[t]/√V, and by Stein's identity also the mean slope of the log-likelihood. The
-    first cancels when the likelihood is wide, and the second when it is narrow, so
-    each row takes the one that suits it. For the second, nodes move with ω.
+    first cancels when the likelihood is wide, and the second when it is narrow, so each row takes
+    the one that suits it. For the second, nodes move with ω.
     """
     mean, deviation = mean[..., None], jnp.sqrt(jnp.broadcast_to(variance, mean.shape))[..., None]
     fixed_mean, fixed_deviation = lax.stop_gradient((mean, deviation))

@@ -1,4 +1,4 @@
-"""Channels with finitely many outcomes."""
+"""These channels have finitely many outcomes, such as labels or a quantiser's levels."""
 
 import abc
 from typing import ClassVar
@@ -24,17 +24,22 @@ from gamp_jax.factors.shortcuts import shortcut
 from gamp_jax.ranges import Increasing, Positive
 
 _MOST_LEVELS = 256
+"""A quantiser may have this many levels, which is 8 bits."""
 _TEACHER_ONLY = "Softmax is a teacher only: fit it with loss=losses.CrossEntropy()."
 
 
 class AbstractFinite(AbstractLayer):
-    """From `log_evidence` and `score` at each outcome, the rest follows by summing."""
+    """Such a channel has finitely many outcomes, and can be a hidden layer.
+
+    A subclass gives `levels`, `log_evidence` and `score`. The rest follows by summing over
+    outcomes.
+    """
 
     has_finite_outcomes: ClassVar[bool] = True
 
     @abc.abstractmethod
     def levels(self) -> list[Number]:
-        """The values that y can take."""
+        """Return the values that y can take."""
 
     def usable_variance(self, mean: Array, variance: Array, at: At) -> Array:
         # Only rows within √V of a boundary say anything. Keep about ten there: with none the
@@ -75,7 +80,7 @@ class AbstractFinite(AbstractLayer):
 
 
 class AbstractBinary(AbstractFinite):
-    """y is −1 or +1, with P(y | z) = F(y z)."""
+    """Such a channel gives y = −1 or +1, with P(y | z) = F(y z) for some function F."""
 
     @property
     def classifies(self) -> bool:
@@ -88,12 +93,13 @@ class AbstractBinary(AbstractFinite):
         return [0.0]
 
     def _toss(self, normals: Array, chance: Array, weighted: bool) -> tuple[Array, Array | None]:
+        """Return labels that are +1 with probability `chance`, and their weights if `weighted`."""
         index, weights = choose(normals[0], [1 - chance, chance], weighted)
         return (2 * index - 1).astype(chance.dtype), weights
 
 
 class Probit(AbstractBinary):
-    """y = sign(z + N(0, `variance`))."""
+    """The observation is y = sign(z + N(0, `variance`))."""
 
     variance: Positive
 
@@ -123,7 +129,7 @@ class Probit(AbstractBinary):
 
 
 class Sign(Probit):
-    """y = sign(z)."""
+    """The observation is y = sign(z)."""
 
     def __init__(self) -> None:
         self.variance = 0.0  # pyright: ignore[reportAttributeAccessIssue]  Not a parameter.
@@ -137,7 +143,7 @@ class Sign(Probit):
 
 
 class Logit(AbstractBinary):
-    """y = +1 with probability 1/(1 + exp(−z)), and otherwise −1."""
+    """The observation is y = +1 with probability 1/(1 + exp(−z)), and otherwise −1."""
 
     def blur(self) -> Number:
         return 4.0
@@ -159,6 +165,7 @@ class Logit(AbstractBinary):
         return 2 * jnp.sum(weights * jnp.exp(logs))
 
     def _integrate(self, margin: Array, variance: Array) -> tuple[Array, Array]:
+        """Return the log-evidence and the score of the label +1, for z ~ N(`margin`, V)."""
         # A log-concave likelihood only narrows the Gaussian. Panels also meet around its bend.
         variance = jnp.broadcast_to(variance, margin.shape)
         deviation = jnp.sqrt(variance)
@@ -170,9 +177,10 @@ class Logit(AbstractBinary):
 
 
 class Quantiser(AbstractFinite):
-    """y = `levels[k]` if z + N(0, `variance`) lies between `thresholds[k − 1]` and `thresholds[k]`.
+    """The observation is the level of the bin in which z + N(0, `variance`) falls.
 
-    There is one more level than thresholds, and both increase. Levels default to 0, 1, 2, …
+    y is `levels[k]` between `thresholds[k − 1]` and `thresholds[k]`. There is one more level than
+    thresholds, and both increase. Levels default to 0, 1, 2, …
     """
 
     thresholds: Increasing
@@ -226,6 +234,7 @@ class Quantiser(AbstractFinite):
         return jnp.where(self.variance > 0, super().noise_entropy(power), 0)
 
     def _cut(self, y: Array, mean: Array, variance: Array) -> tails.Cut:
+        """Return the mass and the moments of the noisy z within the bin of y, in standard units."""
         middles = (self.values[1:] + self.values[:-1]) / 2
         index = jnp.searchsorted(middles, y, method="compare_all")
         ends, deviation = jnp.pad(self.thresholds, 1), jnp.sqrt(variance + self.variance)

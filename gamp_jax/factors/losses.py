@@ -1,4 +1,4 @@
-"""Losses on the observations, in the objective Σ loss(y, A w) + penalty(w)."""
+"""These losses measure the misfit in the objective Σ loss(y, A w) + penalty(w)."""
 
 from typing import ClassVar
 
@@ -19,7 +19,7 @@ from gamp_jax.ranges import Fraction, Positive
 
 
 class Square(AbstractLoss):
-    """(y − z)²/2, summed over columns."""
+    """The loss is |y − z|²/2, summed over any columns."""
 
     family: ClassVar = shortcut("gaussian")
 
@@ -56,7 +56,10 @@ class Square(AbstractLoss):
 
 
 class Huber(AbstractLoss):
-    """r²/2 for a residual r = y − z within ±`delta`, and `delta` (|r| − `delta`/2) beyond."""
+    """The loss is quadratic in small residuals r = y − z, and linear in large ones.
+
+    It is r²/2 for r within ±`delta`, and `delta` (|r| − `delta`/2) beyond.
+    """
 
     delta: Positive
     regularity: ClassVar[Regularity] = "continuous"
@@ -83,7 +86,10 @@ class Huber(AbstractLoss):
 
 
 class AbstractKinked(AbstractLoss):
-    """A loss made of two lines. Its only curvature is at the kink, which V = 0 would never meet."""
+    """Such a loss is made of two lines, so all its curvature is at one kink.
+
+    With V = 0 no row would meet the kink, so V is kept above a floor.
+    """
 
     regularity: ClassVar[Regularity] = "continuous"
 
@@ -95,7 +101,7 @@ class AbstractKinked(AbstractLoss):
 
 
 class Quantile(AbstractKinked):
-    """`level` · r for a residual r = y − z above 0, and (`level` − 1) r below."""
+    """The loss is `level` · r for a residual r = y − z above 0, and (`level` − 1) r below."""
 
     level: Fraction
 
@@ -120,7 +126,7 @@ class Quantile(AbstractKinked):
 
 
 class Hinge(AbstractKinked):
-    """max(0, 1 − y z), for labels −1 and +1."""
+    """The loss is max(0, 1 − y z), for labels −1 and +1."""
 
     @property
     def classifies(self) -> bool:
@@ -139,7 +145,7 @@ class Hinge(AbstractKinked):
 
 
 class Logistic(AbstractLoss):
-    """log(1 + exp(−y z)), for labels −1 and +1."""
+    """The loss is log(1 + exp(−y z)), for labels −1 and +1."""
 
     family: ClassVar = shortcut("binomial")
 
@@ -155,7 +161,7 @@ class Logistic(AbstractLoss):
 
 
 class PoissonLoss(AbstractLoss):
-    """exp(z) − y z, for y ≥ 0."""
+    """The loss is exp(z) − y z, for y ≥ 0."""
 
     def encode(self, y: ArrayLike) -> Array:
         y = checks.finite("y", y)
@@ -175,7 +181,7 @@ class PoissonLoss(AbstractLoss):
 
 
 def _clipped(residual: Array, scale: Array, low: Number, high: Number) -> Array:
-    """`residual`/`scale` within bounds, also where the scale is 0."""
+    """Return `residual`/`scale` clipped between `low` and `high`, even where the scale is 0."""
     below, above = residual < low * scale, residual > high * scale
     inside = divide(jnp.where(below | above, 0, residual), scale)
     return jnp.where(below, low, jnp.where(above, high, inside))
@@ -183,7 +189,11 @@ def _clipped(residual: Array, scale: Array, low: Number, high: Number) -> Array:
 
 @jax.custom_jvp
 def _poisson_point(total: Array, variance: Array) -> Array:
-    """The root of p + `variance` exp(p) = `total`. Newton's method falls to it from above."""
+    """Return the root p of p + `variance` exp(p) = `total`: the Poisson loss's proximal point.
+
+    Newton's method falls to it from a close upper bound, so seven steps need no test of
+    convergence. That makes it quicker, to compile and to run, than a library's root finder.
+    """
     scale = jnp.log(jnp.maximum(variance, jnp.finfo(total.dtype).tiny))
     bound = jnp.where(total + scale > 1, jnp.log(jnp.maximum(total + scale, 1)) - scale, total)
 
@@ -196,13 +206,19 @@ def _poisson_point(total: Array, variance: Array) -> Array:
 
 @_poisson_point.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Differentiate the root implicitly, through its equation p + V exp(p) = total."""
     point = _poisson_point(*primals)
     return point, (tangents[0] - jnp.exp(point) * tangents[1]) / (1 + primals[1] * jnp.exp(point))
 
 
 @jax.custom_jvp
 def logistic_pull(margin: Array, variance: Array) -> Array:
-    """σ(−t) at the root of t = `margin` + `variance` σ(−t)."""
+    """Return the logistic loss's score times y, given the `margin` y ω and the `variance` V.
+
+    It is σ(−t) at the root of t = y ω + V σ(−t), for the sigmoid σ. Six Newton steps from a close
+    bound need no test of convergence, which makes them quicker, to compile and to run, than a
+    library's root finder.
+    """
     # The equation is concave for t > 0 and symmetric under t → −t, so reflect the root to that
     # side. Newton's method then rises to it from any lower bound, here one on Lambert's W.
     reflected = margin + variance / 2 < 0
@@ -220,6 +236,7 @@ def logistic_pull(margin: Array, variance: Array) -> Array:
 
 @logistic_pull.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Differentiate the score implicitly, through its equation t = y ω + V σ(−t)."""
     pull = logistic_pull(*primals)
     curvature = pull * (1 - pull)
     slope = -curvature / (1 + primals[1] * curvature)

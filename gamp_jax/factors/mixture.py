@@ -1,4 +1,4 @@
-"""The closed form that every law made of Gaussians and atoms shares."""
+"""This module holds the closed-form posterior that all mixtures of Gaussians and atoms share."""
 
 import abc
 import functools
@@ -16,10 +16,14 @@ from gamp_jax.factors.base import AbstractPrior, Number
 from gamp_jax.factors.discrete import choose, log_total, normalise, pick
 
 MOST_COMPONENTS = 64
+"""A built-in mixture may have this many components, each of which is compiled separately."""
 
 
 class Component(NamedTuple):
-    """N(`mean`, `variance`) with probability `weight`. Variance 0 is an atom."""
+    """A mixture draws from N(`mean`, `variance`) with probability `weight`.
+
+    Variance 0 is an atom.
+    """
 
     weight: Number
     mean: Number
@@ -27,17 +31,18 @@ class Component(NamedTuple):
 
 
 class Tilted(NamedTuple):
-    """A component times exp(B x − a x²/2)."""
+    """A `Tilted` describes one component of a mixture times the tilt exp(B x − a x²/2)."""
 
     log: Array
-    """Its log-mass, up to a term that all components share."""
+    """This is the product's log-mass, up to a term that all components share."""
     shrink: Number
-    """1/(1 + a · variance)."""
+    """The tilt multiplies the component's variance by this factor, 1/(1 + a · variance)."""
     residual: Array
-    """B − a times its new mean."""
+    """This is B − a times the component's tilted mean."""
 
 
 def tilt(components: Sequence[Component], field: Array, precision: Array) -> list[Tilted]:
+    """Return each of the `components` under the tilt exp(B x − a x²/2), whatever its weight."""
     widest = lax.stop_gradient(functools.reduce(jnp.maximum, [c.variance for c in components]))
     reference = 1 / (1 + precision * widest)
     tilted = []
@@ -56,6 +61,7 @@ def tilt(components: Sequence[Component], field: Array, precision: Array) -> lis
 
 
 def mixture_moments(components: Sequence[Component]) -> tuple[Array, Array]:
+    """Return the mean and the variance of a mixture whose weights sum to 1."""
     mean = sum(c.weight * c.mean for c in components)
     # A sum of non-negative terms: E[x²] − mean² would cancel to nonsense in float32.
     variance = sum(c.weight * (c.variance + (c.mean - mean) ** 2) for c in components)
@@ -63,14 +69,16 @@ def mixture_moments(components: Sequence[Component]) -> tuple[Array, Array]:
 
 
 def average(shares: Sequence[Array], values: Sequence[Number]) -> Array:
+    """Return the weighted mean Σ_k `shares[k]` · `values[k]`, for shares that sum to 1."""
     return jnp.asarray(sum(share * value for share, value in zip(shares, values, strict=True)))
 
 
 class AbstractMixturePrior(AbstractPrior):
-    """A prior that is a short list of Gaussians and atoms."""
+    """Such a prior is a short list of Gaussians and atoms, and needs only `components`."""
 
     @abc.abstractmethod
-    def components(self) -> list[Component]: ...
+    def components(self) -> list[Component]:
+        """Return the weight, the mean and the variance of each component. The weights sum to 1."""
 
     def __check_init__(self) -> None:
         if type(self).__module__.startswith("gamp_jax."):  # Its constructor has checked.
@@ -121,6 +129,7 @@ class AbstractMixturePrior(AbstractPrior):
         return pick(index, values, normals[0]), weights
 
     def _tilt(self, field: Array, precision: Array) -> tuple[list[Array], list[Tilted]]:
+        """Return each component's posterior probability, and each component under the tilt."""
         components = self.components()
         tilted = tilt(components, field, precision)
         return normalise([c.weight for c in components], [t.log for t in tilted]), tilted

@@ -1,4 +1,4 @@
-"""Penalties on the weights, in the objective Σ loss(y, A w) + penalty(w)."""
+"""These penalties are the regularisers in the objective Σ loss(y, A w) + penalty(w)."""
 
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ from gamp_jax.ranges import Location, Positive
 
 
 def soft_threshold(field: Array, threshold: Array) -> Array:
+    """Return sign(B) max(|B| − `threshold`, 0) for the field B. A complex B keeps its phase."""
     if jnp.iscomplexobj(field):
         size = safe_sqrt(squared(field))
         return field * jnp.where(threshold == 0, 1, divide(soft_threshold(size, threshold), size))
@@ -22,6 +23,8 @@ def soft_threshold(field: Array, threshold: Array) -> Array:
 
 
 class AbstractScaled(AbstractPenalty):
+    """Such a penalty has one parameter, its strength `lam`, which is zero or positive."""
+
     lam: Positive
 
     def __init__(self, lam: ArrayLike) -> None:
@@ -29,7 +32,7 @@ class AbstractScaled(AbstractPenalty):
 
 
 class L1(AbstractScaled):
-    """`lam` · ‖w‖₁."""
+    """The penalty is `lam` · ‖w‖₁, as in the LASSO."""
 
     is_norm: ClassVar[bool] = shortcut(True)
 
@@ -52,7 +55,7 @@ class L1(AbstractScaled):
 
 
 class L2(AbstractScaled):
-    """`lam`/2 · ‖w‖²."""
+    """The penalty is `lam`/2 · ‖w‖², as in ridge regression."""
 
     regularity: ClassVar[Regularity] = shortcut("smooth")
     is_norm: ClassVar[bool] = shortcut(True)
@@ -80,7 +83,10 @@ class L2(AbstractScaled):
 
 
 class GroupL1(AbstractScaled):
-    """`lam` times the sum of the Euclidean norms of the rows. For a vector it is `L1`."""
+    """The penalty is `lam` times the sum of the Euclidean norms of the rows of w.
+
+    For a vector it is `L1`.
+    """
 
     is_norm: ClassVar[bool] = shortcut(True)
 
@@ -100,7 +106,7 @@ class GroupL1(AbstractScaled):
 
 
 class ElasticNet(AbstractPenalty):
-    """`l1` · ‖w‖₁ + `l2`/2 · ‖w‖²."""
+    """The penalty is `l1` · ‖w‖₁ + `l2`/2 · ‖w‖²."""
 
     l1: Positive
     l2: Positive
@@ -128,7 +134,7 @@ class ElasticNet(AbstractPenalty):
 
 
 class NonNegative(AbstractScaled):
-    """The constraint w ≥ 0, plus `lam` · ‖w‖₁."""
+    """The penalty is `lam` · ‖w‖₁, under the constraint w ≥ 0."""
 
     def __init__(self, lam: ArrayLike = 0.0) -> None:
         super().__init__(lam)
@@ -141,7 +147,7 @@ class NonNegative(AbstractScaled):
 
 
 class Box(AbstractPenalty):
-    """The constraint `low` ≤ w ≤ `high`."""
+    """The weights are constrained to `low` ≤ w ≤ `high`, and are free within those bounds."""
 
     low: Location
     high: Location
@@ -161,6 +167,7 @@ class Box(AbstractPenalty):
 
 
 def _row_norms(weights: Array) -> Array:
+    """Return the Euclidean norm of each row, as a column, or for a vector each entry's size."""
     if weights.ndim < 2:
         return jnp.abs(weights)
     return safe_sqrt(jnp.sum(weights**2, axis=1, keepdims=True))

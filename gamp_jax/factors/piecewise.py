@@ -1,4 +1,4 @@
-"""Channels y = φ(z) + noise, for a piecewise-linear φ."""
+"""These channels give y = φ(z) + Gaussian noise, for a piecewise-linear φ."""
 
 import abc
 from typing import ClassVar, NamedTuple, TypeVar
@@ -19,10 +19,11 @@ from gamp_jax.ranges import Increasing, Positive
 
 Value = TypeVar("Value", bound=Number)
 _MOST_KNOTS = 31
+"""A map may have this many knots. Each of its pieces is compiled separately."""
 
 
 class Piece(NamedTuple):
-    """φ(z) = `slope` z + `intercept` from `low` to `high`, where None is no bound."""
+    """On one piece, φ(z) = `slope` z + `intercept` from `low` to `high`. None is no bound."""
 
     low: Number | None
     high: Number | None
@@ -30,25 +31,34 @@ class Piece(NamedTuple):
     intercept: Number
 
     def at(self, z: Value) -> Value:
+        """Return the value of this piece's line at `z`, whether or not z lies on the piece."""
         return self.slope * z + self.intercept  # pyright: ignore[reportReturnType]
 
     def cut(self, mean: Array, variance: Array) -> Cut:
-        """N(`mean`, `variance`) on this piece, in units of its deviation."""
+        """Return the mass and the moments of N(`mean`, `variance`) cut to this piece.
+
+        The moments are those of (z − `mean`)/√`variance`.
+        """
         ends = self.low, self.high
         return cut_normal(*(e if e is None else (e - mean) / jnp.sqrt(variance) for e in ends))
 
     def given(
         self, field: Array, precision: Array, mean: Array, variance: Array
     ) -> tuple[Array, Array]:
-        """The mean and variance of z, before the cut, when φ(z) is tilted."""
+        """Return the mean and variance of z ~ N(ω, V) once the line's value h is tilted.
+
+        The tilt is exp(B h − a h²/2), and z is not yet cut to the piece.
+        """
         shrink = 1 / (1 + precision * self.slope**2 * variance)
         pull = variance * self.slope * (field - precision * self.intercept)
         return shrink * (mean + pull), shrink * variance
 
 
 class AbstractPiecewise(AbstractLayer):
+    """Such a channel gives y = φ(z) + N(0, `variance`), and a subclass lists the `pieces` of φ."""
+
     variance: Positive | None
-    """Of the Gaussian noise. None is no noise, for which there are exact and quicker formulas."""
+    """The noise has this variance. None is no noise, which has exact and quicker formulas."""
 
     @property
     def may_be_even(self) -> bool:
@@ -59,7 +69,8 @@ class AbstractPiecewise(AbstractLayer):
         self.variance = noise if checks.is_traced(noise) or noise > 0 else None
 
     @abc.abstractmethod
-    def pieces(self) -> list[Piece]: ...
+    def pieces(self) -> list[Piece]:
+        """Return the linear pieces of φ, from left to right."""
 
     @property
     def normals(self) -> int:
@@ -67,7 +78,7 @@ class AbstractPiecewise(AbstractLayer):
 
     @property
     def has_jumps(self) -> bool:
-        """Whether y, or the score that it leads to, may jump as z crosses a knot."""
+        """Return whether y, or the score that it leads to, may jump as z crosses a knot."""
         return self.variance is None
 
     def blur(self) -> Number:
@@ -77,6 +88,7 @@ class AbstractPiecewise(AbstractLayer):
         return [piece.low for piece in self.pieces() if piece.low is not None]
 
     def apply(self, z: Array) -> Array:
+        """Return φ(z), with no noise."""
         first, *others = self.pieces()
         value = first.at(z)
         for piece in others:
@@ -137,7 +149,7 @@ class AbstractPiecewise(AbstractLayer):
         ]
 
     def corners(self) -> list[Number]:
-        """The values of φ on either side of each knot."""
+        """Return the values of φ on either side of each knot."""
         return [p.at(end) for p in self.pieces() for end in (p.low, p.high) if end is not None]
 
     def outcomes(self, mean: Array, variance: Array, split: int) -> tuple[Array, Array]:
@@ -156,7 +168,7 @@ class AbstractPiecewise(AbstractLayer):
         return jnp.where(steepest > 0, -jnp.inf, steepest)
 
     def _noise(self, y: Array, variance: Array) -> Array:
-        """The noise, kept above rounding in case it is a traced zero."""
+        """Return the noise's variance, kept above the rounding of y in case it is a traced zero."""
         precision = jnp.finfo(y.dtype)
         rounding = (8 * precision.eps) ** 2 * (y**2 + variance) + precision.tiny**0.75
         return jnp.maximum(jnp.asarray(self.variance), rounding)
@@ -164,7 +176,7 @@ class AbstractPiecewise(AbstractLayer):
     def _posterior(
         self, field: Array, precision: Array, mean: Array, variance: Array
     ) -> tuple[Array, Array, Array]:
-        """The mean and variance of φ(z) when it is tilted, and the score."""
+        """Return the mean and variance of h = φ(z) under the tilt (B, a), and the score of z."""
         pieces = self.pieces()
         uncut = [Component(1.0, p.at(mean), p.slope**2 * variance) for p in pieces]
         logs, parts, scores = [], [], []
@@ -183,7 +195,10 @@ class AbstractPiecewise(AbstractLayer):
     def _preimages(
         self, y: Array, mean: Array, variance: Array
     ) -> tuple[list[Array], list[Array], list[Array]]:
-        """For each piece: whether it can give y with no noise, the log-evidence and the score."""
+        """Return three lists, with an entry for each piece, for observations y with no noise.
+
+        They say whether the piece can give y, and give its log-evidence and its score.
+        """
         pieces, slack = self.pieces(), 8 * jnp.finfo(y.dtype).eps
         flats = [jnp.equal(p.slope, 0) for p in pieces]
         atoms = [
@@ -212,7 +227,7 @@ class AbstractPiecewise(AbstractLayer):
 
 
 class Abs(AbstractPiecewise):
-    """y = |z| + N(0, `variance`): real phase retrieval."""
+    """The observation is y = |z| + N(0, `variance`), as in real phase retrieval."""
 
     is_even: ClassVar[bool] = shortcut(True)
 
@@ -224,7 +239,7 @@ class Abs(AbstractPiecewise):
 
 
 class ReLU(AbstractPiecewise):
-    """y = max(z, 0) + N(0, `variance`)."""
+    """The observation is y = max(z, 0) + N(0, `variance`)."""
 
     @property
     def may_be_even(self) -> bool:
@@ -238,9 +253,10 @@ class ReLU(AbstractPiecewise):
 
 
 class PiecewiseLinear(AbstractPiecewise):
-    """y = `slopes[k]` z + `intercepts[k]` + N(0, `variance`), for z between knots k − 1 and k.
+    """The observation is a piecewise-linear function of z, plus N(0, `variance`).
 
-    There is one more piece than there are knots. The map may jump.
+    Between knots k − 1 and k, the function is `slopes[k]` z + `intercepts[k]`. There is one more
+    piece than there are knots. The map may jump.
     """
 
     knots: Increasing
@@ -268,5 +284,5 @@ class PiecewiseLinear(AbstractPiecewise):
 
 
 def _is_flat(piece: Piece) -> bool:
-    """Whether the piece is known to be flat before any tracing."""
+    """Return whether the piece is known to have slope 0 before any tracing."""
     return isinstance(piece.slope, float) and piece.slope == 0

@@ -1,4 +1,4 @@
-"""Laws of a signal's coordinates."""
+"""These priors are laws of a signal's coordinates, each of which is a real number."""
 
 from typing import ClassVar
 
@@ -21,7 +21,7 @@ from gamp_jax.ranges import Fraction, Location, Positive, Probabilities
 
 
 class Gaussian(AbstractMixturePrior):
-    """N(`mean`, `variance`)."""
+    """x is drawn from N(`mean`, `variance`)."""
 
     mean: Location
     variance: Positive
@@ -36,7 +36,7 @@ class Gaussian(AbstractMixturePrior):
 
 
 class GaussBernoulli(AbstractMixturePrior):
-    """N(`mean`, `variance`) with probability `rho`, and otherwise 0."""
+    """x is drawn from N(`mean`, `variance`) with probability `rho`, and otherwise is 0."""
 
     rho: Fraction
     mean: Location
@@ -52,14 +52,14 @@ class GaussBernoulli(AbstractMixturePrior):
 
 
 class Rademacher(AbstractMixturePrior):
-    """−1 or +1, with equal probability."""
+    """x is −1 or +1, with equal probability."""
 
     def components(self) -> list[Component]:
         return [Component(0.5, -1.0, 0.0), Component(0.5, 1.0, 0.0)]
 
 
 class SparseRademacher(AbstractMixturePrior):
-    """−1 or +1 with probability `rho`/2 each, and otherwise 0."""
+    """x is −1 or +1 with probability `rho`/2 each, and otherwise 0."""
 
     rho: Fraction
 
@@ -72,7 +72,10 @@ class SparseRademacher(AbstractMixturePrior):
 
 
 class GaussianMixture(AbstractMixturePrior):
-    """N(`means[k]`, `variances[k]`) with probability `weights[k]`. Variance 0 is an atom."""
+    """x is drawn from N(`means[k]`, `variances[k]`) with probability `weights[k]`.
+
+    Variance 0 is an atom.
+    """
 
     weights: Probabilities
     means: Location
@@ -89,7 +92,10 @@ class GaussianMixture(AbstractMixturePrior):
 
 
 class SparseMixture(AbstractMixturePrior):
-    """`GaussianMixture(weights, means, variances)` with probability `rho`, and otherwise 0."""
+    """x is drawn from a mixture of Gaussians with probability `rho`, and otherwise is 0.
+
+    The mixture is `GaussianMixture(weights, means, variances)`.
+    """
 
     rho: Fraction
     slab: GaussianMixture
@@ -115,7 +121,7 @@ class SparseMixture(AbstractMixturePrior):
 
 
 class Discrete(AbstractMixturePrior):
-    """`values[k]` with probability `probabilities[k]`, by default all alike."""
+    """x is `values[k]` with probability `probabilities[k]`. By default all are equally likely."""
 
     values: Location
     probabilities: Probabilities
@@ -129,10 +135,11 @@ class Discrete(AbstractMixturePrior):
 
 
 class AbstractExponentialSides(AbstractPrior):
-    """A density ∝ exp(−|x|/`scale`) on one side of 0, or on both."""
+    """Such a prior has a density ∝ exp(−|x|/`scale`) on one side of 0, or on both."""
 
     scale: Positive
     sides: ClassVar[tuple[int, ...]]
+    """These are the signs that x may have."""
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = checks.positive("scale", scale)
@@ -162,6 +169,11 @@ class AbstractExponentialSides(AbstractPrior):
         return log_total([1 / (len(logs) * self.scale)] * len(logs), logs)
 
     def _tilt(self, field: Array, precision: Array) -> tuple[list[Array], list[Array], Array]:
+        """Return each side's posterior probability, each side's u, and the deviation 1/√a.
+
+        On a side, the posterior of |x| is a Gaussian of that deviation, cut at 0. Its centre is u
+        deviations above 0.
+        """
         least = jnp.finfo(field.dtype).eps ** 1.5 / self.scale**2
         deviation = 1 / jnp.sqrt(jnp.maximum(precision, least))
         cuts = [(side * field - 1 / self.scale) * deviation for side in self.sides]
@@ -169,7 +181,7 @@ class AbstractExponentialSides(AbstractPrior):
 
 
 class Laplace(AbstractExponentialSides):
-    """The density exp(−|x|/`scale`)/(2 `scale`)."""
+    """x has the density exp(−|x|/`scale`)/(2 `scale`)."""
 
     sides: ClassVar[tuple[int, ...]] = (1, -1)
 
@@ -183,7 +195,7 @@ class Laplace(AbstractExponentialSides):
 
 
 class Exponential(AbstractExponentialSides):
-    """The density exp(−x/`scale`)/`scale` on x ≥ 0."""
+    """x has the density exp(−x/`scale`)/`scale` on x ≥ 0."""
 
     sides: ClassVar[tuple[int, ...]] = (1,)
 
@@ -192,7 +204,7 @@ class Exponential(AbstractExponentialSides):
 
 
 class Uniform(AbstractPrior):
-    """Uniform between `low` and `high`."""
+    """x is uniform between `low` and `high`."""
 
     low: Location
     high: Location

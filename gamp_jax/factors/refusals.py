@@ -1,4 +1,4 @@
-"""Errors about a user's function that may only show once a compiled program evaluates it."""
+"""This module raises errors about a user's function, even from within a compiled program."""
 
 from typing import TypeVar
 

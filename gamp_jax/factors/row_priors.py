@@ -1,4 +1,4 @@
-"""Laws of the rows of a signal with q columns. The precision is one q×q matrix."""
+"""These priors are laws of the rows of a signal with q columns. The precision is a q×q matrix."""
 
 import abc
 import itertools
@@ -18,10 +18,11 @@ from gamp_jax.ranges import Fraction, Positive, Probabilities
 
 
 class AbstractRowMixture(AbstractPrior):
-    """A mixture of Gaussians with diagonal covariances; means and variances have length q."""
+    """Such a prior draws each row from a mixture of Gaussians with diagonal covariances."""
 
     @abc.abstractmethod
-    def components(self) -> list[Component]: ...
+    def components(self) -> list[Component]:
+        """Return the mixture's components, whose means and variances have length q."""
 
     @property
     def normals(self) -> int:
@@ -107,7 +108,7 @@ class RowSparse(AbstractRowMixture):
 
 
 class OneHot(AbstractRowMixture):
-    """Row k of the identity, with probability `probabilities[k]`: membership of a community.
+    """A row is row k of the identity with probability `probabilities[k]`: a node's community.
 
     A whole number stands for that many equally likely communities.
     """
@@ -134,7 +135,7 @@ class OneHot(AbstractRowMixture):
 
 
 class Independent(AbstractRowMixture):
-    """A row of `columns` independent entries from `prior`, a mixture of Gaussians and atoms."""
+    """A row has `columns` independent entries from `prior`, a mixture of Gaussians and atoms."""
 
     prior: AbstractMixturePrior
     column_count: int = eqx.field(static=True)
@@ -171,7 +172,11 @@ class Independent(AbstractRowMixture):
 
 
 def with_columns(prior: AbstractPrior, columns: int | None) -> AbstractPrior:
-    """`prior` as a law of rows with this many columns."""
+    """Return `prior` as a law of rows with this many `columns`, or unchanged if that is None.
+
+    A prior of numbers is repeated independently. A prior of rows of another length raises a
+    `ValueError`.
+    """
     if columns is None or prior.columns == columns:
         return prior
     if prior.columns is not None:

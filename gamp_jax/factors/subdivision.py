@@ -1,4 +1,4 @@
-"""Adaptive subdivision: cells on which Gauss-Legendre rules integrate each row's posterior.
+"""This module finds, by adaptive subdivision, the cells on which to integrate each posterior.
 
 The integrand of a row is exp(f(y, x)) times a Gaussian tilt. The cells of all rows wait on one
 stack and are examined in batches, so a row with many peaks does not slow a row with one. A cell
@@ -21,8 +21,9 @@ from gamp_jax.factors.cells import FINEST, ORDER, PLACES, any_of, most_central, 
 from gamp_jax.factors.switches import Switches
 
 _CELLS_A_ROW, _SPARE_CELLS = 256, 4096
-"""The room for cells: on average for each row, and for any row that needs more."""
+"""There is room for this many cells a row on average, and this many for rows that need more."""
 _LEAST_BATCH = 32
+"""Each round of the search examines at least this many cells at once."""
 _FALL = 22
 """A cell is cut where its log-density has fallen this far from its highest node."""
 FAILURES = (
@@ -32,13 +33,17 @@ FAILURES = (
     "A derived factor's function has a peak that is narrower than the spacing of floats there, so "
     "its weight against the rest cannot be found. Widen it, or use float64.",
 )
+"""These messages name the two ways in which the search can fail."""
 
 Evaluate = Callable[[Array, Array], tuple[Array, Switches]]
-"""`(y, x) -> (f, its switches)`."""
+"""Such a function maps `(y, x)` to the log-density f and its switches."""
 
 
 class Tilt(NamedTuple):
-    """The factor exp(`slope` t − `precision` t²/2) of each row, where t = (x − anchor)/unit."""
+    """A `Tilt` multiplies each row's density by exp(`slope` t − `precision` t²/2).
+
+    Here t = (x − `anchor`)/`unit`, which keeps the numbers near 1 at any scale of x.
+    """
 
     anchor: Array
     unit: Array
@@ -47,11 +52,16 @@ class Tilt(NamedTuple):
 
     @property
     def origin(self) -> Array:
-        """The point from which cells are measured. A narrow tilt far from 0 needs its own."""
+        """Return the point from which each row's cells are measured.
+
+        It is 0, unless the tilt is narrow and far from 0. Then it is the anchor, which keeps
+        digits.
+        """
         is_far = jnp.abs(self.anchor) * jnp.sqrt(self.precision) > 16 * self.unit
         return jnp.where(is_far, self.anchor, 0)
 
     def log(self, t: Array) -> Array:
+        """Return the logarithm of the tilt at `t`, which is [points, rows]."""
         return (self.slope[None] - self.precision[None] * t / 2) * t
 
     def scaled(self, offsets: Array) -> Array:
@@ -59,7 +69,7 @@ class Tilt(NamedTuple):
         return (offsets - (self.anchor - self.origin)[None]) / self.unit[None]
 
     def above(self, depth: Array) -> tuple[Array, Array]:
-        """The offsets between which the log of the tilt is above −`depth`."""
+        """Return the two offsets from the origin between which the tilt's log is above −`depth`."""
         reach = jnp.abs(self.slope) + jnp.hypot(self.slope, jnp.sqrt(2 * self.precision * depth))
         near, far = 2 * depth / reach, reach / self.precision
         ends = jnp.where(self.slope[None] > 0, jnp.stack([-near, far]), jnp.stack([-far, near]))
@@ -68,44 +78,54 @@ class Tilt(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The cells that hold the mass of a block of rows."""
+    """`Cells` lists the intervals that hold the posterior mass of a block of rows."""
 
     table: Float[Array, "room 3"]
-    """Each cell's row, and its ends as offsets from that row's origin."""
+    """Each line holds a cell's row, and its two ends as offsets from that row's origin."""
     filled: Int[Array, ""]
+    """This many lines of the table are in use."""
     mode: Float[Array, " rows"]
-    """An offset in the heaviest part of each row."""
+    """This offset lies in the heaviest part of each row's posterior."""
     width: Float[Array, " rows"]
-    """The rough width of that part."""
+    """The heaviest part of each row's posterior is roughly this wide."""
     is_gentle: Bool[Array, " rows"]
-    """Whether f is smooth and almost straight wherever the row has mass."""
+    """A row is gentle if f is smooth and almost straight wherever the row has mass."""
     failures: Bool[Array, " 2"]
-    """Whether each of `FAILURES` applies."""
+    """Each flag says whether that entry of `FAILURES` applies."""
 
 
 class _Known(NamedTuple):
-    """What the cells so far have shown of each row. All but the places are logarithms."""
+    """A `_Known` holds what the cells so far have shown of each row's integrand.
+
+    All its fields but the places `mode` and `needles` are logarithms.
+    """
 
     mass: Array
-    """A lower bound on the integral."""
+    """The integral is at least this large."""
     top: Array
-    """The highest value of the integrand."""
+    """This is the highest value of the integrand so far."""
     ceiling: Array
-    """The highest value of f."""
+    """This is the highest value of f so far."""
     moment: Array
-    """A lower bound on the second moment about the mode."""
+    """The second moment about the mode is at least this large."""
     rough_mass: Array
-    """The mass of the heaviest cell on which f is not gentle."""
+    """This is the mass of the heaviest cell on which f is not smooth and almost straight."""
     mode: Array
     needles: Float[Array, "rows 2"]
-    """The last place of a peak that floats cannot resolve, and minus the first."""
+    """A needle is a peak that floats cannot resolve. These are the last one and minus the first."""
 
 
 class _Search(NamedTuple):
+    """A `_Search` holds the state of the subdivision between two rounds.
+
+    `waiting` is the stack of cells to examine, with `height` lines in use. `kept` lists the
+    accepted cells, with `filled` lines in use.
+    """
+
     waiting: Array
     height: Array
     next: Array
-    """The batch on top of `waiting`. Carrying it spares XLA a copy of the stack in each round."""
+    """This is the batch on top of `waiting`. Carrying it spares XLA a copy of the stack a round."""
     kept: Array
     filled: Array
     known: _Known
@@ -113,14 +133,17 @@ class _Search(NamedTuple):
 
 
 def widest(dtype: np.dtype) -> float:
-    """The largest |x| at which mass is sought. Its square must stay finite."""
+    """Return the largest |x| at which mass is sought, whose square is still finite in `dtype`."""
     return 1e15 if jnp.finfo(dtype).bits < 64 else 1e30
 
 
 def subdivide(
     evaluate: Evaluate, y: Array, tilt: Tilt, support: tuple[float, float], ceiling: Array
 ) -> Cells:
-    """Find the cells of each row. `ceiling` is a guess at the highest value of f."""
+    """Return the cells on which Gauss-Legendre rules integrate exp(f(y, x)) times each row's tilt.
+
+    `evaluate` gives f, x ranges over `support`, and `ceiling` is a guess at the highest value of f.
+    """
     rows, dtype = len(y), y.dtype
     batch, room = max(rows, _LEAST_BATCH), _CELLS_A_ROW * rows + _SPARE_CELLS
     most_rounds = 4 * room // batch
@@ -134,6 +157,7 @@ def subdivide(
         return lax.dynamic_slice_in_dim(waiting, jnp.maximum(height - batch, 0), batch)
 
     def examine(search: _Search) -> _Search:
+        """Take a batch of cells off the stack, keep the accurate ones, and push others' parts."""
         height = jnp.where(goes_on(search), search.height, 0)
         start, table = jnp.maximum(height - batch, 0), search.next
         is_real = jnp.arange(batch, dtype=np.int32) < height - start
@@ -169,7 +193,11 @@ def subdivide(
 
 
 def _first_cells(tilt: Tilt, support: tuple[float, float]) -> Array:
-    """Two cells across the tilt's core, on top of those that reach to the ends of the support."""
+    """Return the search's first stack, as a table of four cells for each row.
+
+    Two cells span four deviations either side of the tilt's anchor. They lie on top of the two that
+    reach on to the ends of the support.
+    """
     origin, anchor, limit = tilt.origin, tilt.anchor - tilt.origin, widest(tilt.unit.dtype)
     low, high = (float(np.clip(end, -limit, limit)) - origin for end in support)
     reach = 4 * tilt.unit / jnp.sqrt(tilt.precision)
@@ -180,52 +208,60 @@ def _first_cells(tilt: Tilt, support: tuple[float, float]) -> Array:
 
 
 def _table(rows: Array, edges: Float[Array, "edges cells"]) -> Float[Array, "parts 3"]:
+    """Return a line (row, low, high) for each interval between consecutive `edges` of each cell."""
     rows = jnp.concatenate([rows] * (len(edges) - 1))
     return jnp.stack([rows, edges[:-1].ravel(), edges[1:].ravel()], axis=1)
 
 
 def _appended(table: Array, count: Array, new: Array, chosen: Array) -> tuple[Array, Array]:
+    """Write the `chosen` lines of `new` after the first `count` of `table`.
+
+    Return the table and its new count. Lines that do not fit are dropped, but counted.
+    """
     ends = count + jnp.cumsum(chosen, dtype=np.int32)
     return table.at[jnp.where(chosen, ends - 1, len(table))].set(new, mode="drop"), ends[-1]
 
 
 class _Batch(NamedTuple):
-    """Cells with the values at their points. Each array has the cells on its last axis."""
+    """A `_Batch` holds cells and the values at their points, with the cells on the last axis."""
 
     row: Array
     low: Array
     high: Array
     grain: Array
-    """The distance of a few floats."""
+    """A few floats span this distance within the cell."""
     points: Array
     values: Array
-    """The values of f."""
+    """These are the values of f at the points."""
     logs: Array
-    """The values of the whole integrand's logarithm."""
+    """These are the values of the whole integrand's logarithm, with the tilt."""
     switches: Switches
-    """They include the points just outside the cell."""
+    """These are f's switches at the points, and also just outside each end of the cell."""
 
     @property
     def width(self) -> Array:
+        """Return the width of each cell."""
         return self.high - self.low
 
     def point(self, index: Array) -> Array:
+        """Return the point with this `index` in each cell. An index out of range gives an end."""
         return jnp.take_along_axis(self.points, jnp.clip(index, 0, ORDER + 1)[None], axis=0)[0]
 
 
 class _Verdict(NamedTuple):
-    """How well the rule integrates each cell of a batch, going by its nodes."""
+    """A `_Verdict` says how well the rule integrates each cell of a batch, going by its nodes."""
 
     is_accurate: Array
     matters: Array
+    """A cell matters if its mass is not negligible."""
     negligible: Array
-    """The logarithm of a mass too small to matter to the cell's row."""
+    """A mass whose logarithm is below this is too small to matter to the cell's row."""
     noise: Array
-    """The rounding error of the integrand's logarithm."""
+    """The integrand's logarithm has this rounding error."""
     cuts: Array
-    """Where to cut the cell if it is not accurate, as shares of its width."""
+    """A cell that is not accurate is cut at these two shares of its width."""
     rough_mass: Array
-    """The logarithm of about its mass, or −∞ if f is gentle on it."""
+    """This is roughly the cell's log-mass, or −∞ if f is smooth and almost straight on it."""
 
 
 def _examine(
@@ -237,7 +273,12 @@ def _examine(
     is_real: Array,
     leniency: Array,
 ) -> tuple[_Known, Array, Array, Array]:
-    """Return what is known after a batch, four edges a cell, and which cells split or are kept."""
+    """Evaluate the integrand on the cells in `table`, and decide what becomes of each.
+
+    Return the updated `known`, four edges that cut each cell in three, which cells are to be split,
+    and which are kept. Lines that are not `is_real` are padding. The tolerance is multiplied by 4
+    to the power `leniency`.
+    """
     row, eps = table[:, 0].astype(np.int32), jnp.finfo(table.dtype).eps
     y, tilt, mass, ceiling = jax.tree.map(lambda x: x[row], (y, tilt, known.mass, known.ceiling))
 
@@ -276,12 +317,16 @@ def _examine(
 
 
 def _depth(dtype: np.dtype) -> int:
-    """A mass is negligible if its logarithm is this far below that of its row's mass."""
+    """Return how far the log of a mass must be below that of its row's to be negligible."""
     return 20 if jnp.finfo(dtype).bits < 64 else 30
 
 
 def _weigh(batch: _Batch, known: _Known, leniency: Array) -> tuple[_Known, _Verdict]:
-    """Add the batch's masses to what is known, and judge each cell's error against its row's."""
+    """Return `known` with the batch's masses added, and a verdict on each cell's accuracy.
+
+    A cell's error is judged against the mass of its whole row. The tolerance is multiplied by 4 to
+    the power `leniency`.
+    """
     row, logs, width, dtype = batch.row, batch.logs, batch.width, batch.logs.dtype
     top = logs.max(axis=0)
     is_top, has_mass = logs == top[None], top > -jnp.inf
@@ -345,7 +390,12 @@ def _look_between(
     verdict: _Verdict,
     is_real: Array,
 ) -> tuple[Array, Array, Array]:
-    """Return whether something may hide between each cell's nodes, its two cuts, and needles."""
+    """Search the gaps between each cell's nodes for hidden peaks and for the zeros of switches.
+
+    Return whether each cell must be split for that reason, the two places at which to cut it, and
+    the place of any peak too narrow for floats, as in `_Known.needles`. `at` gives f and its
+    switches at offsets from the origin.
+    """
     logs, width = batch.logs, batch.width
     switches = jax.tree.map(lambda x: x[:, 1:-1], batch.switches)
     # Oscillations and rounding go on for ever, but cannot matter where a steep trend buries them.

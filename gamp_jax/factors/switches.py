@@ -1,4 +1,4 @@
-"""The places where a user's function can change abruptly, read from its jaxpr.
+"""This module reads from a function's jaxpr the places where it can change abruptly.
 
 No grid finds a narrow spike on a wide slab from the function's values. But within the function
 some intermediate value, such as x − c, passes through 0 at the spike, and does so slowly enough
@@ -16,9 +16,10 @@ from jax.extend import core
 from jaxtyping import Array, ArrayLike
 
 LogFunction = Callable[[Array, Array], Array]
-"""`(y, x) -> log-density`, entry by entry. A prior ignores y."""
+"""Such a function maps `(y, x)` to a log-density, entry by entry. A prior's ignores y."""
 
 _COMPARISONS = {"lt", "le", "gt", "ge"}
+"""This set and the next three group JAX's primitives by the kind of switch that they make."""
 _LOOKUPS = {"gather", "dynamic_slice"}
 _PEAKS = {"square", "integer_pow", "pow", "exp", "exp2", "expm1", "cosh"}
 _BENDS = {"log", "sqrt", "rsqrt", "cbrt", "tanh", "logistic", "erf", "erfc", "atan", "asinh"}
@@ -27,29 +28,32 @@ _TABLE_VISITS = 1000
 
 
 class Switches(NamedTuple):
-    """Intermediate values of a function, by what they can cause. Each is [count, *points]."""
+    """`Switches` holds a function's intermediate values, sorted by what they can cause.
+
+    Each field is [count, *points].
+    """
 
     jumps: Array
     """The function may jump where one of these is 0."""
     kinks: Array
-    """Its slope may jump where one of these is 0."""
+    """The function's slope may jump where one of these is 0."""
     peaks: Array
-    """It may have a narrow peak where one of these is 0, or comes close to 0."""
+    """The function may have a narrow peak where one of these is 0, or comes close to 0."""
     bends: Array
-    """It may turn sharply, or end, where one of these is 0."""
+    """The function may turn sharply, or end, where one of these is 0."""
     phases: Array
-    """Arguments of periodic functions. Neighbouring nodes must differ by less than 1 in them."""
+    """These are arguments of periodic functions. Neighbouring nodes must be within 1 in them."""
     indices: Array
-    """Positions in tables, for which the same holds."""
+    """These are positions in tables. Neighbouring nodes must be within 1 in them too."""
 
     @property
     def rough(self) -> Array:
-        """The switches at whose zeros the function is not smooth."""
+        """Return the switches at whose zeros the function has a jump or a kink."""
         return jnp.concatenate([self.jumps, self.kinks])
 
     @property
     def crossing(self) -> Array:
-        """All the switches whose zeros matter."""
+        """Return all the switches whose zeros matter: jumps, kinks, peaks and bends."""
         return jnp.concatenate([self.jumps, self.kinks, self.peaks, self.bends])
 
 
@@ -59,6 +63,7 @@ def with_switches(
     """Evaluate `function` and its switches at `x`, counting the listed `kinks` among them."""
 
     def at_point(y: Array, x: Array) -> tuple[Array, Switches]:
+        """Return the function's value and its switches at one point."""
         closed = jax.make_jaxpr(lambda y, x: function(y[None], x[None]))(y, x)
         found = defaultdict(list, kinks=[x[None] - kink for kink in kinks])
         for kind, value in _visit(closed.jaxpr, closed.consts, [y, x], [False, True]):
@@ -78,7 +83,11 @@ def _visit(
     inputs: Sequence[ArrayLike],
     moves: Sequence[bool],
 ) -> Iterator[tuple[str, Array]]:
-    """Yield the kind and the value of each switch that depends on the inputs that move."""
+    """Yield the kind and the value of each switch in `jaxpr`, evaluated at `inputs`.
+
+    `moves` flags the inputs that depend on x, and only values that depend on those are switches.
+    Loops are not entered.
+    """
     moving = {id(variable) for variable, does in zip(jaxpr.invars, moves, strict=True) if does}
     equations, looked_up = [], set()
     for equation in jaxpr.eqns:
@@ -114,6 +123,10 @@ def _called(
 
 
 def _of_primitive(name: str, operands: list[Array], moves: list[bool]) -> list[tuple[str, Array]]:
+    """Return the kind and the value of each switch that the primitive `name` makes of its operands.
+
+    `moves` flags the operands that depend on x. The kinds are the field names of `Switches`.
+    """
     if name in _LOOKUPS:
         stride = max(1, jnp.size(operands[0]) // _TABLE_VISITS)
         moving = [index for index, does in zip(operands[1:], moves[1:], strict=True) if does]

@@ -1,7 +1,8 @@
-"""Gaussians cut to a half-line or an interval, accurate in float32 however far out the cut is.
+"""These functions describe a Gaussian that is cut to a half-line or to an interval.
 
-The half-line functions describe a standard normal t given t > −u. Each has its derivative in
-closed form, since autodiff of the formulas cancels in the tail.
+They are accurate in float32 however far out the cut is. The half-line functions describe a standard
+normal t given t > −u. Each has its derivative in closed form, since autodiff of the formulas
+cancels in the tail.
 """
 
 from typing import NamedTuple
@@ -15,19 +16,26 @@ from gamp_jax._utils.quadrature import legendre
 
 
 class _HalfLine(NamedTuple):
+    """A `_HalfLine` describes a standard normal t given t > −u, with density φ and integral Φ."""
+
     log_mass: Array
-    """log Φ(u)."""
+    """This is log Φ(u)."""
     log_ratio: Array
-    """log(Φ(u)/pdf(u))."""
+    """This is log(Φ(u)/φ(u))."""
     mean: Array
-    """pdf(u)/Φ(u)."""
+    """The mean of t is φ(u)/Φ(u)."""
     gap: Array
-    """mean + u: the mean distance from the cut."""
+    """The mean distance from the cut is the mean of t plus u."""
     variance: Array
 
 
 @jax.jit  # Here and below, so that a rule and its derivatives trace it once.
 def _half_line(u: Array) -> _HalfLine:
+    """Return the mass and the moments of a standard normal t given t > −u.
+
+    Far in the tail, a continued fraction replaces `erfc`. Where that starts, and how deep it goes,
+    depend on the precision.
+    """
     switch, depth = (-3.0, 24) if u.dtype.itemsize < 8 else (-10.0, 12)
     is_far = u < switch
     near = jnp.where(is_far, switch, u)
@@ -52,25 +60,30 @@ def _half_line(u: Array) -> _HalfLine:
 
 @jax.custom_jvp
 def log_mass(u: Array) -> Array:
+    """Return log Φ(u), the log-probability that a standard normal exceeds −u."""
     return _half_line(u).log_mass
 
 
 @jax.custom_jvp
 def log_ratio(u: Array) -> Array:
+    """Return log(Φ(u)/φ(u)), for the standard normal's distribution function Φ and density φ."""
     return _half_line(u).log_ratio
 
 
 @jax.custom_jvp
 def mills_ratio(u: Array) -> Array:
+    """Return the inverse Mills ratio φ(u)/Φ(u), the mean of a standard normal t given t > −u."""
     return _half_line(u).mean
 
 
 @jax.custom_jvp
 def mean_gap(u: Array) -> Array:
+    """Return E[t + u] for a standard normal t given t > −u: its mean distance from the cut."""
     return _half_line(u).gap
 
 
 def tail_variance(u: Array) -> Array:
+    """Return the variance of a standard normal t given t > −u."""
     return _half_line(u).variance
 
 
@@ -81,13 +94,18 @@ mean_gap.defjvps(lambda tangent, _, u: tail_variance(u) * tangent)
 
 
 class Cut(NamedTuple):
+    """A `Cut` holds the log-mass of a law on an interval, and its mean and variance there."""
+
     log_mass: Array
     mean: Array
     variance: Array
 
 
 def cut_normal(low: Array | None, high: Array | None) -> Cut:
-    """A standard normal between `low` and `high`, where None is no bound."""
+    """Return the mass and the moments of a standard normal between `low` and `high`.
+
+    An end that is None is no bound.
+    """
     if low is None and high is None:
         return Cut(0.0, 0.0, 1.0)  # pyright: ignore[reportArgumentType]
     if low is None or high is None:
@@ -99,9 +117,10 @@ def cut_normal(low: Array | None, high: Array | None) -> Cut:
 
 @jax.jit
 def tilted_interval(low: Array, high: Array, field: Array, precision: Array) -> tuple[Array, Cut]:
-    """The law ∝ exp(B x − a x²/2) on an interval: its mode, and its mass relative to that height.
+    """Return the mode of the law ∝ exp(B x − a x²/2) on an interval, and its mass and moments.
 
-    By quadrature where the mass lies, since the closed form cancels on a narrow interval.
+    The mass is relative to the height at the mode. All come from quadrature where the mass lies,
+    since the closed form cancels on a narrow interval.
     """
     low, high, field, precision = jnp.broadcast_arrays(low, high, field, precision)
     drop, order = (18, 24) if field.dtype.itemsize < 8 else (36, 44)

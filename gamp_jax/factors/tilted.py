@@ -1,4 +1,7 @@
-"""The mass, mean and variance of a user's density under a Gaussian tilt, with their derivatives."""
+"""This module integrates a user's density under a Gaussian tilt, with derivatives.
+
+The results are the mass, the mean and the variance of each row's posterior.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,36 +24,44 @@ from gamp_jax.factors.switches import LogFunction, Switches, with_switches
 
 
 class Moments(NamedTuple):
-    """Integrals of exp(f) times a tilt. The mean and variance are of t = (x − anchor)/unit."""
+    """`Moments` holds the integrals of exp(f) times a tilt, for each row.
+
+    The mean and the variance are those of t = (x − anchor)/unit.
+    """
 
     log_mass: Array
     mean: Array
     variance: Array
     slope: Array
-    """The mean of ∂f/∂x on the rows that are gentle, if it was asked for."""
+    """This is the posterior mean of ∂f/∂x on the rows that are gentle, if it was asked for."""
     is_gentle: Array
+    """A row is gentle if f is smooth and almost straight wherever the row has mass."""
 
 
 class Integrand(NamedTuple):
-    """A user's log-density f(y, x), with what is known about it."""
+    """An `Integrand` holds a user's log-density f(y, x), with its stated kinks and support."""
 
     function: LogFunction
     kinks: Sequence[Array | float]
     support: tuple[float, float] = (-np.inf, np.inf)
     ceiling: Array | float = 0.0
-    """A guess at the highest value of f, which only matters far out in the tilt's tails."""
+    """This guess at the highest value of f matters only far out in the tilt's tails."""
 
     def evaluate(self, y: Array, x: Array) -> tuple[Array, Switches]:
+        """Return f(y, x), and the switches that mark where f changes abruptly."""
         return with_switches(self.function, self.kinks, y, x)
 
     def cells(self, y: Array, tilt: Tilt) -> Cells:
-        """The cells that hold the mass of each row."""
+        """Return the quadrature cells that hold each row's mass under `tilt`, with no gradient."""
         return without_gradient(
             lambda: subdivide(self.evaluate, y, tilt, self.support, jnp.asarray(self.ceiling))
         )
 
     def moments(self, y: Array, tilt: Tilt, with_slope: bool = False) -> Moments:
-        """Integrate each row. The arrays of `tilt` have the shape of `y`."""
+        """Return the mass, mean and variance of exp(f(y, x)) times `tilt`, for each entry of y.
+
+        The arrays of `tilt` have the shape of `y`. `with_slope` asks for the mean of ∂f/∂x too.
+        """
         # On a CPU a block's arrays stay in cache.
         blocks = -(-y.size // (2**10 if jax.default_backend() == "cpu" else 2**15))
         rows = -(-y.size // blocks)
@@ -68,7 +79,11 @@ class Integrand(NamedTuple):
         return refused(failures.any(axis=0), moments, *FAILURES)
 
     def moving(self, y: Array, origin: Array, ends: Array) -> Array:
-        """The `ends` of cells, of which those at a jump of f follow it when f's parameters move."""
+        """Return the cells' `ends` unchanged, but with the derivative of any jump of f at them.
+
+        An end at a jump must follow the jump as f's parameters move. Ends are offsets from
+        `origin`.
+        """
         near = resolution(origin[None], ends)
 
         def jumps(x: Array) -> Array:
@@ -85,6 +100,7 @@ class Integrand(NamedTuple):
         return ends + _drift(values, without_gradient(weights)) if len(values) else ends
 
     def _block(self, y: Array, tilt: Tilt, with_slope: bool) -> tuple[Moments, Array]:
+        """Return the moments of one block of rows, and whether each of `FAILURES` applies."""
         cells, fixed = self.cells(y, tilt), lax.stop_gradient(tilt)
         is_gentle, rows = cells.is_gentle & with_slope, len(y)
         # As the anchor moves, the nodes of a gentle row move with it, and the others stay.
@@ -94,6 +110,7 @@ class Integrand(NamedTuple):
         size = max(2 * rows, 64)
 
         def add(start: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Add the cells from line `start` of the table on to each row's running sums."""
             index = start + jnp.arange(size, dtype=np.int32)
             is_real = index < cells.filled
             table = cells.table[jnp.where(is_real, index, 0)].T
@@ -142,7 +159,7 @@ class Integrand(NamedTuple):
 
 @jax.custom_jvp
 def _drift(values: Array, weights: Array) -> Array:
-    """Zero, with the derivative of Σ `weights` · `values` along the first axis."""
+    """Return zeros whose derivative is that of Σ `weights` · `values`, along the first axis."""
     return jnp.zeros_like(values[0])
 
 

@@ -1,4 +1,4 @@
-"""A penalty with a weight for each coordinate, and a loss with one for each observation.
+"""These wrappers give a penalty a weight for each coordinate, and a loss one for each row of y.
 
 Where a vertex has several rows for each weight, as in state evolution, a weight covers a run of
 consecutive rows.
@@ -17,7 +17,10 @@ from gamp_jax.ranges import Positive
 
 
 class WeightedPenalty(AbstractPenalty):
-    """Σ_j `weights[j]` · penalty(w_j). A coordinate of weight 0 is free, like an intercept."""
+    """The penalty is Σ_j `weights[j]` · penalty(w_j).
+
+    A coordinate of weight 0 is free, like an intercept.
+    """
 
     penalty: AbstractPenalty
     weights: Positive
@@ -53,7 +56,7 @@ class WeightedPenalty(AbstractPenalty):
 
 
 class WeightedLoss(AbstractLoss):
-    """Σ_i `weights[i]` · loss(y_i, z_i)."""
+    """The total loss is Σ_i `weights[i]` · loss(y_i, z_i)."""
 
     loss: AbstractLoss
     weights: Positive
@@ -132,6 +135,7 @@ def _for_rows(weights: Array, like: Array) -> Array:
 
 
 def _checked(weights: ArrayLike) -> Array:
+    """Return a user's `weights` as a vector, or raise if any is negative or not finite."""
     values = checks.vector("weights", weights)
     checks.require("weights", values, lambda x: x >= 0, "zero or positive")
     return values

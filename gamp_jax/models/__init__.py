@@ -1,4 +1,4 @@
-"""Statistical models, each of which turns itself into a graph."""
+"""A model states a teacher and a student, and turns itself into a graph that the engine runs."""
 
 from gamp_jax.models.glm import GLM
 from gamp_jax.models.mixture import GaussianMixture

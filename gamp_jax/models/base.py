@@ -1,4 +1,7 @@
-"""What a model provides, and the problems that it makes."""
+"""A model states an inference task, and a problem pairs the model with matrices and data.
+
+Each refers to the other, since `model.sample` returns a problem and `problem.model` a model.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -29,40 +32,52 @@ Result = TypeVar("Result")
 
 
 class AbstractModel(eqx.Module):
-    """A statement from which the engine gets a solver, a simulator and a prediction."""
+    """A model is one statement, from which come a solver, a simulator and a prediction.
+
+    Several methods take a `view`, which holds what has arrived at each vertex after a step.
+    """
 
     signal: ClassVar[Vertex | None] = None
-    """The vertex of the quantity to estimate."""
+    """The quantity to estimate lives at this vertex."""
     has_observations: ClassVar[bool] = True
-    """Whether the side data of a problem are observations (y)."""
+    """This is True if the side data of a problem are the observations y."""
 
     @abc.abstractmethod
     def sizes(self) -> dict[Vertex, Ratio]:
-        """The dimension of each vertex, divided by `size`. Raises if there is no teacher."""
+        """Return the dimension of each vertex, divided by a run's `size`.
+
+        A `ValueError` is raised if the model has no teacher to draw data from.
+        """
 
     @abc.abstractmethod
     def ratios(self) -> Sequence[Ratio | None]:
-        """The model's own numbers from which `sizes` follow."""
+        """Return the model's own fields, such as `alpha`, from which `sizes` follow."""
 
     @abc.abstractmethod
-    def network(self) -> Network: ...
+    def network(self) -> Network:
+        """Return the graph that the engine runs: its rules, matrices, schedule and teacher."""
 
     @abc.abstractmethod
     def metrics(
         self, view: dict[Vertex, At]
     ) -> tuple[dict[str, Array], tuple[dict[str, Array], ...]]:
-        """The metrics of one step, and of each layer, whichever transport filled the rows."""
+        """Return the metrics of one step by name, and those of each layer if there are several.
+
+        The rows of `view` may be coordinates or the weighted samples of state evolution.
+        """
 
     @abc.abstractmethod
-    def readout(self, view: dict[Vertex, At]) -> Readout: ...
+    def readout(self, view: dict[Vertex, At]) -> Readout:
+        """Return the estimate that `view` holds, with its variance and whatever else is known."""
 
     @property
     def is_bayes_optimal(self) -> bool:
+        """Return whether the student uses the teacher's own prior and channels."""
         return False
 
     @property
     def is_convex(self) -> bool:
-        """Whether the student minimises a convex objective, so that no start changes its answer."""
+        """Return whether the student minimises a convex objective, whose answer needs no start."""
         return False
 
     def adjust(self, iteration: Iteration, state: State) -> State:
@@ -70,11 +85,11 @@ class AbstractModel(eqx.Module):
         return state
 
     def outline(self) -> Network:
-        """The network with shapes in place of its arrays: enough to plan a run."""
+        """Return the network with shapes in place of its arrays, which is enough to plan a run."""
         return _outline(self)
 
     def lengths(self) -> dict[Vertex, int]:
-        """The dimensions that arrays within the model fix."""
+        """Return the dimension of each vertex that is fixed by an array within the model."""
         return {
             vertex: length
             for edge, matrix in self.outline().matrices.items()
@@ -83,30 +98,37 @@ class AbstractModel(eqx.Module):
         }
 
     def has_whole_vectors(self) -> bool:
-        """Whether the limit must keep the model's `lengths`, and cannot repeat their rows."""
+        """Return whether state evolution must keep the `lengths`, and cannot repeat rows."""
         return False
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        """Estimates of the error that need no truth."""
+        """Return the metrics that judge a run on data in hand, with no need of the truth."""
         return {}
 
     def residual_ratio(self, view: dict[Vertex, At]) -> Array | None:
-        """The power of the observations' scores, over that which the student's model expects."""
+        """Return the mean square of the observations' scores, over what the student expects.
+
+        It is near 1 if the student's model is true, and None if the student states no such model.
+        """
         return None
 
     def default_damping(self) -> ArrayLike | None:
-        """None leaves it to the run."""
+        """Return the damping that this model needs, or None to leave the choice to the run."""
         return None
 
     def sample_share(self) -> float:
-        """The share of the usual samples that state evolution takes by default."""
+        """Return the multiple of the usual number of samples that state evolution should take."""
         terms = max(matrix.ensemble.terms for matrix in self.outline().matrices.values())
         return 1.0 if terms <= 4 else 4.0  # Many blocks leave each with few samples.
 
     def dimensions(
         self, size: int | None, like: "AbstractModel | None" = None
     ) -> tuple[dict[Vertex, int], float]:
-        """The number of rows of each vertex, and the size. A model `like` it saves tracing it."""
+        """Return the number of rows of each vertex at this `size`, and the size itself.
+
+        With a size of None, the model's own arrays must imply one. A model `like` this one, with
+        the same shapes, is traced in its place, which saves time if it has been traced before.
+        """
         like = self if like is None else like
         if checks.is_traced(sizes := self.sizes()):
             raise TypeError(
@@ -155,7 +177,10 @@ class AbstractModel(eqx.Module):
         return Problem(self, edge_matrices, instance, "independent" if is_plain else "unchecked")
 
     def adapted_to(self, problem: "Problem") -> "AbstractModel":
-        """This model, checked against a problem's data and told what they imply."""
+        """Return this model, checked against the data of `problem` and told what those imply.
+
+        The data may imply a number of columns, or complex values.
+        """
         return self
 
     def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
@@ -164,23 +189,30 @@ class AbstractModel(eqx.Module):
 
 
 class Problem(eqx.Module):
-    """A model with its matrices and data, from `model.observe` or `model.sample`."""
+    """A problem is a model with matrices and data, from `model.observe` or `model.sample`."""
 
     model: AbstractModel
     edge_matrices: dict[Edge, EdgeMatrix]
     instance: Instance
     design: Design = eqx.field(static=True, default="unchecked")
-    """What a look at the matrices showed."""
+    """This says how well the matrices suit AMP's theory, as far as a look at them showed."""
     count: int | None = eqx.field(static=True, default=None)
-    """Of right-hand sides, if there are several. The instance's arrays then lead with that axis."""
+    """There are this many right-hand sides, or just one if this is None.
+
+    With several, the instance's arrays have them on their first axis.
+    """
 
     def with_model(self, model: AbstractModel) -> "Problem":
-        """The same data under a model of the same kind, with no new pass over the matrices."""
+        """Return the same data under a model of the same kind, without rereading the matrices."""
         checks.instance("model", model, type(self.model), f"a {type(self.model).__name__}")
         return replace(self, model=model.adapted_to(self))
 
     def for_each(self, function: Callable[..., Result], *others: PyTree) -> Result:
-        """`function(problem, *others)`, mapped over the right-hand sides if there are several."""
+        """Return `function(problem, *others)`, mapped over the right-hand sides if there are any.
+
+        With several, `function` gets a problem with one, and `others` are mapped along their first
+        axis.
+        """
         if self.count is None:
             return function(self, *others)
 
@@ -192,7 +224,7 @@ class Problem(eqx.Module):
 
     @property
     def matrices(self) -> dict[Edge, Array]:
-        """The matrix of one edge of each opposite pair, first layer first."""
+        """Return the matrix of one edge of each opposite pair, first layer first."""
         check_unchanged(self.edge_matrices)
         edges = self.model.outline().edges
         with jax.enable_x64(jax.enable_x64.value or (self.is_double and not is_transforming())):
@@ -205,29 +237,30 @@ class Problem(eqx.Module):
 
     @property
     def matrix(self) -> Array:
-        """The matrix of a model that has one."""
+        """Return the matrix, for a model that has only one."""
         if len(self.edge_matrices) != 1:
             raise AttributeError("This problem has several matrices: use .matrices.")
         return next(iter(self.matrices.values()))
 
     @property
     def y(self) -> Array | None:
-        """The observations of a model that has them."""
+        """Return the observations, or None for a model that has none."""
         data = self.instance.data if self.model.has_observations else {}
         return self._as_given(next(iter(data.values()), None))
 
     @property
     def truth(self) -> Array | None:
-        """The signal, if it is known. Only metrics and records read it."""
+        """Return the true signal, or None if it is unknown. Only metrics and records read it."""
         return self._as_given(self.instance.truth.get(self.model.signal))
 
     @property
     def dtype(self) -> np.dtype:
-        """The matrices set the precision of a run, so that they are never converted."""
+        """Return the real dtype of a run. The matrices set it, so that they are never converted."""
         return working_dtype([edge_matrix.variance for edge_matrix in self.edge_matrices.values()])
 
     @property
     def is_double(self) -> bool:
+        """Return whether the matrices are in double precision, even if JAX has that disabled."""
         return (
             widest_dtype(
                 [edge_matrix.variance for edge_matrix in self.edge_matrices.values()]
@@ -236,6 +269,7 @@ class Problem(eqx.Module):
         )
 
     def _as_given(self, values: Array | None) -> Array | None:
+        """Return `values` with any right-hand sides on the last axis, where the user had them."""
         return values.T if self.count and values is not None else values
 
 
@@ -247,6 +281,7 @@ def _draw(
     size: float,
     is_sharded: bool,
 ) -> tuple[dict[Edge, EdgeMatrix], Instance]:
+    """Draw the matrices, the truth and the data of a problem with `counts` rows at each vertex."""
     dtype = working_dtype(model)
     model = cast(model, dtype)
     network = model.network()
@@ -261,12 +296,15 @@ def _draw(
 
 @compiled
 def _outline(model: AbstractModel) -> Network:
+    """Return the model's network with a `_Shape` in place of each array."""
     network = cast(model, working_dtype(model)).network()
     return jax.tree.map(lambda x: _Shape(x.shape) if eqx.is_array(x) else x, network)
 
 
 @dataclass(frozen=True)
 class _Shape:
+    """A `_Shape` stands in for an array of which only the shape is needed."""
+
     shape: tuple[int, ...]
 
     def __len__(self) -> int:

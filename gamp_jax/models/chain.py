@@ -1,4 +1,4 @@
-"""A chain of vertices as a network: a signal, hidden layers, then observations or a spike."""
+"""This module builds the network of a chain: a signal, hidden layers, then data or a spike."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +20,7 @@ from gamp_jax.models.readouts import Readout
 from gamp_jax.models.vertices import AbstractUnknown, Hidden, Output, Source
 
 WARM_UP = 150
+"""By default, a spectral start may take up to this many steps."""
 _CENTRED = 0.03
 """A mean below this many deviations gives too weak a start, and at finite size no sure sign."""
 
@@ -34,10 +35,12 @@ class Law(Protocol):
 
 
 class Chain(eqx.Module):
+    """A `Chain` holds a model's vertices in the teacher's order, joined by matrices."""
+
     source: Source
     hidden: tuple[Hidden, ...]
     end: Output | Source | None
-    """The observations, the other side of a rectangular spike, or None for a symmetric one."""
+    """The chain ends in observations or a rectangular spike's u. A symmetric spike has None."""
 
     def __post_init__(self) -> None:
         if isinstance(self.end, Output) and self.end.student.ignores_common_shift:
@@ -45,11 +48,12 @@ class Chain(eqx.Module):
 
     @property
     def unknowns(self) -> tuple[AbstractUnknown, ...]:
+        """Return the vertices whose values are estimated, in the teacher's order."""
         return (self.source, *self.hidden, *([self.end] if isinstance(self.end, Source) else []))
 
     @property
     def edges(self) -> list[Edge]:
-        """In the teacher's direction: one for each matrix."""
+        """Return one edge for each matrix, in the teacher's direction."""
         names = [vertex.name for vertex in (self.source, *self.hidden)]
         return list(pairwise([*names, self.end.name if self.end else names[-1]]))
 
@@ -60,7 +64,12 @@ class Chain(eqx.Module):
         columns: int | None = None,
         warm_up: int = WARM_UP,
     ) -> Network:
-        """`laws` are the teacher's, one for each vertex; none if there is no teacher."""
+        """Return the network that updates the chain's edges forwards and then backwards.
+
+        `matrices` has one law for each of `edges`. `laws` are the teacher's, one for each vertex,
+        or none if there is no teacher. Every variable has `columns` columns, and a spectral start
+        may take `warm_up` steps.
+        """
         vertices = [v for v in (self.source, *self.hidden, self.end) if v is not None]
         backward = [reverse(edge) for edge in self.edges[::-1] if edge != reverse(edge)]
         teacher = [
@@ -90,7 +99,7 @@ class Chain(eqx.Module):
         )
 
     def layers(self, view: dict[Vertex, At]) -> tuple[dict[str, Array], ...]:
-        """The errors of each unknown."""
+        """Return the metrics of each unknown's estimate, up to any symmetry of the model."""
         active, nudged = self._symmetry() or (False, False)
         layers = []
         for vertex in self.unknowns:
@@ -100,18 +109,25 @@ class Chain(eqx.Module):
         return tuple(layers)
 
     def readouts(self, view: dict[Vertex, At]) -> list[Readout]:
+        """Return the estimate and the variance of each unknown."""
         readouts = [Readout(*vertex.posterior(view[vertex.name])) for vertex in self.unknowns]
         # The source's last message is its estimate, and a user's denoiser need not run again.
         estimate = view[self.source.name].message[self.source.child]
         return [Readout(estimate, readouts[0].variance), *readouts[1:]]
 
     def _first_message(self, columns: int | None) -> Message:
+        """Return the source's first estimate and variance: its prior's, or zeros with no prior."""
         if (prior := self.source.prior) is not None:
             return Message(*prior.moments())
         return Message(jnp.zeros(()), jnp.zeros((columns, columns) if columns else ()))
 
     def _symmetry(self) -> tuple[Array, Array] | None:
-        """Whether the start is a fixed point for all unknowns, or else for some; None if never."""
+        """Return two flags that say how far symmetry makes the prior's mean a fixed point.
+
+        The first is set if no unknown would move, so that the run needs a spectral start. Otherwise
+        the second is set if some would not, so that it needs a little noise. The result is None if
+        the factors' declarations rule both out.
+        """
         prior, end = self.source.prior, self.end
         even_end = not isinstance(end, Output) or (
             isinstance(end.student, AbstractChannel) and end.student.may_be_even
@@ -137,6 +153,7 @@ class Chain(eqx.Module):
         return blind, ~blind & (stuck | (prior.columns is not None))
 
     def _spectral(self, warm_up: int) -> Spectral | None:
+        """Return the plan for leaving a symmetric start, or None if the model never needs one."""
         if (symmetry := self._symmetry()) is None or (prior := self.source.prior) is None:
             return None
         odd_moments = {
@@ -149,11 +166,13 @@ class Chain(eqx.Module):
 
 
 def _is_centred(prior: AbstractPrior) -> Array:
+    """Return whether the prior's mean is too small, beside its deviation, to start a run from."""
     mean, variance = prior.moments()
     return jnp.sum(squared(mean)) <= _CENTRED**2 * jnp.trace(jnp.atleast_2d(variance))
 
 
 def _vanishes(values: Array) -> Array:
+    """Return whether all `values`, whose natural scale is 1, are zero to within rounding."""
     return jnp.all(jnp.abs(values) < 1e-5)
 
 
@@ -171,6 +190,7 @@ def _score_at_zero(channel: AbstractChannel, probes: Array, row: RowShape) -> Ar
 
 
 def _odd_moments(prior: AbstractPrior) -> tuple[Array, Array]:
+    """Return the prior's mean in units of its deviation, and its skewness."""
     mean, variance = prior.moments()
     zero = jnp.zeros_like(variance)
     _, third = jax.jvp(lambda field: prior.posterior(field, zero)[1], (zero,), (zero + 1,))

@@ -1,4 +1,4 @@
-"""The generalised linear model, y ~ P(· | A x), as a graph of two vertices."""
+"""This module states the generalised linear model, y ~ P(· | A x), as a graph of two vertices."""
 
 from dataclasses import replace
 from functools import partial
@@ -48,6 +48,7 @@ from gamp_jax.ranges import Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 SIGNAL, OUTPUT = "signal", "output"
+"""These are the names of the vertex of x and of the vertex of y."""
 
 Student = TypeVar("Student")
 
@@ -159,7 +160,7 @@ class GLM(AbstractModel):
 
     @property
     def is_believed(self) -> bool:
-        """Whether the student takes its prior and its channel for the truth."""
+        """Return whether the student has a prior, and no teacher's factor is known to differ."""
         return isinstance(self.input, AbstractPrior) and not (
             (self.prior is not None and self.denoiser is not None)
             or (self.channel is not None and self.loss is not None)
@@ -167,7 +168,7 @@ class GLM(AbstractModel):
 
     @property
     def gaussian_noise(self) -> Number | None:
-        """The variance that the student's output side stands for, if it is Gaussian."""
+        """Return the noise variance of the student's output side, or None if not Gaussian."""
         return self.output.gaussian_noise()
 
     @keeping_precision
@@ -220,9 +221,11 @@ class GLM(AbstractModel):
         return model._checked_against(problem.edge_matrices[SIGNAL, OUTPUT])
 
     def unstructured(self) -> "GLM":
+        """Return this model with independent Gaussian entries in place of its ensemble."""
         return replace(self, ensemble=Independent())
 
     def source(self) -> Source:
+        """Return the signal's vertex, which holds the student's input side and its rule."""
         return self._chain().source
 
     def as_observed(self, edge: Edge, edge_matrix: EdgeMatrix) -> EdgeMatrix:
@@ -268,7 +271,11 @@ class GLM(AbstractModel):
         return metrics, ()
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        """Stein's unbiased risk estimate, where the denoiser sees the signal plus white noise."""
+        """Return Stein's unbiased estimate of the mean squared error, as `sure`, where it applies.
+
+        It applies where the denoiser sees the signal plus white noise: to one column, a linear
+        model and a matrix with no structure.
+        """
         is_linear = self.gaussian_noise is not None and (
             self.channel is None or self.channel.is_additive
         )
@@ -312,7 +319,7 @@ class GLM(AbstractModel):
         return [side for side in (self.input, self.output) if isinstance(side, AbstractFactor)]
 
     def _checked_against(self, edge_matrix: EdgeMatrix) -> "GLM":
-        """This model, once any weights are known to match the matrix."""
+        """Return this model, or raise if a factor's weights do not match the matrix's shape."""
         for factor, count in zip((self.output, self.input), edge_matrix.matrix.shape, strict=True):
             if isinstance(factor, AbstractFactor) and (weights := factor.row_weights()) is not None:
                 checks.shape(
@@ -321,12 +328,13 @@ class GLM(AbstractModel):
         return self
 
     def _lifted(self, side: Student) -> Student | RealValued:
-        """Return a factor, but a real prior as a law of complex numbers if `Modulus` needs one."""
+        """Return `side`, but a real prior as a law of complex numbers if the output needs one."""
         if not (self.is_complex and self.output.needs_complex and isinstance(side, AbstractPrior)):
             return side
         return side if side.takes_complex or side.signal_length else RealValued(side)
 
     def _check_complex(self) -> None:
+        """Raise if the model is complex but has a real factor, columns or a structured matrix."""
         factors = self._lifted(self.prior), self.channel, self.input, self.loss
         if not self.is_complex:
             return
@@ -353,6 +361,7 @@ class GLM(AbstractModel):
             )
 
     def _chain(self) -> Chain:
+        """Return the model's two vertices, or raise if its factors and its ensemble conflict."""
         student, columns = self.input, self.column_count
         self._check_rows()
         structure = self.ensemble.structure(None)
@@ -382,6 +391,6 @@ class GLM(AbstractModel):
 
 
 def _typical(coefficient: Array, columns: int | None) -> Array:
-    """Averaged over the rows or the terms of a structured matrix."""
+    """Return a scalar or q×q `coefficient`, averaged over a structured matrix's rows or terms."""
     shape = (columns, columns) if columns else ()
     return coefficient.reshape(-1, *shape).mean(axis=0)

@@ -1,4 +1,4 @@
-"""A user's own graph of random matrices and nonlinearities."""
+"""This module lets a user state any graph of random matrices and nonlinearities."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
@@ -27,13 +27,14 @@ from gamp_jax.ranges import Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 Phases = tuple[tuple[Edge, ...], ...]
+"""A step updates these groups of edges in turn, and the edges of a group at once."""
 Start = ArrayLike | Callable[[Array, int], Array] | None
 """An edge starts from values, from a function `(key, rows) -> array`, or from normals if None."""
 Value = TypeVar("Value")
 
 
 class Graph(AbstractModel):
-    """The AMP iteration on a symmetric directed graph (Gerbelot and Berthier).
+    """A `Graph` states the AMP iteration on a symmetric directed graph (Gerbelot and Berthier).
 
     Edge (v, w) carries the variable x = A m − Onsager term, of w's dimension, where m is the
     output of its rule at v. A has entries N(0, 1/N), N being the sum over edges of the dimensions
@@ -188,6 +189,10 @@ class Graph(AbstractModel):
 
 
 def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, object]) -> None:
+    """Raise unless each edge has a rule, a reverse and known ends, and each vertex has an edge.
+
+    The vertices must also have positive sizes, and names of one type.
+    """
     if not rules:
         raise ValueError("A graph needs at least one edge in rules.")
     if len({type(vertex) for vertex in sizes}) > 1:
@@ -210,6 +215,10 @@ def _check_edges(sizes: Mapping[Any, ArrayLike], rules: Mapping[Any, object]) ->
 def _by_edge(
     name: str, value: Value | Mapping[Any, Value], edges: Collection[Edge]
 ) -> dict[Edge, Value]:
+    """Return the argument `name` as a dictionary by edge, repeating `value` if it is not one.
+
+    A dictionary may leave edges out, but a key that is not in `edges` raises a `ValueError`.
+    """
     if not isinstance(value, Mapping):
         return dict.fromkeys(edges, value)
     if strangers := [edge for edge in value if edge not in edges]:
@@ -220,6 +229,7 @@ def _by_edge(
 def _phases(
     schedule: str | Sequence[Sequence[Edge]], vertices: list[Vertex], edges: list[Edge]
 ) -> Phases:
+    """Return the groups of edges that `schedule` updates in turn, with each edge in exactly one."""
     if schedule == "synchronous":
         return (tuple(edges),)
     if schedule == "sweep":

@@ -1,7 +1,8 @@
-"""A penalty of strength 0 with fewer rows than unknowns, as the limit of a vanishing strength.
+"""This module treats a penalty of strength 0, with too few rows, as a vanishing strength.
 
-Many estimates then fit the data exactly, and plain AMP diverges. The limit picks the one of least
-penalty: for `L2` the least-norm solution, and for `L1` basis pursuit.
+With fewer rows than unknowns, many estimates fit the data exactly, and plain AMP diverges. The
+limit picks the one of least penalty: for `L2` the least-norm solution, and for `L1` basis pursuit.
+It is finite only for a loss that attains its minimum.
 """
 
 from dataclasses import replace

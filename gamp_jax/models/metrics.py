@@ -1,4 +1,4 @@
-"""Errors of an estimate, as averages over the rows of its vertex."""
+"""These functions measure the errors of an estimate, as averages over the rows of its vertex."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from gamp_jax.factors.base import AbstractLoss, AbstractOutput, AbstractPrior
 
 
 def cosine(at: At, estimate: Array, truth: Array) -> Array:
+    """Return the cosine of the angle between `estimate` and `truth`, or its modulus if complex."""
     norms = safe_sqrt(at.rows.power(estimate)) * safe_sqrt(at.rows.power(truth))
     product = jnp.sum(at.mean(jnp.conj(estimate) * truth))
     return jnp.clip(
@@ -21,7 +22,11 @@ def cosine(at: At, estimate: Array, truth: Array) -> Array:
 def estimate_metrics(
     at: At, estimate: Array, is_symmetric: Array | bool = False, prior: AbstractPrior | None = None
 ) -> dict[str, Array]:
-    """`sparsity`, and where the truth is known `mse` and `overlap`, up to any symmetry."""
+    """Return an estimate's `sparsity`, and its `mse` and `overlap` if the truth is known.
+
+    `sparsity` is the share of entries that are not 0. If `is_symmetric`, the estimate is first
+    aligned with the truth, under the symmetries that `prior` has.
+    """
     metrics = {"sparsity": jnp.mean(at.mean(estimate != 0))}
     if at.truth is None:
         return metrics
@@ -32,7 +37,10 @@ def estimate_metrics(
 
 
 def score_power_ratio(at: At, child: Vertex) -> Array:
-    """The noise of the field from `child` over its precision: 1 under a true model."""
+    """Return the noise variance of the field from `child`, over the field's precision.
+
+    Under a true model the ratio is 1, by the Nishimori identity.
+    """
     noise, precision = at.variance[child], -at.onsager[child]
     if at.x[child].ndim == 2:
         noise, precision = (jnp.trace(x, axis1=-2, axis2=-1) for x in (noise, precision))
@@ -42,6 +50,11 @@ def score_power_ratio(at: At, child: Vertex) -> Array:
 def training_metrics(
     at: At, loss: AbstractOutput, y: Array, fitted: Array, has_labels: bool
 ) -> dict[str, Array]:
+    """Return the `train_loss` of the `fitted` values, and with labels their `train_error`.
+
+    A student with a channel in place of a loss has neither. The error also needs a label for each
+    entry of `fitted`: a sign, or a one-hot row.
+    """
     if not isinstance(loss, AbstractLoss):
         return {}
     metrics = {"train_loss": jnp.sum(at.mean(loss.value(y, fitted)))}
@@ -53,7 +66,10 @@ def training_metrics(
 
 
 def _aligned(at: At, estimate: Array, truth: Array, prior: AbstractPrior | None) -> Array:
-    """`estimate` under the sign, phase, rotation or exchange of columns that fits best."""
+    """Return `estimate` under the sign, phase, rotation or exchange of columns that fits best.
+
+    Columns are rotated if the prior is isotropic, and otherwise exchanged and flipped in sign.
+    """
     overlaps = lax.stop_gradient(at.rows.gram(estimate, truth))
     if jnp.iscomplexobj(estimate):
         return estimate * jnp.exp(1j * jnp.angle(overlaps))

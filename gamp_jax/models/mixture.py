@@ -1,4 +1,4 @@
-"""Classifying a mixture of Gaussian clusters (Loureiro et al., 2021)."""
+"""This module states the classification of Gaussian clusters (Loureiro et al., 2021)."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -38,6 +38,7 @@ from gamp_jax.ranges import Positive, Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 WEIGHTS, SAMPLES = "weights", "samples"
+"""These are the names of the vertex of W and of the vertex of the samples."""
 
 
 class GaussianMixture(AbstractModel):
@@ -118,9 +119,10 @@ class GaussianMixture(AbstractModel):
         alpha: ArrayLike | None = None,
         **options: Any,
     ) -> "GaussianMixture":
-        """The mixture with the class means, covariances and frequencies of `samples`, [n, d].
+        """Return the mixture with the class means, covariances and frequencies of `samples`.
 
-        Classes are in sorted order. `alpha` defaults to n/d; vary it for a learning curve.
+        `samples` is [n, d], and classes are in the sorted order of `labels`. `alpha` defaults to
+        n/d; vary it for a learning curve. `options` go to the constructor.
         """
         values = np.asarray(checks.finite("The samples", samples, copies=False), float)
         checks.shape("The samples", values, (None, None))
@@ -177,10 +179,11 @@ class GaussianMixture(AbstractModel):
         return 1 / 8 if self.binary else 1 / 32
 
     def default_damping(self) -> ArrayLike:
-        """The means feed back on themselves with a gain of up to their signal-to-noise ratio.
+        """Return a damping δ under which the feedback through the clusters' means is stable.
 
-        Damping by δ on both edges is stable while gain < ((1 + δ)/(1 − δ))². This leaves a
-        factor of 2 to spare.
+        The means feed back on themselves with a gain of up to their signal-to-noise ratio. Damping
+        by δ on both edges is stable while gain < ((1 + δ)/(1 − δ))². The result leaves a factor of
+        2 to spare.
         """
         xp = _array_module(self)
         side, shares = self.covariances, xp.asarray(self.labels.probabilities)
@@ -242,27 +245,33 @@ class GaussianMixture(AbstractModel):
         return Readout(view[WEIGHTS].message[SAMPLES], None, intercept)
 
     def _output(self) -> Output:
+        """Return the vertex of the samples, which holds the loss."""
         return Output(SAMPLES, WEIGHTS, self.loss)
 
     def _chain(self) -> Chain:
+        """Return the model's two vertices, the weights and the samples."""
         full = (
             correlations(self.covariances) if isinstance(self.covariances, AbstractSide) else None
         )
         return Chain(Source(WEIGHTS, SAMPLES, self.denoiser, full), (), self._output())
 
     def _targets(self, at: At) -> Array:
+        """Return the samples' labels as the loss takes them: ±1 if `binary`, or else one-hot."""
         return at.data[:, 0] - at.data[:, 1] if self.binary else at.data
 
     def _score(self, at: At) -> Array:
+        """Return the samples' message, which is the loss's score at the current intercept."""
         return self._shifted_score(at, at.hold(self._intercept(at)))
 
     def _shifted_score(self, at: At, intercept: Array) -> Array:
+        """Return the loss's score g when `intercept` is added to each sample's ω."""
         targets = self._targets(at)
         return self._output().score_of(
             replace(at, data=targets), targets, at.x[WEIGHTS] + intercept[None]
         )
 
     def _intercept(self, at: At) -> Array:
+        """Return the intercept at which the loss's scores average 0, or zeros if there is none."""
         zero = jnp.zeros_like(at.x[WEIGHTS][0])
         if not self.intercept:
             return zero
@@ -271,7 +280,7 @@ class GaussianMixture(AbstractModel):
 
 
 class _Given(eqx.Module):
-    """A teacher's value that is given, with each coordinate repeated to fill the rows."""
+    """This teacher's law draws nothing, and repeats each of the given `values` to fill the rows."""
 
     values: Array
     normals: ClassVar[int] = 0
@@ -288,6 +297,11 @@ def _array_module(tree: PyTree) -> ModuleType:
 def _covariances(
     covariances: ArrayLike | Sequence[ArrayLike], count: int, size: int
 ) -> AbstractSide | Array:
+    """Check a user's covariances for `count` clusters in `size` dimensions, and return them.
+
+    One number stays a number. Anything else becomes a diagonal or a full covariance for each
+    cluster.
+    """
     if not isinstance(covariances, Sequence) and np.ndim(covariances) == 0:
         return checks.positive("covariances", covariances)
     given = list(cast(Iterable[ArrayLike], covariances))

@@ -1,4 +1,4 @@
-"""Multilayer estimation, y = φ_L(A_L … φ_1(A_1 x)), as a chain."""
+"""This module states multilayer estimation, y = φ_L(A_L … φ_1(A_1 x)), as a chain."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -87,6 +87,11 @@ class Multilayer(AbstractModel):
     def observe_layers(
         self, matrices: Sequence[ArrayLike], last: Vertex
     ) -> tuple[dict[Edge, EdgeMatrix], dict[Vertex, Rows], Design]:
+        """Check and measure a user's `matrices`, for a chain whose top vertex is called `last`.
+
+        Return the matrix of each edge, the rows of each vertex, and the design that suits AMP
+        least.
+        """
         if len(matrices) != len(self.alphas):
             raise ValueError(f"Give {len(self.alphas)} matrices, one a layer, not {len(matrices)}.")
         names, edge_matrices, rows, designs = self.names(last), {}, {}, []
@@ -101,6 +106,7 @@ class Multilayer(AbstractModel):
         return edge_matrices, rows, worst(designs)
 
     def names(self, last: Vertex) -> list[Vertex]:
+        """Return the names of the vertices from the signal upwards, with `last` for the top one."""
         return [SIGNAL, *(f"layer {number}" for number in range(1, len(self.alphas))), last]
 
     def sizes(self) -> dict[Vertex, Ratio]:
@@ -111,12 +117,13 @@ class Multilayer(AbstractModel):
         return list(self.alphas)
 
     def random_matrices(self, sizes: Sequence[Ratio]) -> list[RandomMatrix]:
+        """Return the law of each layer's matrix, given the relative `sizes` of the vertices."""
         return [
             RandomMatrix(1 / size, None, e) for size, e in zip(sizes, self.ensembles, strict=False)
         ]
 
     def hidden(self, names: Sequence[Vertex]) -> tuple[Hidden, ...]:
-        """The vertices between the first of `names` and the last."""
+        """Return the hidden vertices, which are those between the first of `names` and the last."""
         layers = hidden_layers(self.channels[: len(names) - 2])
         neighbours = zip(names[1:], names[2:], names, layers, strict=False)
         return tuple(Hidden(*parts) for parts in neighbours)
@@ -139,12 +146,14 @@ class Multilayer(AbstractModel):
         return replace(layers[0], layers=tuple(layers))
 
     def _chain(self) -> Chain:
+        """Return the model's vertices, from the signal to the observations."""
         names, blocks = self.names(OUTPUT), self.ensembles[-1].blocks()[1]
         output = Output(OUTPUT, names[-2], self.channels[-1], None, True, blocks)
         return Chain(Source(SIGNAL, names[1], self.prior), self.hidden(names), output)
 
 
 def hidden_layers(channels: Sequence[AbstractChannel]) -> list[AbstractLayer]:
+    """Return `channels` as hidden layers, or raise a `TypeError` if one cannot be hidden."""
     layers = []
     for number, channel in enumerate(channels, start=1):
         if not isinstance(channel, AbstractLayer):

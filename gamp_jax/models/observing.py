@@ -1,4 +1,4 @@
-"""Checks that every model's `observe` shares."""
+"""These functions check a user's matrices and data, for every model's `observe`."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,12 @@ def observed_edge_matrix(
     y: Array | None = None,
     allow_complex: bool = False,
 ) -> tuple[EdgeMatrix, Design]:
-    """A user's matrix, whose scale is measured and whose structure the ensemble states."""
+    """Return a user's matrix with its measured scale, and how well its design suits AMP.
+
+    Errors call the matrix `name`. `ensemble` states its structure, and the design is examined only
+    if that has independent entries. The observations `y` give their shape to a matrix that is a
+    pair of functions.
+    """
     values = readable(name, values, y)
     matrix, mean_square = measure(name, values, allow_complex)
     ensemble.check_shape(name, matrix.shape)
@@ -34,12 +39,17 @@ def observed_edge_matrix(
 def measured_edge_matrix(
     matrix: AbstractMatrix, mean_square: Array, ensemble: AbstractEnsemble
 ) -> EdgeMatrix:
+    """Return `matrix` with the variance of its entries, once the ensemble's structure is undone.
+
+    `mean_square` is the mean of its squared entries.
+    """
     if (structure := cast(ensemble, mean_square.dtype).structure(None)) is not None:
         mean_square /= contract(structure.source.levels(), structure.target.levels())
     return EdgeMatrix(matrix, mean_square)
 
 
 def observations(output: AbstractOutput, y: ArrayLike, edge_matrix: EdgeMatrix) -> Array:
+    """Return a user's `y` as `output` encodes it, checked against the matrix's shape and scale."""
     y, (rows, columns) = output.encode(y), edge_matrix.matrix.shape
     checks.shape(f"For a {rows}×{columns} matrix, y", y, (rows,) if y.ndim < 2 else (rows, None))
     checks.count("The number of observations", y.size)
@@ -56,6 +66,7 @@ def observations(output: AbstractOutput, y: ArrayLike, edge_matrix: EdgeMatrix) 
 def known_truth(
     vertex: Vertex, truth: ArrayLike | None, shape: tuple[int, ...], allow_complex: bool = False
 ) -> dict[Vertex, Array]:
+    """Return `{vertex: truth}` once `truth` is finite and of this shape, or {} if it is None."""
     if truth is None:
         return {}
     truth = checks.finite("truth", truth, allow_complex)
@@ -64,4 +75,5 @@ def known_truth(
 
 
 def worst(designs: Iterable[Design]) -> Design:
+    """Return the design that suits AMP least: a doubtful one, or else one that is unchecked."""
     return min(designs, key=lambda design: (design not in DOUBTS, design == "independent"))

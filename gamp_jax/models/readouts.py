@@ -1,11 +1,15 @@
-"""What a run has found, and what a GLM's next run can start from."""
+"""These records hold what a run has found, and what a GLM's next run can start from."""
 
 import equinox as eqx
 from jaxtyping import Array, PyTree
 
 
 class Cavity(eqx.Module):
-    """What the two factors of a GLM were last told, and how they answered."""
+    """A `Cavity` holds the last inputs of a GLM's two factors, and their answers.
+
+    The input side got the `field` B and the `precision` a. The output side got the `mean` ω and the
+    `variance` V, and answered with the `score` g.
+    """
 
     field: Array
     precision: Array
@@ -13,12 +17,12 @@ class Cavity(eqx.Module):
     variance: Array
     score: Array
     gradient: Array
-    """field − precision · estimate."""
+    """This is B − a x̂, which for a penalty is its gradient at the estimate x̂."""
     freedom: Array
-    """The derivative of the estimate in field/precision: its mean, or for EP each entry's."""
+    """This is the derivative of x̂ in B/a: its mean over entries, or for EP each entry's own."""
 
     def levels(self) -> tuple[Array, Array]:
-        """The precision and the variance, with a q×q matrix reduced to its mean diagonal."""
+        """Return the precision a and the variance V, with a q×q matrix as its mean diagonal."""
         if self.field.ndim == 1:
             return self.precision, self.variance
         precision, variance = (x.diagonal(0, -2, -1) for x in (self.precision, self.variance))
@@ -26,12 +30,14 @@ class Cavity(eqx.Module):
 
 
 class WarmStart(eqx.Module):
+    """A warm start holds the estimate from which a GLM's run begins, and its cavity if known."""
+
     estimate: Array
     cavity: Cavity | None = None
 
 
 class Readout(eqx.Module):
-    """What a run has found; `Solution` explains the fields."""
+    """A `Readout` holds what a run has found. `Solution` explains the fields."""
 
     estimate: PyTree
     variance: Array | None = None

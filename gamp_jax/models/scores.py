@@ -1,4 +1,4 @@
-"""What a classifier's scores need beyond their loss: an intercept, and a test error."""
+"""These functions give a linear classifier its intercept and its test error."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,12 @@ from gamp_jax._utils.numerics import add_to_diagonal, contract
 
 
 def balancing_intercept(mean_score: Callable[[Array], Array], zero: Array, reach: Array) -> Array:
-    """The intercept at which the scores average 0, by Newton steps no longer than `reach`."""
+    """Return the intercept b at which `mean_score`(b) = 0, with an implicit derivative.
+
+    Newton's method starts from `zero`, which has b's shape. Its steps are no longer than `reach`,
+    and that limit halves after an overshoot. A library's Newton solver has no such limit, and runs
+    away where the scores level off.
+    """
     precision = jnp.finfo(zero.dtype).eps
 
     def newton_solve(linear: Callable[[Array], Array], residual: Array) -> Array:
@@ -24,7 +29,10 @@ def balancing_intercept(mean_score: Callable[[Array], Array], zero: Array, reach
         return contract(inverse, jnp.atleast_1d(residual)).reshape(residual.shape)
 
     def solve(function: Callable[[Array], Array], start: Array) -> Array:
+        """Run up to 50 limited Newton steps from `start`, until they fall below √ε."""
+
         def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            """Take one Newton step, no longer than the limit."""
             point, limit, last, count = carry
             residual, linear = jax.linearize(function, point)
             step = newton_solve(linear, residual)
@@ -47,7 +55,10 @@ def balancing_intercept(mean_score: Callable[[Array], Array], zero: Array, reach
 def error_rates(
     means: Float[Array, "k k"], covariances: Float[Array, "k k k"]
 ) -> Float[Array, " k"]:
-    """For each class c, the chance that N(`means[c]`, `covariances[c]`) is largest elsewhere."""
+    """Return, for each class c, the chance that its largest score is not score c.
+
+    The scores of a sample of class c are N(`means[c]`, `covariances[c]`).
+    """
     count, dtype = len(means), means.dtype
     identity = np.eye(count)
     margins = jnp.asarray(
@@ -63,7 +74,10 @@ def error_rates(
 
 
 def _not_all_positive(mean: Array, lower: Array) -> Array:
-    """Genz's separation of variables, which turns the orthant into a smooth integral."""
+    """Return the chance that some entry of N(`mean`, L Lᵀ) is negative, where L is `lower`.
+
+    Genz's separation of variables turns the orthant into a smooth integral, taken on Sobol points.
+    """
     points = jnp.asarray(_points(len(mean)), mean.dtype)
 
     def condition(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
@@ -79,6 +93,10 @@ def _not_all_positive(mean: Array, lower: Array) -> Array:
 
 @functools.cache
 def _points(dimensions: int) -> np.ndarray:
+    """Return 4,096 Sobol points inside the unit cube, [dimensions, points].
+
+    In one dimension the integrand is constant, so there is one point.
+    """
     from scipy.stats import qmc  # Slow to import.
 
     power = 0 if dimensions == 1 else 12

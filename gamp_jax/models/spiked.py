@@ -1,4 +1,4 @@
-"""Spiked matrices: symmetric or rectangular, of any rank, with a prior or a generative one."""
+"""This module states spiked matrices: symmetric or not, of any rank, with any kind of prior."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,12 +35,15 @@ from gamp_jax.ranges import Positive, Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
 SPIKE, LEFT = "spike", "left"
+"""These are the names of the vertex of v and of the vertex of u."""
 _MOST_WARM_UP = 1_000_000
+"""A user may allow the spectral start up to this many steps."""
 _NEARLY_SETTLED = 0.05
+"""The scale of v against u is adjusted only once a step changes the run by less than this."""
 
 
 class Spiked(AbstractModel):
-    """Y = √(`snr`/d) v vᵀ + W, or for a rectangular one Y = √(`snr`/d) u vᵀ + W.
+    """The data are Y = √(`snr`/d) v vᵀ + W, or for a rectangular spike Y = √(`snr`/d) u vᵀ + W.
 
     v has d rows. W has entries N(0, 1); a symmetric W has variance 2 on its diagonal. The student
     is Bayes-optimal. With centred priors it starts spectrally, errors are up to symmetry, and
@@ -106,6 +109,7 @@ class Spiked(AbstractModel):
 
     @property
     def rank(self) -> int | None:
+        """Return the number of columns of u and v, or None if they are vectors."""
         return None if isinstance(self.prior, Multilayer) else self.prior.columns
 
     @property
@@ -164,6 +168,11 @@ class Spiked(AbstractModel):
         return replace(state, pending={(SPIKE, LEFT): Message(value, slope)}, change=change)
 
     def _balance(self, view: dict[Vertex, At]) -> tuple[Array, Array] | None:
+        """Return the Newton step in the log-scale of v against u, and that log-scale's variance.
+
+        Only a rectangular spike of rank 1 with plain priors has them. For any other the result is
+        None.
+        """
         if self.left is None or self.rank or isinstance(self.prior, Multilayer):
             return None
         return balance(self._chain().unknowns, view)
@@ -175,10 +184,10 @@ class Spiked(AbstractModel):
         return {"surprise": jnp.stack([surprise(v, view[v.name]) for v in unknowns]).max()}
 
     def verdict(self, problem: Problem, factors: list[Readout]) -> tuple[Array, Array]:
-        """Return whether a run that ended on v (and u) missed a spike, and whether it had gains.
+        """Return whether a run missed a spike, and whether the matrix's sides had unequal gains.
 
-        It missed one if the matrix, outside the span of v, still has a singular value beyond those
-        of noise. It also did if the model says that errors as large as these would shrink fast.
+        `factors` holds the run's estimates of v and, for a rectangular matrix, of u. `judge_run`
+        gives the tests.
         """
         edge_matrix = problem.edge_matrices[SPIKE, LEFT if self.left else SPIKE]
         gains = [problem.instance.data.get(name) for name in (SPIKE, LEFT)]
@@ -245,6 +254,7 @@ class Spiked(AbstractModel):
         return view | {SPIKE: replace(at, message={source.child: source.estimate(at)})}
 
     def _right_sizes(self) -> dict[Vertex, Ratio]:
+        """Return the sizes, relative to v's, of v's vertex and of any layers that generate v."""
         if not isinstance(self.prior, Multilayer):
             return {SPIKE: 1.0}
         sizes = list(self.prior.sizes().values())
@@ -254,6 +264,7 @@ class Spiked(AbstractModel):
         }
 
     def _chain(self) -> Chain:
+        """Return the model's vertices: any generative layers, then v, then u if it exists."""
         other = SPIKE if self.left is None else LEFT
         end = self.left and SpikeSource(LEFT, SPIKE, self.left, snr=self.snr)
         if not isinstance(self.prior, Multilayer):

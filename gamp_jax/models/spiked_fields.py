@@ -1,4 +1,4 @@
-"""The vertices of a spike whose rows have gains, and a test of the fields that reach a spike."""
+"""This module holds the vertices of a spike, and tests the fields that reach them."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,16 @@ from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.models.vertices import AbstractUnknown, Source
 
 _DEVIATIONS = 4.5
+"""A field's power may stray by this many standard errors before it counts as a misfit."""
 _SLOW = 10
 """The scale of u against v is solved for once AMP would take about this many steps to move it."""
 
 
 class SpikeSource(Source):
-    """A spike's u or v. With gains g as its side data, the matrix holds g_i v_i in place of v_i."""
+    """This is the vertex of a spike's u or v, whose rows may have gains g as their side data.
+
+    With gains, the matrix holds g_i v_i in place of v_i.
+    """
 
     def rules(self) -> dict[Edge, Rule]:
         return {
@@ -27,6 +31,7 @@ class SpikeSource(Source):
         }
 
     def message(self, at: At) -> Array:
+        """Return the estimate times the rows' gains, which is what the matrix multiplies."""
         estimate = self.estimate(at)
         return estimate if at.data is None else by_row(at.data, estimate) * estimate
 
@@ -74,8 +79,9 @@ def kurtosis(prior: AbstractPrior) -> Array:
 def balance(pair: Sequence[AbstractUnknown], view: dict[Vertex, At]) -> tuple[Array, Array]:
     """Return the Newton step in t towards the likeliest pair eᵗ v, e⁻ᵗ u, and the variance of t.
 
-    The matrix is the same for every t, so only the priors decide it. With a strong spike AMP moves
-    t very slowly, and its variances leave t out. With a weak one, both results are 0.
+    `pair` holds the vertices of v and of u. The matrix is the same for every t, so only the priors
+    decide t. With a strong spike AMP moves t very slowly, and its variances leave t out. With a
+    weak one, both results are 0.
     """
     sides = [(v.prior, *v.tilt(view[v.name])) for v in pair if v.prior is not None]
 
@@ -123,6 +129,10 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
     unit = _root(moment)[None]
 
     def excess(observed: Array, expected: Array, is_noise: bool) -> Array:
+        """Return the log-ratio of `observed` to `expected` second moments, over what is allowed.
+
+        `is_noise` says that they are those of the field's noise, and not of the whole field.
+        """
         # In units of the prior, in which a field far weaker than 1 says nothing of the signal.
         faint = 0.05 * jnp.eye(columns, dtype=field.dtype)
         observed, expected = (_times(unit, x, unit) + faint[None] for x in (observed, expected))
@@ -153,11 +163,15 @@ def surprise(vertex: AbstractUnknown, at: At) -> Array:
 
 
 def _harmless(unit: Array, precision: Array) -> Array:
-    """Return the relative error of a field's power that adds a quarter to a Gaussian's variance."""
+    """Return the relative error of a field's power that adds a quarter to a Gaussian's variance.
+
+    `unit` is the square root of the prior's second moment, and `precision` is each row's a.
+    """
     return jax.lax.rsqrt(1 + jnp.trace(_times(unit, precision, unit).mean(axis=0)))
 
 
 def _root(matrix: Array) -> Array:
+    """Return the square root of a positive semi-definite q×q matrix, cheaply if q is 1."""
     return safe_sqrt(matrix) if len(matrix) == 1 else matrix_root(matrix)
 
 

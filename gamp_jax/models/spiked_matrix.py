@@ -1,4 +1,4 @@
-"""A user's spiked matrix brought to the law that AMP assumes, and a look at what a run left in it.
+"""These functions measure a user's spiked matrix, and bring it to the law that AMP assumes.
 
 The data are taken to be Y_ij = a_i + b_j + r_i c_j (√(snr/d) g_i h_j u_i·v_j + W_ij), with offsets
 a and b, noise levels r and c, and gains g and h. Where only the noise is uneven, the gains are 1/r
@@ -17,6 +17,7 @@ from gamp_jax._utils.numerics import contract, divide, norm, or_one, safe_sqrt
 from gamp_jax.operators.matrix import AbstractMatrix, Dense
 
 _ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
+"""These count the refits of the noise, the power steps in each, and the products in Lanczos."""
 _EXPONENTS, _PREFERENCES = (-1.0, 0.0, 1.0), (4.0, 0.0, 0.0)
 """A gain is one of these powers of the noise level. The last is that of counts, as in a graph.
 The first is taken unless the data favour another by this many nats."""
@@ -24,27 +25,29 @@ _STRONG = 0.05
 """A spike with this much of the noise's power is fitted before the noise is measured."""
 
 Sides = tuple[Array, ...]
-"""One number for each row, and one for each column."""
+"""This pair holds one number for each row, and one for each column."""
 
 
 class Expected(NamedTuple):
-    """What a model says of its matrix, in units in which the noise has variance 1."""
+    """`Expected` holds what a model says of its matrix, in units where the noise has variance 1."""
 
     mean: Array
-    """The mean of the entries."""
+    """The entries have this mean."""
     diagonal: Array
-    """The mean of the diagonal, for a symmetric matrix."""
+    """The diagonal of a symmetric matrix has this mean."""
     power: Array
-    """The mean square of the entries."""
+    """The entries have this mean square."""
     spreads: tuple[Array, Array]
-    """The variance that the spike adds to the means of rows and of columns, over the noise's."""
+    """The spike adds these variances to the means of rows and of columns, over the noise's."""
     kurtoses: tuple[Array, Array]
-    """E[u⁴]/E[u²]² and E[v⁴]/E[v²]², which say how much of the spike a few entries may hold."""
+    """E[u⁴]/E[u²]² and E[v⁴]/E[v²]² say how much of the spike a few entries may hold."""
 
 
 class Standardised(NamedTuple):
+    """A `Standardised` holds a spiked matrix in AMP's units, and the gains of its spike's rows."""
+
     values: Float[Array, "n d"]
-    """The matrix with no offsets, and with noise of variance 1."""
+    """This is the matrix with no offsets, and with noise of variance 1."""
     gains: Sides
 
 
@@ -103,9 +106,10 @@ def noise_beside_spike(
 def standardised(
     matrix: AbstractMatrix, expected: Expected, is_symmetric: bool, rank: int, may_scale: bool
 ) -> Standardised:
-    """Remove the offsets, and divide by noise levels that are measured with the spike left out.
+    """Return the matrix less its offsets, divided by its noise levels, and the spike's gains.
 
-    Columns are only rescaled if `may_scale`, since their prior must then allow for gains.
+    The levels are measured with a spike of this `rank` left out. Columns are only rescaled if
+    `may_scale`, since their prior must then allow for gains.
     """
     given = matrix.to_array()
     (rows, size), dtype = given.shape, given.dtype
@@ -120,6 +124,10 @@ def standardised(
     diagonal, given = jnp.diagonal(given), jnp.where(on_diagonal, 0, given)
 
     def whitened(levels: Sides, is_rough: bool = True) -> Array:
+        """Return the matrix divided by these noise `levels`, less the offsets of its sides.
+
+        Unless `is_rough`, a side's means stay if noise alone could explain them.
+        """
         weights = [divide(1, level) for level in levels]
         values = given * weights[0][:, None] * weights[1][None]
         units = [weight * divide(1, norm(weight)) for weight in weights]
@@ -135,6 +143,7 @@ def standardised(
         return jnp.where(on_diagonal, 0, values)
 
     def rescaled(levels: Sides, squares: Array) -> Sides:
+        """Return the noise `levels`, corrected by the whitened matrix's squared entries."""
         by_row = squares.mean(axis=1) / alive[1]
         if is_symmetric:
             total = by_row.mean() / alive[0]
@@ -239,7 +248,7 @@ def _is_uneven(squares: Array, terms: int, hidden: Array | float = 0) -> Array:
 
 
 def _is_odd(excess: Array, hidden: Array | float = 0) -> Array:
-    """Return whether a diagonal's excess over the spike's moves eigenvalues more than noise does.
+    """Return whether a diagonal's `excess` over the spike's moves eigenvalues more than noise.
 
     A spike may add `hidden` times √d to a few entries.
     """

@@ -1,4 +1,4 @@
-"""The rules of the three kinds of vertex that the models are made of."""
+"""Models are made of three kinds of vertex, whose rules are here: source, hidden and output."""
 
 import abc
 from collections.abc import Callable
@@ -42,19 +42,20 @@ _MOST_FACTORISED = 2048
 
 
 class AbstractUnknown(eqx.Module):
-    """A vertex whose value is estimated. Its `child` sends it a tilt."""
+    """Such a vertex holds a value to estimate, which its `child` tilts by exp(B x − a x²/2)."""
 
     name: Vertex = eqx.field(static=True)
     child: Vertex = eqx.field(static=True)
     snr: Array | None = eqx.field(default=None, kw_only=True)
-    """Set if the tilt comes from a spiked matrix, and not from a layer's score."""
+    """This is set if the tilt comes from a spiked matrix, and not from a layer's score."""
 
     @abc.abstractmethod
-    def rules(self) -> dict[Edge, Rule]: ...
+    def rules(self) -> dict[Edge, Rule]:
+        """Return the rule of each edge that leaves this vertex."""
 
     @abc.abstractmethod
     def posterior(self, at: At) -> tuple[Array, Array | None]:
-        """The estimate, and its variance if it has one."""
+        """Return the estimate from the fields in `at`, and its variance if the student has one."""
 
     @property
     def prior(self) -> AbstractPrior | None:
@@ -62,10 +63,11 @@ class AbstractUnknown(eqx.Module):
         return None
 
     def estimate(self, at: At) -> Array:
+        """Return the estimate from the fields in `at`, which is the message to the child."""
         return self.posterior(at)[0]
 
     def tilt(self, at: At) -> tuple[Array, Array]:
-        """The field (B) and the precision (a)."""
+        """Return the field B and the precision a that the child's message amounts to."""
         if self.snr is not None:
             return safe_sqrt(self.snr) * at.x[self.child], self.snr * at.variance[self.child]
         field, precision = at.x[self.child], -at.onsager[self.child]
@@ -74,13 +76,13 @@ class AbstractUnknown(eqx.Module):
 
 
 class Source(AbstractUnknown):
-    """A signal, with a prior, a penalty or a denoiser function."""
+    """A source is the vertex of a signal. Its `student` is a prior, a penalty or a function."""
 
     student: Denoiser
     covariances: Full | None = None
-    """Of the matrix's columns, if they are correlated."""
+    """The matrix's columns have these covariances, if they are correlated."""
     is_shift_free: bool = eqx.field(static=True, default=False)
-    """Whether the loss ignores a shift of all columns alike, as cross-entropy does."""
+    """This is True if the loss ignores a shift of all columns alike, as cross-entropy does."""
 
     @property
     def prior(self) -> AbstractPrior | None:
@@ -129,7 +131,10 @@ class Source(AbstractUnknown):
         return self.denoised(*arguments, at.step - 1), None
 
     def denoised(self, noisy: Array, variance: Array, step: Array) -> Array:
-        """The answer of a student that is a function, as estimate number `step`."""
+        """Return the estimate that a student which is a function makes of `noisy` = x + noise.
+
+        The noise has this `variance`, and the estimate is number `step`, counted from 0.
+        """
         student = self.student
         assert not isinstance(student, AbstractInput)
         if isinstance(student, AbstractDenoiser):
@@ -138,7 +143,7 @@ class Source(AbstractUnknown):
 
 
 class Hidden(AbstractUnknown):
-    """A layer's output, known from the layer below and from what lies above."""
+    """A hidden vertex holds a layer's output, known from the layer below and from those above."""
 
     parent: Vertex = eqx.field(static=True)
     channel: AbstractLayer
@@ -151,35 +156,44 @@ class Hidden(AbstractUnknown):
         return self._layer(at)[:2]
 
     def score(self, at: At) -> Array:
+        """Return the message to the parent: the score g = (ẑ − ω)/V of the layer's input z."""
         return self._layer(at)[2]
 
     def _layer(self, at: At) -> tuple[Array, Array, Array]:
+        """Return the posterior mean and variance of the layer's output, and its input's score."""
         mean = at.x[self.parent]
         variance = self.channel.usable_variance(mean, at.onsager[self.parent], at)
         return self.channel.layer(*self.tilt(at), mean, variance)
 
 
 class Output(eqx.Module):
-    """The observations, with a channel or a loss."""
+    """An output is the vertex of the observations y. Its `student` is a channel or a loss."""
 
     name: Vertex = eqx.field(static=True)
     parent: Vertex = eqx.field(static=True)
     student: AbstractOutput
     covariances: Full | None = None
-    """Of the matrix's rows, if they are correlated."""
+    """The matrix's rows have these covariances, if they are correlated."""
     is_believed: bool = eqx.field(static=True, default=False)
-    """Whether the student takes its model for the truth, so that the residual measures V."""
+    """This is True if the student takes its model for the truth, so the residual measures V."""
     blocks: int = eqx.field(static=True, default=1)
-    """Of rows that share a variance."""
+    """The rows fall into this many blocks, each with a variance V of its own."""
 
     def rules(self) -> dict[Edge, Rule]:
+        """Return the rule of the one edge that leaves this vertex, which sends the score."""
         rule = Rule(self.score, self.covariances is None, self.student.regularity)
         return {(self.name, self.parent): rule}
 
     def score(self, at: At) -> Array:
+        """Return the score g = (ẑ − ω)/V of the observations, for the ω and V that have arrived."""
         return self.score_of(at, at.data, at.x[self.parent])
 
     def score_of(self, at: At, y: Array, mean: Array) -> Array:
+        """Return the score of the observations `y` at ω = `mean`, with the V that has arrived.
+
+        For a vector, V is first kept above what the rows can resolve, and a believed Gaussian
+        channel measures it from the residual.
+        """
         student, variance = self.student, at.onsager[self.parent]
         if mean.ndim == 2:
             return student.message(y, mean, variance, at)
@@ -204,7 +218,7 @@ class Output(eqx.Module):
         )
 
     def fitted(self, at: At) -> Array:
-        """The proximal point, which is A x̂ at a fixed point."""
+        """Return the proximal point ẑ = ω + V g, which equals A x̂ at a fixed point."""
         score, variance = at.message[self.parent], at.onsager[self.parent]
         if self.covariances is not None:
             score = self.covariances.spread(score)[0]
@@ -213,10 +227,11 @@ class Output(eqx.Module):
         )
 
     def _residual_variance(self, at: At, noise: Number) -> Array:
-        """V as the residual measures it while the run moves, and as the model states it at the end.
+        """Return V as the residual measures it while the run moves, and the model's V at the end.
 
-        The two agree at infinite size. At small size the model's V can shrink faster than the
-        error, and the run blows up; but a run that ended on the residual would ignore the noise.
+        The residual gives mean (y − ω)² − `noise`. The two agree at infinite size. At small size
+        the model's V can shrink faster than the error, and the run blows up; but a run that ended
+        on the residual would ignore the noise.
         """
         squares = squared(at.data - at.x[self.parent])
         residual = at.mean(squares)
@@ -236,7 +251,11 @@ def correlations(side: AbstractSide | None) -> Full | None:
 def _correlated_step(
     student: AbstractPenalty | AbstractPrior, side: Full, field: Array, precision: Array
 ) -> Array:
-    """The student's step when the precision is Σ_t covariance_t ⊗ precision_t."""
+    """Return the estimate of a penalty or a Gaussian prior, when the columns are correlated.
+
+    It minimises penalty(W) + ½⟨W, P W⟩ − ⟨B, W⟩, where P = Σ_t covariance_t ⊗ precision_t is a sum
+    over the terms of `side`.
+    """
     precisions = precision[None] if side.terms == 1 else precision
 
     def apply(weights: Array) -> Array:
