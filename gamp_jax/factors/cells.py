@@ -206,10 +206,8 @@ def narrowed(
 
     `evaluate` gives the log-density and the switch, which has `values` at the bracket's ends. The
     first result is the new bracket. The second is the log-density just below the zero, at it, and
-    just above it, or 0 where no zero was found.
-
-    Each cell has its own bracket and ends on neighbouring floats, which a library's root finder
-    with one tolerance on a norm does not offer.
+    just above it, or 0 where no zero was found. A zero is found once the switch changes sign within
+    a few floats of it.
     """
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -14,7 +14,13 @@ from gamp_jax._utils.quadrature import Landmark
 from gamp_jax.autodiff.discontinuities import noise_deviation, without_gradient
 from gamp_jax.engine.vertex import At
 from gamp_jax.factors import priors
-from gamp_jax.factors.base import AbstractChannel, AbstractLayer, AbstractPrior, Number
+from gamp_jax.factors.base import (
+    AbstractChannel,
+    AbstractLayer,
+    AbstractPrior,
+    Number,
+    check_accepts,
+)
 from gamp_jax.factors.discrete import choose
 from gamp_jax.factors.mixture import AbstractMixturePrior, Component
 from gamp_jax.factors.shortcuts import shortcut
@@ -185,6 +191,7 @@ class Missing(AbstractChannel):
 
     def __init__(self, channel: AbstractChannel, rate: ArrayLike = 0.0) -> None:
         checks.instance("channel", channel, AbstractChannel, "a channel")
+        check_accepts(channel, ())
         self.channel, self.rate = channel, checks.rate("rate", rate)
 
     @property

@@ -247,9 +247,10 @@ class Quantiser(AbstractFinite):
 
 
 class Softmax(AbstractChannel):
-    """For z with q columns, y is one-hot: class k with probability ∝ exp(z_k/`temperature`).
+    """The observation is a one-hot row, for a class drawn from the softmax of z's q columns.
 
-    Temperature 0 takes the largest. It is a teacher only: fit it with `losses.CrossEntropy()`.
+    Class k has probability ∝ exp(z_k/`temperature`), and temperature 0 takes the largest. This
+    channel is a teacher only: fit it with `losses.CrossEntropy()`.
     """
 
     temperature: Positive

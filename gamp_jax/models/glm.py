@@ -160,7 +160,10 @@ class GLM(AbstractModel):
 
     @property
     def is_believed(self) -> bool:
-        """Return whether the student has a prior, and no teacher's factor is known to differ."""
+        """Return whether the student takes its prior and its output side for the truth.
+
+        It does unless it has no prior, or was given a factor in place of one of the teacher's.
+        """
         return isinstance(self.input, AbstractPrior) and not (
             (self.prior is not None and self.denoiser is not None)
             or (self.channel is not None and self.loss is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, ArrayLike
 
@@ -26,6 +26,9 @@ from gamp_jax.operators.design import Design
 from gamp_jax.ranges import Ratio
 from gamp_jax.transports.stored import EdgeMatrix
 
+Layer = tuple[ArrayLike, AbstractChannel] | tuple[ArrayLike, AbstractChannel, AbstractEnsemble]
+"""A user states a layer by its ratio of dimensions, its channel, and optionally an ensemble."""
+
 
 class Multilayer(AbstractModel):
     """x has independent entries from `prior`, and each layer applies a matrix and a channel.
@@ -43,7 +46,7 @@ class Multilayer(AbstractModel):
     ensembles: tuple[AbstractEnsemble, ...]
     signal: ClassVar[Vertex] = SIGNAL
 
-    def __init__(self, prior: AbstractPrior, layers: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, prior: AbstractPrior, layers: Sequence[Layer]) -> None:
         checks.instance("prior", prior, AbstractPrior, "a prior")
         checks.count("The number of layers", len(layers))
         if prior.columns is not None or prior.takes_complex:
@@ -54,7 +57,7 @@ class Multilayer(AbstractModel):
                 raise TypeError(
                     f"Layer {number} must be (ratio, channel) or (ratio, channel, ensemble)."
                 )
-            ratio, channel, ensemble = (*layer, Independent())[:3]
+            ratio, channel, ensemble = layer if len(layer) == 3 else (*layer, Independent())
             checks.positive(f"The ratio of layer {number}", ratio)
             checks.instance(f"The channel of layer {number}", channel, AbstractChannel, "a channel")
             checks.instance(

@@ -184,7 +184,11 @@ def standardised(
 
 
 def leftover(matrix: AbstractMatrix, found: Float[Array, "d rank"], is_symmetric: bool) -> Array:
-    """Return a lower bound on the norm of the matrix outside the span of `found`, by Lanczos."""
+    """Return a lower bound on the norm of the matrix outside the span of `found`, by Lanczos.
+
+    The recurrence is written out so that it survives a breakdown, as on a matrix of zeros, where
+    matfree's divides by 0.
+    """
     left, singular, _ = jnp.linalg.svd(found, full_matrices=False)
     known = Dense(jnp.where((singular > 1e-3 * singular[0])[None], left, 0))
 
