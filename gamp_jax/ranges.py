@@ -7,39 +7,49 @@ any real number.
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
+Tree = TypeVar("Tree")
 Kind = Literal[
     "real", "location", "positive", "fraction", "probabilities", "increasing", "constant"
 ]
 
 
 class Range(NamedTuple):
+    """A `Range` says which values one parameter may take, and how to move it among them."""
+
     kind: Kind = "real"
-    owner: Any = None
-    """The Module whose field it is."""
+    owner: object = None
+    """This is the Module of which the parameter is a field."""
 
     def unit(self, value: Array) -> Array:
-        """A typical size for a change of `value`, if it is any real number."""
+        """Return a typical size for a change of an unbounded `value`, or 1 if there is none.
+
+        That is its largest magnitude, plus for a location its owner's standard deviation.
+        """
         size = jnp.abs(value).max()
         for name in ("variance", "variances") if self.kind == "location" else ():
             if (variance := getattr(self.owner, name, None)) is not None:
                 size += jnp.sqrt(jnp.asarray(variance, size.dtype).max())
         return jnp.where(size > 0, size, 1)
 
-    def can_move(self, value: Any) -> bool:
+    def can_move(self, value: Array | np.ndarray | float) -> bool:
+        """Return whether tuning could change any entry of the concrete `value`.
+
+        A constant cannot change, nor can an entry that is at an end of its range.
+        """
         if self.kind == "fraction":
             return bool(np.any((value > 0) & (value < 1)))
         return self.kind != "constant" and (self.kind != "positive" or bool(np.any(value)))
 
     def room(self, value: Array) -> tuple[Array, Array]:
-        """How far each entry may move down, and up, before it leaves the range."""
+        """Return how far each entry may move down, and up, before it leaves the range."""
         below = above = jnp.full_like(value, jnp.inf)
         if self.kind == "increasing" and value.ndim:
             return jnp.diff(value, prepend=-jnp.inf), jnp.diff(value, append=jnp.inf)
@@ -48,18 +58,21 @@ class Range(NamedTuple):
         return below, 1 - value if self.kind == "fraction" else above
 
     def scale(self, value: Array) -> Array:
-        """A first guess, for each entry, at the size of a change that matters."""
+        """Return a first guess, for each entry, at the size of a change that matters."""
         room = jnp.minimum(*self.room(value))
         size = jnp.abs(value) if self.kind in ("real", "constant") else self.unit(value)
         size = jnp.where(jnp.isfinite(room), room, size)
         return jnp.where(size > 0, size, 1)
 
     def coordinates(self, value: Array) -> Array:
-        """Where `value` lies in free coordinates, which are unbounded."""
+        """Return the free coordinates, which are unbounded, that `moved` maps back to `value`."""
         return value if self.kind == "real" else jnp.zeros_like(value)
 
     def moved(self, value: Array, free: Array) -> Array:
-        """The parameter at these free coordinates, if it began at `value`."""
+        """Return the parameter at the `free` coordinates, given the `value` at which it began.
+
+        The result is within the range for any coordinates: a positive one is value·exp(free).
+        """
         if self.kind == "real":
             return free
         if self.kind == "location":
@@ -76,52 +89,63 @@ class Range(NamedTuple):
 
 
 Location = Annotated[Array, Range("location")]
-"""Any real number, in the units of its factor's variable."""
+"""A `Location` is any real number, in the units of its factor's variable."""
 Positive = Annotated[Array, Range("positive")]
-"""Above 0. An entry that is exactly 0 stays there."""
+"""A `Positive` parameter is above 0. An entry that is exactly 0 stays there."""
 Ratio = Annotated[ArrayLike, Range("positive")]
-"""Of dimensions. It may be a Python float, since it sets shapes."""
+"""A `Ratio` of two dimensions is above 0. It may be a Python float, since it sets shapes."""
 Fraction = Annotated[Array, Range("fraction")]
-"""From 0 to 1. An entry at either end stays there."""
+"""A `Fraction` lies from 0 to 1. An entry at either end stays there."""
 Probabilities = Annotated[Array, Range("probabilities")]
+"""`Probabilities` are not negative, and their sum is 1."""
 Increasing = Annotated[Array, Range("increasing")]
+"""An `Increasing` vector has each entry above the one before it."""
 Constant = Annotated[Array, Range("constant")]
-"""Not a parameter: tuning leaves it alone."""
+"""A `Constant` is not a parameter, so tuning leaves it alone."""
 
 
-def ranges(tree: Any, found: Range = Range()) -> Iterator[Range]:  # noqa: B008
-    """The range of each leaf of `tree`."""
+def ranges(tree: PyTree, found: Range = Range()) -> Iterator[Range]:  # noqa: B008
+    """Yield the declared range of each leaf of `tree`, in the order of its leaves.
+
+    `found` is the range of the field that holds `tree`, which passes to the leaves of a container.
+    """
     if jax.tree_util.all_leaves([tree]):
         yield found
         return
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    kinds = {field.name: _declared(field.type) for field in fields}
+    kinds: dict[str, Kind | None] = {field.name: _declared(field.type) for field in fields}
     for path, child in jax.tree.leaves_with_path(tree, lambda node: node is not tree):
         kind = kinds.get(getattr(path[0], "name", ""))
         yield from ranges(child, Range(kind, tree) if kind else Range() if fields else found)
 
 
-def _declared(annotation: Any) -> Any:
-    """The kind within `Positive`, `Positive | None` or `tuple[Positive, ...]`."""
+def _declared(annotation: object) -> Kind | None:
+    """Return the kind of range in a field's annotation, or None if it declares none.
+
+    The annotation may be like `Positive`, `Positive | None` or `tuple[Positive, ...]`.
+    """
     if isinstance(annotation, str):  # Under `from __future__ import annotations`.
         found = re.search(
             r"\b(Location|Positive|Fraction|Probabilities|Increasing|Constant)\b", annotation
         )
-        return found and found[1].lower()
+        return cast(Kind, found[1].lower()) if found else None
     for mark in getattr(annotation, "__metadata__", ()):
         if isinstance(mark, Range):
             return mark.kind
-    return next(filter(None, map(_declared, getattr(annotation, "__args__", ()))), None)
+    for inner in getattr(annotation, "__args__", ()):
+        if kind := _declared(inner):
+            return kind
+    return None
 
 
-def with_ordered_ends(tree: Any) -> Any:
-    """`tree`, with `low` below `high` in each Module that declares both as `Location`."""
+def with_ordered_ends(tree: Tree) -> Tree:
+    """Return `tree` with `low` below `high` in each Module that declares both as `Location`."""
 
-    def has_ends(node: Any) -> bool:
+    def has_ends(node: object) -> bool:
         fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
         return {"low", "high"} <= {f.name for f in fields if _declared(f.type) == "location"}
 
-    def order(node: Any) -> Any:
+    def order(node: PyTree) -> PyTree:
         if not has_ends(node):
             return node
         ends = jnp.minimum(node.low, node.high), jnp.maximum(node.low, node.high)

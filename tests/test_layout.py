@@ -94,6 +94,54 @@ def test_the_engine_knows_no_model_or_factor():
     assert not known & {"models", "factors"}
 
 
+def interface(package):
+    """The names in a package's stub."""
+    stub = ast.parse(FILES[package].with_suffix(".pyi").read_text(encoding="utf-8"))
+    return {alias.asname for line in stub.body for alias in line.names}
+
+
+def names_used(module):
+    """The dotted names that `module` imports, and the attributes that it reads from those."""
+    nodes, found, bound = list(ast.walk(ast.parse(FILES[module].read_bytes()))), set(), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found |= {prefix + alias.name for alias in node.names}
+            bound |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in bound:
+            found.add(f"{bound[node.value.id]}.{node.attr}")
+    return found
+
+
+def test_the_backend_is_met_only_through_its_interface():
+    backend = "gamp_jax._backend"
+    allowed = {backend} | {
+        f"{package}.{name}"
+        for package in (backend, f"{backend}.cpu")
+        for name in interface(package)
+    }
+
+    def is_private(name):
+        if name.partition(".")[0] in ("numba", "llvmlite"):
+            return True
+        if not name.startswith(backend) or name in allowed:
+            return False
+        owner, _, member = name.rpartition(".")  # It may be a member of what the interface names.
+        return owner not in allowed - {backend, f"{backend}.cpu"} or member.startswith("_")
+
+    outside = [module for module in FILES if place_of(module) != "_backend"]
+    assert not [(m, name) for m in outside for name in sorted(names_used(m)) if is_private(name)]
+
+
+def test_the_top_level_holds_only_packages_and_what_users_import():
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    documented = set(re.findall(r"^::: gamp_jax\.(\w+)", reference, re.MULTILINE))
+    modules = {path.stem for path in ROOT.glob("gamp_jax/*.py")}
+    assert modules - documented == {"__init__", "__main__"}
+    assert all(path.with_name("__init__.py").exists() for path in FILES.values())
+
+
 class TwoPoints(priors.AbstractMixturePrior):
     gap: Positive
 

@@ -1,9 +1,9 @@
 from . import cpu as cpu
 from . import devices as devices
+from . import forks as forks
 from . import quotas as quotas
 from .compiling import compiled as compiled
 from .compiling import has_kernels as has_kernels
-from .compiling import is_transforming as is_transforming
 from .compiling import keep_programs_in as keep_programs_in
 from .compiling import result_shapes as result_shapes
 from .compiling import side_by_side as side_by_side
@@ -12,7 +12,9 @@ from .identity_cache import kept_with_its_matrix as kept_with_its_matrix
 from .precision import in_double_precision as in_double_precision
 from .precision import keeping_precision as keeping_precision
 from .precision import portable as portable
+from .tracing.probing import Prober as Prober
 from .tracing.resolving import functions_held as functions_held
+from .tracing.traces import is_transforming as is_transforming
 from .user_code import as_pytree as as_pytree
 from .user_code import holds_users_code as holds_users_code
 from .user_code import is_users as is_users

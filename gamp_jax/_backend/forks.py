@@ -9,10 +9,11 @@ import sys
 from pathlib import Path
 
 _COMPILING = "/jax/core/compile/backend_compile_duration"
-"""The event that JAX reports as it starts to compile."""
+"""JAX reports this event as it starts to compile."""
 
 _has_started = False
 _is_stranded = False
+"""This is True in a process that was forked after JAX had started."""
 
 
 def require_runtime() -> None:
@@ -28,13 +29,17 @@ def require_runtime() -> None:
 
 
 def _before_fork() -> None:
-    """The user's own code may have started JAX. On Linux that shows in the names of threads."""
+    """Note whether JAX has started, which the user's own code may have caused.
+
+    On Linux that shows in the names of the process's threads.
+    """
     global _has_started
     if not _has_started and "jax" in sys.modules:
         _has_started = any(map(_is_xlas, Path("/proc/self/task").glob("*/comm")))
 
 
 def _is_xlas(thread: Path) -> bool:
+    """Return whether the thread whose name is in this file under /proc is one of XLA's."""
     try:
         return thread.read_bytes().startswith(b"tf_XLA")
     except OSError:  # The thread has ended.
@@ -42,6 +47,7 @@ def _is_xlas(thread: Path) -> bool:
 
 
 def _in_child() -> None:
+    """Mark a forked process as unable to run JAX, if its parent had started JAX."""
     global _is_stranded
     if _has_started and not _is_stranded:
         _is_stranded = True
@@ -51,6 +57,7 @@ def _in_child() -> None:
 
 
 def _refuse_to_compile(event: str, *_: object, **__: object) -> None:
+    """Listen to JAX's events, and raise when a stranded process starts to compile."""
     if event == _COMPILING:
         require_runtime()
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from gamp_jax._backend.compiling import is_transforming
 from gamp_jax._backend.forks import require_runtime
+from gamp_jax._backend.tracing.traces import is_transforming
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

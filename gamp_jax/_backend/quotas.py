@@ -40,6 +40,7 @@ def cgroup_cores() -> float:
 
 @functools.cache
 def _cgroup_bytes() -> float:
+    """Return the memory that the cgroups allow, in bytes. With no limit it is infinite."""
     names = "memory.max", "memory.limit_in_bytes"  # Of version 2, and of 1.
     limits = [_text(folder / name).strip() for folder in _cgroups("memory") for name in names]
     return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
@@ -61,6 +62,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _text(path: Path) -> str:
+    """Return the text of a file, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -200,7 +200,7 @@ def solve_rows(matrices: Array, vectors: Array) -> Array:
     """
     if matrices.ndim == 2:
         return contract(vectors, jnp.linalg.inv(matrices))
-    # Gauss-Jordan over all rows at once, which is far quicker than a LAPACK call for each.
+    # Gauss-Jordan over all rows at once, which for small q is far quicker than LAPACK on each.
     system, right = jnp.moveaxis(matrices, 0, 2), vectors.T
     for pivot in range(len(system)):
         is_pivot, scale = (np.arange(len(system)) == pivot)[:, None], 1 / system[pivot, pivot][None]

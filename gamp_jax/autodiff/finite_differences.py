@@ -1,15 +1,14 @@
 """Gradients of an entry point: by autodiff where that is right, and otherwise by differences.
 
-A parameter is rough if it reaches a value marked `discontinuous`. Autodiff would miss the rows that
-cross the jump, so the run is repeated on either side of it, with the same random numbers. The
-same is done for metrics that count rows, and for a user's records that are step functions, but
-only if the result depends on them.
+If a parameter reaches a value that is marked `discontinuous`, autodiff would miss the rows that
+cross the jump. So the run is repeated on either side of that parameter, with the same random
+numbers. The same is done for metrics that count rows, and for a user's records that are step
+functions, but only if the result depends on them.
 """
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import equinox as eqx
 import jax
@@ -18,37 +17,60 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jax.tree_util import DictKey, GetAttrKey
+from jaxtyping import Array, PyTree
 
 from gamp_jax._backend import is_transforming
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import contract, with_leaves
 from gamp_jax.autodiff.discontinuities import (
     AT_ZERO,
-    DRAWN,
     GradientError,
     fail_if,
     hoisted,
+    moves_a_draw,
     with_plain_refusals,
     withheld,
 )
-from gamp_jax.autodiff.step_functions import marked_steps
+from gamp_jax.autodiff.step_functions import KeyPath, marked_steps
 from gamp_jax.autodiff.step_size import FEWEST_ROWS, Axis, Sizes, difference
 from gamp_jax.ranges import Kind, Range, ranges
 
-Result = TypeVar("Result")
+
+class Outcome(Protocol):
+    """An `Outcome` is a pytree that an entry point returns, such as a `Solution`."""
+
+    @property
+    def diverged(self) -> Array:
+        """Return whether each run diverged."""
+        ...
+
+
+Result = TypeVar("Result", bound=Outcome)
+Tree = TypeVar("Tree")
 
 MOST_DIFFERENCES = 64
-"""Each number costs two more runs."""
+"""Differences are taken in at most this many numbers, since each costs two more runs."""
 COUNTS = ("sparsity", "train_error")
-"""The metrics that are step functions, whose gradients need differences."""
-_IS_COUNT = re.compile(rf"\.(metrics|layers\[\d+\])\['({'|'.join(COUNTS)})'\]")
-_OWN = (".record", ".summary")
+"""These metrics count rows. So they are step functions, whose gradients need differences."""
+_METRIC_FIELDS = GetAttrKey("metrics"), GetAttrKey("layers")
+"""These fields of a result hold dictionaries of the model's metrics."""
+_RECORD_FIELDS = GetAttrKey("record"), GetAttrKey("summary")
+"""These fields of a result hold what the user's own functions returned."""
+_ESTIMATE_FIELDS = GetAttrKey("covariance"), GetAttrKey("estimate")
+"""These fields of a result hold its other measurements."""
+_OVERLAP = DictKey("overlap")
+"""An overlap may be mere noise, and the error beside it says the same, so it judges no step."""
 _TOO_MANY = f"Differences can, but for at most {MOST_DIFFERENCES} numbers at once."
 
 
-def with_right_gradients(run: Callable[[], Result], parameters: Any, rows: int) -> Result:
-    """The result of `run`, which reads `parameters` and averages over about `rows` rows."""
+def with_right_gradients(run: Callable[[], Result], parameters: PyTree, rows: int) -> Result:
+    """Return the result of `run`, with finite differences wherever autodiff would be wrong.
+
+    The derivative covers every traced value that `run` closes over. The fields of `parameters`
+    declare the ranges within which those may be moved. The result averages over about this many
+    `rows`, which sets the step of a difference.
+    """
     if not is_transforming():
         return run()
     evaluate, values = hoisted(run)
@@ -65,10 +87,19 @@ def with_right_gradients(run: Callable[[], Result], parameters: Any, rows: int) 
 
 
 class _Derivative:
-    def __init__(self, evaluate: Callable[[Any], Any], kinds: list[Kind], rows: int) -> None:
+    """A `_Derivative` is the rule for the derivative of a run, as `jax.custom_jvp` takes it.
+
+    `evaluate` maps the run's traced `values` to its result, and `kinds` names the range of each.
+    Throughout, `units` are the sizes of changes that matter, `moving` and `chosen` are indices of
+    values, and `along` holds the tangents of the chosen ones.
+    """
+
+    def __init__(
+        self, evaluate: Callable[[Sequence[Array]], PyTree], kinds: list[Kind], rows: int
+    ) -> None:
         self.evaluate, self.kinds, self.rows = evaluate, kinds, rows
 
-    def __call__(self, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def __call__(self, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
         (values, units), (tangents, _) = primals, tangents
         values = [jnp.asarray(value) for value in values]
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
@@ -78,19 +109,19 @@ class _Derivative:
             else tangent
             for i, tangent in enumerate(tangents)
         ]
-        causes = self._rough(values, moving)
-        rough, drawn = list(causes), [i for i in causes if DRAWN in str(causes[i])]
-        smooth = [i for i in moving if i not in rough]
+        causes = self._discontinuous_values(values, moving)
+        differenced, drawn = list(causes), [i for i in causes if moves_a_draw(causes[i])]
+        smooth = [i for i in moving if i not in differenced]
         along = [tangents[i] for i in smooth]
         result, derivative = with_plain_refusals(lambda: self._autodiff(values, smooth, along))
         if not checks.is_traced(diverged := result.diverged) and np.any(diverged):
             raise GradientError("The run diverged, so it has no gradient. See its .status.")
 
-        if rough:
+        if differenced:
             floats = partial(eqx.filter, filter_spec=eqx.is_inexact_array)
-            along = [tangents[i] for i in rough]
+            along = [tangents[i] for i in differenced]
             missed = with_plain_refusals(
-                lambda: self._differences(rough, floats, result, values, units, along, drawn)
+                lambda: self._differences(differenced, floats, result, values, units, along, drawn)
             )
             derivative = eqx.apply_updates(derivative, missed)
         if smooth:
@@ -99,28 +130,31 @@ class _Derivative:
 
     def _with_counts(
         self,
-        result: Any,
-        derivative: Any,
-        values: Any,
-        units: Any,
+        result: Outcome,
+        derivative: Tree,
+        values: list[Array],
+        units: list[Array],
         moving: list[int],
-        tangents: Any,
-    ) -> Any:
-        """`derivative`, with that of the metrics and records that are step functions put right."""
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(derivative)]
-        stepped: set[str] = set()
-        if any(path.startswith(_OWN) for path in paths):
+        tangents: list[Array],
+    ) -> Tree:
+        """Return `derivative`, with finite differences for the results that are step functions.
+
+        If too many numbers are `moving` for that, the derivatives of those results are withheld.
+        """
+        paths = [path for path, _ in jax.tree.leaves_with_path(derivative)]
+        stepped: set[KeyPath] = set()
+        if any(path[0] in _RECORD_FIELDS for path in paths):
             marked = marked_steps(jax.make_jaxpr(self.evaluate)(values).jaxpr)
-            stepped = {field + path for field in _OWN for path in marked}
-        places = [i for i, path in enumerate(paths) if _IS_COUNT.fullmatch(path) or path in stepped]
+            stepped = {(field, *path) for path in marked for field in _RECORD_FIELDS}
+        places = [i for i, path in enumerate(paths) if _is_count(path) or path in stepped]
         if not places:
             return derivative
 
-        def counts(result: Any) -> list[Array]:
+        def counts(result: PyTree) -> list[Array]:
             return [jax.tree.leaves(result)[place] for place in places]
 
         along = [tangents[i] for i in moving]
-        if _size(values, moving) <= MOST_DIFFERENCES:
+        if _entry_count(values, moving) <= MOST_DIFFERENCES:
             # Under a checkpoint these runs wait for the backward pass, which may not need them.
             lazily = jax.checkpoint(partial(self._differences, moving, counts))  # pyright: ignore[reportPrivateImportUsage]
             counted = lazily(result, values, units, along)
@@ -136,14 +170,27 @@ class _Derivative:
             ]
         return with_leaves(derivative, places, counted)
 
-    def _partly(self, values: Sequence[Any], chosen: list[int]) -> Callable[[Any], Any]:
+    def _as_function_of(
+        self, values: Sequence[Array], chosen: list[int]
+    ) -> Callable[[list[Array]], PyTree]:
+        """Return the run as a function of the `chosen` values, with the others held fixed."""
         return lambda changed: self.evaluate(with_leaves(values, chosen, changed))
 
-    def _autodiff(self, values: Any, chosen: list[int], along: list[Array]) -> tuple[Any, Any]:
-        return jax.jvp(self._partly(values, chosen), ([values[i] for i in chosen],), (along,))
+    def _autodiff(
+        self, values: list[Array], chosen: list[int], along: list[Array]
+    ) -> tuple[Outcome, PyTree]:
+        """Return the result, and its derivative in the `chosen` values by forward-mode autodiff."""
+        return jax.jvp(
+            self._as_function_of(values, chosen), ([values[i] for i in chosen],), (along,)
+        )
 
-    def _rough(self, values: Any, moving: list[int]) -> dict[int, GradientError]:
-        """The `moving` values that autodiff cannot follow, each with the reason."""
+    def _discontinuous_values(
+        self, values: list[Array], moving: list[int]
+    ) -> dict[int, GradientError]:
+        """Return the indices of the `moving` values that autodiff refuses, each with its error.
+
+        Raise a `GradientError` if they hold more than `MOST_DIFFERENCES` numbers.
+        """
 
         def objection(chosen: list[int]) -> GradientError | None:
             try:
@@ -155,24 +202,27 @@ class _Derivative:
         if (cause := objection(moving)) is None:
             return {}
         causes = {i: cause if len(moving) == 1 else objection([i]) for i in moving}
-        rough = {i: error for i, error in causes.items() if error}
-        if _size(values, rough) > MOST_DIFFERENCES:
-            raise GradientError(f"{cause} {_TOO_MANY} Here there are {_size(values, rough)}.")
-        return rough
+        differenced = {i: error for i, error in causes.items() if error}
+        if _entry_count(values, differenced) > MOST_DIFFERENCES:
+            raise GradientError(
+                f"{cause} {_TOO_MANY} Here there are {_entry_count(values, differenced)}."
+            )
+        return differenced
 
     def _differences(
         self,
         chosen: list[int],
-        part: Callable[[Any], Any],
-        result: Any,
-        values: Any,
-        units: Any,
-        along: Any,
+        part: Callable[[Outcome], Tree],
+        result: Outcome,
+        values: list[Array],
+        units: list[Array],
+        along: list[Array],
         drawn: Sequence[int] = (),
-    ) -> Any:
-        """The derivative of `part(result)` along the tangents of the `chosen` values.
+    ) -> Tree:
+        """Return the derivative of `part(result)` in the `chosen` values, by finite differences.
 
-        Those that are `drawn` move a teacher's discrete draw.
+        One difference is taken for each real number, and they are weighted by the tangents `along`.
+        The values that are `drawn` move a teacher's discrete draw, and so may need a longer step.
         """
         given, axes = [values[i] for i in chosen], []
         for i, value in zip(chosen, map(_as_real, given), strict=True):
@@ -188,15 +238,15 @@ class _Derivative:
         centre, unravel = ravel_pytree([axis.value for axis in axes])
         flat = Axis(*(ravel_pytree(field)[0] for field in zip(*axes, strict=True)))
 
-        def run(index: Array, moved: Array) -> tuple[Any, Sizes]:
+        def run(index: Array, moved: Array) -> tuple[Tree, Sizes]:
             changed = []
             for i, value in zip(chosen, unravel(centre.at[index].set(moved)), strict=True):
                 value = lax.complex(*value) if jnp.iscomplexobj(values[i]) else value
                 changed.append(value / value.sum() if self.kinds[i] == "probabilities" else value)
-            other = self._partly(values, chosen)(changed)
+            other = self._as_function_of(values, chosen)(changed)
             return part(other), _sizes(other)
 
-        def slope(numbered: tuple[Array, Axis]) -> Any:
+        def slope(numbered: tuple[Array, Axis]) -> Tree:
             index, axis = numbered
             return difference(partial(run, index), (part(result), _sizes(result)), axis, self.rows)
 
@@ -206,24 +256,31 @@ class _Derivative:
 
 
 def _as_real(value: Array) -> Array:
+    """Return a real array as it is, and a complex one as its two parts stacked on a new axis."""
     return jnp.stack([value.real, value.imag]) if jnp.iscomplexobj(value) else value
 
 
-def _sizes(result: Any) -> Sizes:
-    """The mean magnitude of each measurement, by which a difference judges its step."""
+def _sizes(result: Outcome) -> Sizes:
+    """Return the mean magnitude of each measurement, by which a difference judges its step."""
 
-    def of(*fields: str) -> Array:
-        leaves = jax.tree.leaves_with_path([getattr(result, field, None) for field in fields])
-        # An overlap may be mere noise, and the error beside it says the same.
+    leaves = jax.tree.leaves_with_path(result)
+
+    def of(*fields: object) -> Array:
         sizes = [
             jnp.abs(leaf).mean().astype(float)
             for path, leaf in leaves
-            if eqx.is_inexact_array(leaf) and "overlap" not in jax.tree_util.keystr(path)
+            if path[0] in fields and eqx.is_inexact_array(leaf) and _OVERLAP not in path
         ]
         return jnp.array(sizes, float)
 
-    return Sizes(of("metrics", "layers", "covariance", "estimate"), of("record", "summary"))
+    return Sizes(of(*_METRIC_FIELDS, *_ESTIMATE_FIELDS), of(*_RECORD_FIELDS))
 
 
-def _size(values: Any, chosen: Iterable[int]) -> int:
+def _is_count(path: KeyPath) -> bool:
+    """Return whether the leaf at this `path` within a result is one of the `COUNTS`."""
+    return path[0] in _METRIC_FIELDS and path[-1] in map(DictKey, COUNTS)
+
+
+def _entry_count(values: Sequence[Array], chosen: Iterable[int]) -> int:
+    """Return the number of entries in the `values` whose indices are `chosen`."""
     return sum(values[i].size for i in chosen)

@@ -5,20 +5,22 @@ is iterated like the run itself, so it settles where the run did, and holds one 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax.autodiff.discontinuities import fail_if, refused_if, withheld
 
+Tree = TypeVar("Tree")
+
 _MOST_STEPS = 5000
 _RELAXATION = 0.8
-"""Below 1, so that a mode which flips its sign at every step dies out."""
+"""Each update goes this share of the way, so that a mode which keeps flipping sign dies out."""
 _UNSETTLED = (
     "The run did not converge, so it has no implicit gradient. Allow more steps, or give steps= "
     "and differentiate the unrolled run."
@@ -26,17 +28,21 @@ _UNSETTLED = (
 _SINGULAR = "The fixed point is not isolated, or all but unstable, so it has no gradient."
 
 
-def implicit(step: Callable[[Any], Any], point: Any, is_settled: Array) -> Any:
-    """`point`, which is a fixed point of `step` and has no derivative yet, with its derivative."""
+def implicit(step: Callable[[Tree], Tree], point: Tree, is_settled: Array) -> Tree:
+    """Return the fixed `point` of `step`, with its derivative by the implicit function theorem.
+
+    `point` must carry no derivative yet. The new one is in the parameters θ that `step` = F closes
+    over: (I − ∂F/∂point)⁻¹ ∂F/∂θ. It is refused at run time unless the run `is_settled`.
+    """
     # Every part counts alike in the norm, whatever its units.
     leaves, structure = jax.tree.flatten(point)
 
-    def ravel(tree: Any) -> tuple[Array, Callable[[Array], Any]]:
+    def ravel(tree: Tree) -> tuple[Array, Callable[[Array], PyTree]]:
         return ravel_pytree(
             [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(tree)]
         )
 
-    def unravel(flat: Array) -> Any:
+    def unravel(flat: Array) -> Tree:
         parts = ravel(point)[1](flat)
         return structure.unflatten(lax.complex(*x) if isinstance(x, tuple) else x for x in parts)
 
@@ -62,12 +68,17 @@ def implicit(step: Callable[[Any], Any], point: Any, is_settled: Array) -> Any:
 
 @jax.custom_jvp
 def ending_in(steps: Array, series: Array, last: Array) -> Array:
-    """`series`, whose entries from convergence on have the derivative of `last`."""
+    """Return a run's `series` of records, with the derivative of `last` from convergence on.
+
+    The run took this many `steps`, and `last` is the record at its fixed point. The derivatives of
+    the earlier entries are unknown: NaN in forward mode, and refused in reverse mode.
+    """
     return series
 
 
 @ending_in.defjvp
-def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _ending_in_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Give the tangent of `last` to the converged entries, and withhold the others."""
     steps, series, _ = primals
     if not eqx.is_inexact_array(series):
         return series, tangents[1]
@@ -77,6 +88,12 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
 
 
 def _relax(linear: Callable[[Array], Array], b: Array) -> Array:
+    """Solve `linear`(u) = b by the damped iteration u ← u + `_RELAXATION`·(`linear`(u) − b).
+
+    `linear` is ∂F/∂state − I, or its transpose. The program fails if u does not settle. That shows
+    a fixed point to be singular or unstable, whereas a Krylov solver would answer for an unstable
+    one. The GMRES and BiCGSTAB of JAX and lineax also take longer to compile, and run no faster.
+    """
     tolerance = float(jnp.finfo(b.dtype).eps) ** 0.65
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -1,86 +1,125 @@
-"""Finds the results of a user's `record` or `summary` that are step functions of the rows.
+"""Find the results of a user's `record` or `summary` that are step functions of the rows.
 
-Autodiff gives such a result no gradient from the rows that cross a step, so it needs differences.
-A name in the jaxpr, which changes no value, carries the finding out to the entry point.
+Autodiff gives such a result no gradient from the rows that cross a step, so it needs differences. A
+name in the jaxpr, which changes no value, carries the finding out to the entry point.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from gamp_jax._utils.jaxprs import all_equations
 
 Tree = TypeVar("Tree")
+KeyPath = tuple[Hashable, ...]
+"""A `KeyPath` leads to a leaf of a pytree, as `jax.tree.leaves_with_path` gives it."""
 
-_PREFIX = "step function at "
 _STEPS = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+"""The results of these primitives jump as their inputs move."""
 
 
-class _Motion(IntEnum):
-    """How a value changes as the floats that it depends on move."""
+class _Mark(str):
+    """A `_Mark` is the name of a step function in a jaxpr, and holds the path of that leaf."""
 
-    STILL = 0
+    path: KeyPath
+
+    @classmethod
+    def at(cls, path: KeyPath) -> "_Mark":
+        """Return the mark for the leaf at this `path` within a record or a summary."""
+        mark = cls(f"step function at {jax.tree_util.keystr(path)}")
+        mark.path = path
+        return mark
+
+
+class _Dependence(IntEnum):
+    """A `_Dependence` says how a value changes as the floats from which it is computed move."""
+
+    CONSTANT = 0
     SMOOTH = 1
     EQUALITY = 2
-    """It tests for equality, as a guard against 0 or NaN does. Counting such tests is a step."""
+    """The value tests for equality, as a guard against 0 or NaN does. Counting those is a step."""
     STEPS = 3
 
 
 def with_steps_marked(function: Callable[[], Tree]) -> Tree:
-    """The result of `function`, with a name on each leaf that is a step function."""
+    """Return the result of `function`, with each leaf that is a step function marked.
+
+    The marks change no value, and `marked_steps` finds them in the jaxpr of the whole run.
+    """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    motions = _motions(closed.jaxpr, [], [_motion_of(v) for v in closed.jaxpr.constvars])
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(shapes)]
+    dependences = _dependences(
+        closed.jaxpr, [], [_dependence_by_dtype(v) for v in closed.jaxpr.constvars]
+    )
+    paths = [path for path, _ in jax.tree.leaves_with_path(shapes)]
     leaves = [
-        checkpoint_name(leaf, _PREFIX + path) if motion is _Motion.STEPS else leaf
-        for leaf, path, motion in zip(core.jaxpr_as_fun(closed)(), paths, motions, strict=True)
+        checkpoint_name(leaf, _Mark.at(path)) if dependence is _Dependence.STEPS else leaf
+        for leaf, path, dependence in zip(
+            core.jaxpr_as_fun(closed)(), paths, dependences, strict=True
+        )
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def marked_steps(jaxpr: core.Jaxpr) -> Iterator[str]:
+def marked_steps(jaxpr: core.Jaxpr) -> Iterator[KeyPath]:
     """Yield the path, within its record or summary, of each leaf that was marked."""
     for equation in all_equations(jaxpr):
-        if equation.primitive.name == "name" and equation.params["name"].startswith(_PREFIX):
-            yield equation.params["name"].removeprefix(_PREFIX)
+        if isinstance(mark := equation.params.get("name"), _Mark):
+            yield mark.path
 
 
-def _motion_of(variable: Any) -> _Motion:
-    return _Motion(jnp.issubdtype(variable.aval.dtype, jnp.inexact))
+def _dependence_by_dtype(variable: core.Var | core.Literal) -> _Dependence:
+    """Return `SMOOTH` for a variable of floats, and `CONSTANT` for any other."""
+    return _Dependence(jnp.issubdtype(_dtype_of(variable), jnp.inexact))
 
 
-def _motions(
-    jaxpr: core.Jaxpr, inputs: Sequence[_Motion], constants: Sequence[_Motion] = ()
-) -> list[_Motion]:
+def _dtype_of(variable: core.Var | core.Literal) -> np.dtype:
+    """Return the dtype of an array in a jaxpr."""
+    return variable.aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _dependences(
+    jaxpr: core.Jaxpr, inputs: Sequence[_Dependence], constants: Sequence[_Dependence] = ()
+) -> list[_Dependence]:
+    """Return the dependence of each output of `jaxpr`, from those of its inputs and constants."""
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
     known |= dict(zip(map(id, jaxpr.constvars), constants, strict=False))
     for equation in jaxpr.eqns:
-        given = [known.get(id(variable), _Motion.STILL) for variable in equation.invars]
+        given = [known.get(id(variable), _Dependence.CONSTANT) for variable in equation.invars]
         found = _of_equation(equation, given) if any(given) else []
         known |= dict(zip(map(id, equation.outvars), found, strict=False))
-    return [known.get(id(variable), _Motion.STILL) for variable in jaxpr.outvars]
+    return [known.get(id(variable), _Dependence.CONSTANT) for variable in jaxpr.outvars]
 
 
-def _of_equation(equation: Any, given: list[_Motion]) -> list[_Motion]:
-    name, motion = equation.primitive.name, max(given)
+def _of_equation(equation: core.JaxprEqn, given: list[_Dependence]) -> list[_Dependence]:
+    """Return the dependence of each output of one operation, `given` those of its inputs."""
+    name, dependence = equation.primitive.name, max(given)
     inners = list(core.jaxprs_in_params(equation.params))
     if name in ("jit", "pjit"):
-        return _motions(inners[0], given)
+        return _dependences(inners[0], given)
     if name in ("scan", "while", "cond"):
-        within = (m for j in inners for m in _motions(j, [_motion_of(v) for v in j.invars]))
-        motion = _Motion.STEPS if _Motion.STEPS in (motion, *within) else _Motion.SMOOTH
+        within = (
+            m for j in inners for m in _dependences(j, [_dependence_by_dtype(v) for v in j.invars])
+        )
+        dependence = (
+            _Dependence.STEPS if _Dependence.STEPS in (dependence, *within) else _Dependence.SMOOTH
+        )
     elif name in _STEPS:
-        motion = _Motion.STEPS
+        dependence = _Dependence.STEPS
     elif name in ("eq", "ne", "is_finite"):
-        motion = max(motion, _Motion.EQUALITY)
-    elif name == "select_n" and given[0] is _Motion.EQUALITY:
-        motion = max(given[1:]) or _Motion.STEPS
-    elif name == "convert_element_type" and equation.outvars[0].aval.dtype != bool:
-        is_rounded = _motion_of(equation.invars[0]) > _motion_of(equation.outvars[0])
-        motion = _Motion.STEPS if is_rounded or motion is _Motion.EQUALITY else motion
-    return [motion] * len(equation.outvars)
+        dependence = max(dependence, _Dependence.EQUALITY)
+    elif name == "select_n" and given[0] is _Dependence.EQUALITY:
+        dependence = max(given[1:]) or _Dependence.STEPS
+    elif name == "convert_element_type" and _dtype_of(equation.outvars[0]) != np.bool_:
+        is_rounded = _dependence_by_dtype(equation.invars[0]) > _dependence_by_dtype(
+            equation.outvars[0]
+        )
+        dependence = (
+            _Dependence.STEPS if is_rounded or dependence is _Dependence.EQUALITY else dependence
+        )
+    return [dependence] * len(equation.outvars)

@@ -6,74 +6,80 @@ and for most parameters the first guess does. Otherwise the run is repeated with
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils.numerics import divide, select
 
+Tree = TypeVar("Tree")
+
 _MOST_TRIES = 20
 FEWEST_ROWS = 100
-"""A change that fewer rows could cause is mostly noise."""
+"""A change that fewer rows than this could cause is mostly noise."""
 _MOST_BEND = 0.25
 """A result is linear if the even part of its change is at most this share of the odd part."""
 
 
 class Axis(NamedTuple):
-    """One number among the parameters."""
+    """An `Axis` describes one number among the parameters, along which a difference is taken."""
 
     value: Array
     scale: Array
-    """A first guess at the size of a change that matters. At 0 the number is a constant."""
+    """This is a first guess at the size of a change that matters. At 0 the number is a constant."""
     below: Array
-    """How far the number may move down."""
+    """The number may move down by this much, and up by `above`."""
     above: Array
     least: Array
-    """The shortest step that may be taken."""
+    """No step may be shorter than this."""
 
 
 class Sizes(NamedTuple):
-    """The typical size of each of a run's results."""
+    """`Sizes` hold the mean magnitude of each of a run's results, by which a step is judged."""
 
     measured: Array
     recorded: Array
-    """Those of the user's own records. They may be 0 but for noise, so they count for less."""
+    """These are for the user's own records, which may be mere noise and so count for less."""
 
 
 class _Search(NamedTuple):
+    """A `_Search` holds the state of the search for a good `step` along one axis."""
+
     axis: Axis
     step: Array
     short: Array
-    """The longest step that was too short."""
+    """This is the longest step that was too short."""
     long: Array
-    """The shortest step that was too long."""
+    """This is the shortest step that was too long."""
     last: tuple[Array, Array]
-    """The previous step, and the change that it caused."""
+    """These are the previous step, and the relative change that it caused."""
     most: Array
-    """The relative change at which the result saturates."""
+    """The result saturates at this relative change."""
     has_bent: Array
     is_check: Array
-    """Whether `step` is only there to confirm that the previous one was not saturated."""
-    flaw: Array
-    """A rough relative error of `slope`, which is the best so far."""
-    slope: Any
+    """This is True if `step` only has to confirm that the previous one was not saturated."""
+    error: Array
+    """This is a rough relative error of `slope`, which is the best derivative so far."""
+    slope: PyTree
     tries: Array
 
 
 def difference(
-    run: Callable[[Array], tuple[Any, Sizes]], centre: tuple[Any, Sizes], axis: Axis, rows: int
-) -> Any:
-    """The derivative of `run`'s first output at `axis.value`, where `run` gives `centre`.
+    run: Callable[[Array], tuple[Tree, Sizes]], centre: tuple[Tree, Sizes], axis: Axis, rows: int
+) -> Tree:
+    """Return the derivative of `run`'s first output at `axis.value`, by a finite difference.
 
-    `rows` is the number of rows over which the results average.
+    `run` maps the number to a result and its `Sizes`, and `centre` is what it gives at
+    `axis.value`. The step is searched for, at two runs a try, until it changes the result linearly
+    and by more than the noise of an average over this many `rows`.
     """
     dtype = axis.value.dtype
     # This change balances a difference's bias against the noise of the rows that it moves.
     share = 0.5 * rows**-0.2
-    faintest = min(FEWEST_ROWS / rows, share / 2)
+    noise_floor = min(FEWEST_ROWS / rows, share / 2)
 
     def attempt(search: _Search) -> _Search:
         axis = search.axis
@@ -90,23 +96,23 @@ def difference(
         gain = jnp.abs(jnp.log(change / last_change))
         is_stalled = jnp.abs(jnp.log(step / last_step)) > 1.9
         is_stalled &= gain < jnp.where(search.is_check, 0.5, 0.2)
-        is_saturated = is_stalled & (change > 4 * faintest)
+        is_saturated = is_stalled & (change > 4 * noise_floor)
         is_confirmed = search.is_check & ~is_saturated
         most = jnp.where(is_saturated, jnp.minimum(change, search.most), search.most)
-        effect, wanted = change / most, jnp.maximum(share / 2 * most, 1.5 * faintest)
-        is_heard = (change >= faintest) & ((effect >= share / 8) | search.has_bent)
-        is_bent = is_heard & (even > _MOST_BEND * odd + jnp.sqrt(faintest * change) / 2)
+        effect, wanted = change / most, jnp.maximum(share / 2 * most, 1.5 * noise_floor)
+        is_detected = (change >= noise_floor) & ((effect >= share / 8) | search.has_bent)
+        is_bent = is_detected & (even > _MOST_BEND * odd + jnp.sqrt(noise_floor * change) / 2)
         is_excessive = is_saturated | (change > jnp.minimum(8 * wanted, most / 2))
-        is_long, is_short = is_excessive | is_bent, ~is_excessive & ~is_heard
+        is_long, is_short = is_excessive | is_bent, ~is_excessive & ~is_detected
         long = jnp.where(is_saturated, jnp.minimum(step, last_step), step)
         long = jnp.where(is_long, jnp.minimum(long, search.long), search.long)
         short = jnp.where(is_short, step, jnp.where(is_saturated, 0, search.short))
 
-        # Where nothing moves, the leaps grow, so that a few of them cross the range of floats.
-        leap = 1e3 ** jnp.minimum(search.tries + 1, 4).astype(dtype)
-        factor = jnp.where((change > 0) & ~is_stalled, jnp.minimum(wanted / change, 1e3), leap)
+        # Where nothing moves, the factors grow, so that a few of them cross the range of floats.
+        growth = 1e3 ** jnp.minimum(search.tries + 1, 4).astype(dtype)
+        factor = jnp.where((change > 0) & ~is_stalled, jnp.minimum(wanted / change, 1e3), growth)
         factor = jnp.where(is_long, jnp.minimum(factor, 1 / 3), factor)
-        factor = jnp.where(is_long & (effect > 0.9), 1 / jnp.sqrt(leap), factor)
+        factor = jnp.where(is_long & (effect > 0.9), 1 / jnp.sqrt(growth), factor)
         new = jnp.minimum(factor * jnp.minimum(step, long), jnp.sqrt(jnp.finfo(dtype).max))
         is_between = (new > 1.2 * short) & (1.2 * new < long)
         new = jnp.where(is_between | (long == jnp.inf), new, jnp.sqrt(short) * jnp.sqrt(long))
@@ -121,9 +127,9 @@ def difference(
         # If only one side gives NaN, the parameter is near an end of a range that it never stated.
         is_edge = (offsets[0] * offsets[1] < 0) & (is_finite[0] != is_finite[1])
         rooms = jnp.where(is_edge & ~is_finite, 0, jnp.stack([axis.below, axis.above]))
-        flaw = jnp.fmin(even / odd, 1) + jnp.minimum(jnp.sqrt(faintest / change), 2)
-        flaw += jnp.where(is_excessive, 3 + jnp.minimum(effect, 10), 0)
-        is_better = ((flaw < search.flaw) & ~is_stalled | is_saturated | is_good) & ~is_confirmed
+        error = jnp.fmin(even / odd, 1) + jnp.minimum(jnp.sqrt(noise_floor / change), 2)
+        error += jnp.where(is_excessive, 3 + jnp.minimum(effect, 10), 0)
+        is_better = ((error < search.error) & ~is_stalled | is_saturated | is_good) & ~is_confirmed
         return _Search(
             axis._replace(below=rooms[0], above=rooms[1]),
             *select(is_edge, (step, search.short, search.long), (new, short, long)),
@@ -131,7 +137,7 @@ def difference(
             most,
             search.has_bent | is_bent & ~is_excessive,
             is_doubted,
-            *select(is_better, (flaw, slope), (search.flaw, search.slope)),
+            *select(is_better, (error, slope), (search.error, search.slope)),
             jnp.where(is_done & ~is_edge, _MOST_TRIES, search.tries + 1),
         )
 
@@ -154,7 +160,10 @@ def difference(
 
 
 def _points(axis: Axis, step: Array) -> tuple[Array, Array]:
-    """Two points a step to either side, or if there is no room on one side, and that step."""
+    """Return the two points at which to run, and the step, adjusted to fit the axis's range.
+
+    They lie one step to either side, or where there is no room, one and two steps to one side.
+    """
     step = jnp.maximum(
         jnp.maximum(step, axis.least), jnp.finfo(step.dtype).eps * jnp.abs(axis.value)
     )
@@ -166,7 +175,7 @@ def _points(axis: Axis, step: Array) -> tuple[Array, Array]:
 
 
 def _slope(rises: Array, offsets: Array) -> Array:
-    """The slope at 0 of the parabola through the origin and two points."""
+    """Return the slope at 0 of the parabola through the origin and two points (offset, rise)."""
     first, second = offsets.astype(rises.dtype)
     quotients = rises[0] / first, rises[1] / second
     return quotients[0] + (quotients[0] - quotients[1]) * (first / (second - first))
@@ -175,7 +184,11 @@ def _slope(rises: Array, offsets: Array) -> Array:
 def _changes(
     runs: Sizes, centre: Sizes, slopes: Sizes, step: Array, offsets: Array
 ) -> tuple[Array, Array]:
-    """The linear and the quadratic part of the results' relative change over one step."""
+    """Return the linear and the quadratic part of the results' relative change over one step.
+
+    Each is the largest over the results. `runs` holds the sizes at the two `offsets`, `centre`
+    those at 0, and `slopes` their derivatives there.
+    """
 
     def of(sizes: Array, middle: Array, slope: Array, least: float) -> Array:
         linear = slope * offsets[0].astype(slope.dtype)

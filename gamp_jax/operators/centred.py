@@ -8,16 +8,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax._utils.numerics import by_row, contract, squared
-from gamp_jax.operators.matrix import AbstractMatrix, as_matrix
+from gamp_jax.operators.dense import as_matrix
+from gamp_jax.operators.matrix import AbstractMatrix
 
 
 class Centred(AbstractMatrix):
-    """`matrix` − `ones` `shift`ᵀ. Where `shift` is longer, `matrix` has a last column of zeros."""
+    """A `Centred` matrix is `matrix` − `ones` `shift`ᵀ, applied without being formed.
+
+    `matrix` has `stored_columns` columns. If `shift` is longer, it counts as having a last column
+    of zeros.
+    """
 
     matrix: AbstractMatrix
     ones: Float[Array, " n"]
     shift: Float[Array, " d"]
-    """For the columns of `matrix`, their regression on `ones`."""
+    """For the columns of `matrix`, these are the coefficients of their regression on `ones`."""
     stored_columns: int = eqx.field(static=True)
 
     @property
@@ -34,24 +39,27 @@ class Centred(AbstractMatrix):
         return (-along).at[: self.stored_columns].add(image)
 
     def column_squares(self) -> Array:
-        return self._moved().at[: self.stored_columns].add(self.matrix.column_squares())
+        return self._change_in_squares().at[: self.stored_columns].add(self.matrix.column_squares())
 
     def sum_of_squares(self) -> Array:
-        return self.matrix.sum_of_squares() + self._moved().sum()
+        return self.matrix.sum_of_squares() + self._change_in_squares().sum()
 
     def to_array(self) -> Array:
         shifts = by_row(self.ones, self.shift[None]) * self.shift[None]
         return (-shifts).at[:, : self.stored_columns].add(self.matrix.to_array())
 
-    def _moved(self) -> Array:
-        """What the shift adds to each column's squared norm."""
+    def _change_in_squares(self) -> Array:
+        """Return what the shift adds to each column's squared norm."""
         squares = squared(self.ones).sum() * squared(self.shift)
         return squares.at[: self.stored_columns].multiply(-1)
 
 
 @dataclass(frozen=True)
 class CentredArray:
-    """The same on the host, as `observe` takes it."""
+    """A `CentredArray` is `values` − `ones` `shift`ᵀ on the host, in a form that `observe` takes.
+
+    If `shift` is longer than a row of `values`, those count as having a last column of zeros.
+    """
 
     values: np.ndarray
     ones: np.ndarray
@@ -59,6 +67,7 @@ class CentredArray:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """Return the numbers of rows and of columns."""
         return len(self.ones), len(self.shift)
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
@@ -67,5 +76,6 @@ class CentredArray:
         return chosen
 
     def on_device(self) -> Centred:
+        """Return this array as a `Centred` matrix, which shares large `values` in place."""
         vectors = jnp.asarray(self.ones), jnp.asarray(self.shift)
         return Centred(as_matrix(self.values), *vectors, self.values.shape[1])

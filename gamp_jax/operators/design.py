@@ -1,4 +1,4 @@
-"""Whether a user's matrix looks like one of independent entries, from a sample of its rows.
+"""Judge from a sample of its rows whether a user's matrix looks like one of independent entries.
 
 For such a matrix, two rows have an inner product of about 1/√d of their norms. A mean, correlated,
 repeated, uneven or empty columns, and any ill-conditioning, all make it larger.
@@ -14,12 +14,22 @@ from gamp_jax._utils import checks
 from gamp_jax.operators.base import AbstractFast
 from gamp_jax.operators.matrix import AbstractMatrix
 
+Readable = Any
+"""A `Readable` matrix has a `shape`, and rows that an array of indices can select.
+
+It is an array, a `CentredArray`, an `AbstractMatrix`, or one of SciPy's untyped sparse matrices.
+"""
 Design = Literal[
     "independent", "unchecked", "scrambled", "transform", "small", "uneven", "dependent", "sparse"
 ]
+"""A `Design` says what kind of matrix a user gave, as far as AMP's theory is concerned.
+
+"scrambled" is a fast transform with random signs, and "unchecked" a matrix that a JAX transform
+hid. `DOUBTS` explains the last five.
+"""
 
 SUITED: tuple[Design, ...] = ("independent", "unchecked")
-"""The designs on which plain AMP is tried first."""
+"""Plain AMP is tried first on these designs."""
 DOUBTS: dict[Design, str] = {
     "transform": "the matrix is a transform with no random signs",
     "small": "the matrix has fewer than 20 rows or columns",
@@ -27,14 +37,16 @@ DOUBTS: dict[Design, str] = {
     "dependent": "the columns of the matrix are correlated, uncentred or of uneven size",
     "sparse": "a few entries make up each row or column of the matrix",
 }
-"""Why the theory of AMP does not hold for a design."""
+"""These phrases say why the theory of AMP does not hold for a design."""
 
 LEAST_SIDE, _LEAST_TERMS = 20, 14
+"""AMP's theory needs this many rows and columns, and this many large terms in each product."""
 _SAMPLED_ROWS, _MOST_SAMPLED_ENTRIES = 128, 2**23
+"""This many rows are sampled. Of a large matrix fewer are, down to 16, to bound the entries."""
 
 
-def design_of(matrix: Any) -> Design:
-    """`matrix` is an array, a SciPy matrix that can be indexed, or an operator."""
+def design_of(matrix: Readable) -> Design:
+    """Return the `Design` of a matrix, judged from a sample of at most 128 of its rows."""
     if isinstance(matrix, AbstractFast):
         return "scrambled" if getattr(matrix, "is_scrambled", False) else "transform"
     rows, columns = matrix.shape
@@ -55,7 +67,7 @@ def design_of(matrix: Any) -> Design:
         is_transforming() and isinstance(matrix, AbstractMatrix | jax.Array)
     ):
         return "unchecked"
-    sample: Any = matrix[(2 * starts[:, None] + np.arange(2)).ravel()]
+    sample: Readable = matrix[(2 * starts[:, None] + np.arange(2)).ravel()]
     sample = sample.toarray() if hasattr(sample, "toarray") else np.asarray(sample)
     if not sample.any():
         return "dependent"

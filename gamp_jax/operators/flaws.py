@@ -6,7 +6,6 @@ those coordinates are far too small. Throughout, Ã is the n×d matrix with colu
 
 import enum
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +18,16 @@ from scipy import special
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import add_to_diagonal, contract, divide, safe_sqrt, squared
 from gamp_jax.operators.base import AbstractOperator
+from gamp_jax.operators.dense import as_matrix
 from gamp_jax.operators.design import LEAST_SIDE
-from gamp_jax.operators.matrix import AbstractMatrix, Dense, as_matrix
+from gamp_jax.operators.matrix import AbstractMatrix, Dense
 
 
 class Flaw(enum.IntEnum):
-    """A reason why AMP's theory may not hold for a run. Of several, the largest is reported."""
+    """A `Flaw` is a reason why AMP's theory may not hold for a run.
+
+    Of several, the one with the largest value is reported.
+    """
 
     NONE = 0
     RESCALED = enum.auto()
@@ -32,16 +35,29 @@ class Flaw(enum.IntEnum):
     OUTLYING = enum.auto()
     """Some columns are too large or small for their own variances, but not for state evolution."""
     UNEVEN = enum.auto()
+    """Some column's squared norm is 8 or more times the mean, or at most an eighth of it."""
     CORRELATED = enum.auto()
+    """The columns as a whole are more correlated than independent ones would be."""
     DEPENDENT = enum.auto()
+    """Some columns nearly repeat others, or are nearly combinations of them."""
     TRANSFORM = enum.auto()
+    """The matrix is a fast transform with no random signs."""
     SMALL = enum.auto()
+    """The matrix has fewer than `LEAST_SIDE` rows or columns."""
     MISFIT = enum.auto()
+    """The residuals do not fit the model."""
 
 
 _RIDGE = 0.01
-_BLOCK, _PROBES, _PARTNERS = 512, 32, 8
+"""This is added to the diagonal of ÃᴴÃ, so that a wide matrix has an inverse too."""
+_BLOCK = 512
+"""This many columns are compared with the others at a time, which bounds the memory."""
+_PROBES = 32
+"""A thorough look at a large matrix multiplies it by this many random vectors."""
+_PARTNERS = 8
+"""Each column is regressed on this many others, which are those closest to it."""
 _MOST_SKETCHED, _MOST_COMPARISON_FLOPS = 2**25, 3e11
+"""These bound the entries of a large matrix's sketch, and the work of comparing its columns."""
 
 
 def is_affordable(matrix: AbstractMatrix, is_thorough: bool = True) -> bool:
@@ -124,7 +140,11 @@ def _flaw_of_products(matrix: AbstractMatrix, is_thorough: bool) -> Int[Array, "
 
 
 def _worst(squares: Array, power: Array, rows: int, is_dependent: Array) -> Int[Array, ""]:
-    """`power` is a column's sum of squared cosines with the others, which should be d/n."""
+    """Return the worst `Flaw` that these measurements of a matrix show.
+
+    `squares` holds the columns' squared norms. `power` is the mean over columns of the sum of
+    squared cosines with the others, which for independent entries is about d/n.
+    """
     size = len(squares)
     spread = jnp.maximum(squares.max() / squares.mean(), squares.mean() / squares.min())
     findings = {
@@ -194,7 +214,7 @@ def _closest_in_order(sketch: Float[Array, "d depth"]) -> Array:
 def _ridge_variances(unit: Float[Array, "n d"]) -> Array:
     """Return the diagonal of (ÃᴴÃ + ridge)⁻¹, by way of the smaller Gram matrix."""
     rows, size = unit.shape
-    side: Any = Dense(jnp.conj(unit.T) if rows < size else unit)
+    side = Dense(jnp.conj(unit.T) if rows < size else unit)
     factor = jnp.linalg.cholesky(add_to_diagonal(side.adjoint_times(side.values), _RIDGE))
     target = unit if rows < size else jnp.eye(size, dtype=unit.dtype)
     sums = squared(solve_triangular(factor, target, lower=True)).sum(axis=0)
@@ -202,7 +222,10 @@ def _ridge_variances(unit: Float[Array, "n d"]) -> Array:
 
 
 def _usual_variance(rows: int, size: int) -> float:
-    """Return that diagonal for independent entries, from the law of Marchenko and Pastur."""
+    """Return an entry of the diagonal of (ÃᴴÃ + ridge)⁻¹ for a matrix of independent entries.
+
+    It comes from the law of Marchenko and Pastur.
+    """
     ratio = size / rows
     slope = _RIDGE + 1 - ratio
     return 2 / (slope + (slope**2 + 4 * _RIDGE * ratio) ** 0.5)

@@ -1,6 +1,7 @@
 """A matrix that a user's functions apply, and other libraries' operators as such functions."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from gamp_jax._backend import as_pytree, compiled, is_transforming, keeping_precision
@@ -18,62 +20,67 @@ from gamp_jax._utils.numerics import complex_of, squared
 from gamp_jax.operators.base import AbstractOperator
 from gamp_jax.operators.matrix import AbstractMutable
 
+VectorFunction = Callable[[Any], Any]
+"""A `VectorFunction` is a user's map between vectors, which may be JAX's, NumPy's or others'."""
+
 _PROBES = 16
+"""The norms of the columns are estimated from this many vectors of random signs."""
 _MISMATCH = 1e-3
-"""The relative error beyond which functions are not linear, or not each other's adjoints."""
+"""Beyond this relative error, functions are not linear, or not each other's adjoints."""
 
 
 class Functions(AbstractOperator, AbstractMutable):
-    """The n×d matrix for which `forward(x)` is A x.
+    """This operator is the n×d matrix A for which `forward(x)` is A x.
 
     Args:
         adjoint: gives Aᴴ y. If `forward` is written in JAX it may be left out. Functions that JAX
             cannot trace, such as NumPy's, are called on the host, and have no gradients.
-        dtype: of the vectors that the functions get. If it is real, they get the real and the
+        dtype: is that of the functions' arguments. If it is real, they get the real and the
             imaginary part of a complex vector in turn. The matrix is complex if their values are.
     """
 
-    functions: tuple[Any, Any]
+    functions: tuple[VectorFunction, VectorFunction | None]
     unit: Array
-    """The number 1, in the matrix's dtype."""
-    imprint: Array | None
+    """This is the number 1 in the matrix's dtype, so that `cast` can change that dtype."""
+    checksum: Array | None
     size: tuple[int, int] = eqx.field(static=True)
-    vectors: Any = eqx.field(static=True)
-    """The dtype of the vectors that the functions get."""
+    vectors: np.dtype = eqx.field(static=True)
+    """The functions get vectors of this dtype."""
 
     def __init__(
         self,
-        forward: Callable[[Any], Any],
-        adjoint: Callable[[Any], Any] | None = None,
+        forward: VectorFunction,
+        adjoint: VectorFunction | None = None,
         *,
         shape: tuple[int, int],
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         checks.instance("forward", forward, Callable, "a function")
         checks.instance("adjoint", adjoint, Callable | None, "a function")
         self.size = checks.count("The rows", shape[0]), checks.count("The columns", shape[1])
         self.vectors = dtype = checks.numeric_array("dtype", np.ones(0, dtype)).dtype
         pairs = [(f, n) for f, n in zip((forward, adjoint), self.size[::-1], strict=True) if f]
-        images = [_traced_image(function, length, dtype) for function, length in pairs]
-        if on_host := any(image is None for image in images):
+        traced = [_traced_image(function, length, dtype) for function, length in pairs]
+        images = [image for image in traced if image is not None]
+        if on_host := len(images) < len(pairs):
             images = [np.asarray(function(np.ones(length, dtype))) for function, length in pairs]
             if adjoint is None:
                 raise TypeError("JAX cannot trace forward, so the operator also needs its adjoint.")
         for image, length in zip(images, self.size, strict=False):
             checks.shape(f"For a {shape[0]}×{shape[1]} operator, an image", image, (length,))
-        is_complex = any(map(np.iscomplexobj, images))
+        is_complex = any(np.issubdtype(image.dtype, np.complexfloating) for image in images)
         self.unit = np.ones((), complex_of(dtype) if is_complex else dtype)  # pyright: ignore[reportAttributeAccessIssue]
-        if on_host:
+        if on_host and adjoint is not None:
             forward = partial(_on_host, forward, self.size[0], self.unit.dtype)
             adjoint = partial(_on_host, adjoint, self.size[1], self.unit.dtype)
-        self.functions, self.imprint = (as_pytree(forward), as_pytree(adjoint)), None
+        self.functions, self.checksum = (as_pytree(forward), as_pytree(adjoint)), None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.size
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.unit.dtype
 
     def forward(self, x: Array) -> Array:
@@ -93,10 +100,12 @@ class Functions(AbstractOperator, AbstractMutable):
         powers = lax.map(lambda y: jnp.mean(squared(self.adjoint(y.astype(self.dtype)))), signs)
         return jnp.full(self.size[1], powers.mean())
 
-    def _result_dtype(self, x: Array) -> Any:
+    def _result_dtype(self, x: Array) -> np.dtype:
+        """Return the dtype of A x: that of `x`, made complex if the matrix is."""
         return complex_of(x.dtype) if self.dtype.kind == "c" else x.dtype
 
-    def _call(self, function: Any, x: Array) -> Array:
+    def _call(self, function: VectorFunction, x: Array) -> Array:
+        """Apply a user's `function` to `x` in the function's own dtype, and convert the result."""
         if jnp.iscomplexobj(x) and self.vectors.kind != "c":
             real, imaginary = (self._call(function, part) for part in (x.real, x.imag))
             return real.astype(x.dtype) + 1j * imaginary.astype(x.dtype)
@@ -106,12 +115,14 @@ class Functions(AbstractOperator, AbstractMutable):
         return jnp.asarray(image, self._result_dtype(x))
 
 
-def _precision_of(dtype: Any) -> Any:
-    """Return the mode in which a function of this `dtype` was written, whatever a solver's is."""
+def _precision_of(dtype: DTypeLike) -> AbstractContextManager[object]:
+    """Return a context with the 64-bit mode in which a function of this `dtype` was written."""
     return jax.enable_x64(jnp.finfo(dtype).bits == 64)
 
 
-def _traced_image(function: Callable[[Any], Any], length: int, dtype: Any) -> Any:
+def _traced_image(
+    function: VectorFunction, length: int, dtype: DTypeLike
+) -> jax.ShapeDtypeStruct | None:
     """Return the shape and dtype of a function's value, or None if JAX cannot trace it."""
     try:
         with _precision_of(dtype):
@@ -120,12 +131,12 @@ def _traced_image(function: Callable[[Any], Any], length: int, dtype: Any) -> An
         return None
 
 
-def _on_host(function: Any, length: int, dtype: Any, x: Array) -> Array:
-    """Call a function on a NumPy vector."""
+def _on_host(function: VectorFunction, length: int, dtype: np.dtype, x: Array) -> Array:
+    """Apply a NumPy `function` to `x` from within a program, for a vector of this `length`."""
     given, dtype = x.dtype, jax.dtypes.canonicalize_dtype(dtype)
 
     # As bytes, since a callback's thread would round float64 outside JAX's 64-bit mode.
-    def on_bytes(raw: Any) -> np.ndarray:
+    def on_bytes(raw: Array) -> np.ndarray:
         return np.ascontiguousarray(function(np.array(raw).view(given)), dtype).view(np.uint8)
 
     result = jax.ShapeDtypeStruct((length * dtype.itemsize,), np.uint8)
@@ -133,7 +144,7 @@ def _on_host(function: Any, length: int, dtype: Any, x: Array) -> Array:
     return raw.view(dtype)
 
 
-def as_functions(name: str, values: Any, y: Any = None) -> Functions | None:
+def as_functions(name: str, values: Any, y: Array | None = None) -> Functions | None:
     """Return an operator of lineax or SciPy, or a pair of functions, as `Functions`.
 
     For anything else return None. A pair takes its rows and its precision from `y`.
@@ -194,7 +205,8 @@ _REAL_SIGNAL = (
 
 
 @compiled
-def _images(operator: Functions, x: Any, y: Any, factor: Any) -> tuple[Array, ...]:
+def _images(operator: Functions, x: Array, y: Array, factor: np.ndarray) -> tuple[Array, ...]:
+    """Return A x, A z, A (factor·x + z) and Aᴴ y, for a second vector z that is made from x."""
     other = jnp.flip(x) + 1
     images = lax.map(operator.forward, jnp.stack([x, other, factor * x + other]))
     return *images, operator.adjoint(y)

@@ -1,48 +1,54 @@
-"""A stored matrix and its two products, with no copy of what the user already holds."""
+"""The interface of every matrix: its two products, and the norms of its rows and columns."""
 
 import abc
-from typing import Any, TypeAlias, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from gamp_jax._backend import compiled, devices, is_transforming, keeping_precision
-from gamp_jax._backend import kept_with_its_matrix as kept_with_its_matrix
+from gamp_jax._backend import (
+    compiled,
+    devices,
+    is_transforming,
+    keeping_precision,
+    kept_with_its_matrix,
+)
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import contract, squared
 
 HostMatrix: TypeAlias = "np.ndarray | scipy.sparse.csc_array"
 
-_WORTH_BORROWING = 2**24
-"""Smaller matrices, in bytes, are copied."""
-_LARGE_BYTES = 50_000_000
-"""A smaller array stays in cache, and would not repay loading the kernels."""
 _BLOCK = 2**17
+"""The columns' squared norms are summed over blocks of about this many entries."""
 
 
 class AbstractMatrix(eqx.Module):
+    """An `AbstractMatrix` is an n×d matrix A, known by its products with vectors."""
+
     @property
     @abc.abstractmethod
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """Return (n, d), the numbers of rows and of columns."""
 
     @abc.abstractmethod
     def times(self, x: Array) -> Array:
-        """A x, for a vector or a matrix x."""
+        """Return A x, for a vector or a matrix x."""
 
     @abc.abstractmethod
     def transpose_times(self, x: Array) -> Array:
-        """Aᵀ x, for a vector or a matrix x."""
+        """Return Aᵀ x, with no conjugation, for a vector or a matrix x."""
 
     @abc.abstractmethod
     def column_squares(self) -> Float[Array, " d"]:
-        """The squared norm of each column."""
+        """Return the squared norm of each column. An operator may give their mean for each."""
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
+        """Return the dtype of the entries."""
         return next(x.dtype for x in jax.tree.leaves(self) if eqx.is_inexact_array(x))
 
     @property
@@ -61,14 +67,15 @@ class AbstractMatrix(eqx.Module):
         return _kept_on_host(self)
 
     def _to_host(self) -> HostMatrix:
-        """Return what `on_host` keeps."""
+        """Fetch the entries of a stored matrix for `on_host`, which keeps them."""
         return np.asarray(_in_full(self))
 
     def adjoint_times(self, x: Array) -> Array:
-        """Aᴴ x."""
+        """Return Aᴴ x, the product with the conjugate transpose."""
         return jnp.conj(self.transpose_times(jnp.conj(x)))
 
     def sum_of_squares(self) -> Float[Array, ""]:
+        """Return Σᵢⱼ |Aᵢⱼ|², the squared Frobenius norm."""
         return self.column_squares().sum()
 
     def row_squares(self) -> Float[Array, " n"]:
@@ -76,12 +83,13 @@ class AbstractMatrix(eqx.Module):
         return jnp.full(self.shape[0], self.sum_of_squares() / self.shape[0])
 
     def to_array(self) -> Float[Array, "n d"]:
+        """Return all the entries as a dense array on the device."""
         if self.shape[0] < self.shape[1]:
             return self.transpose_times(jnp.eye(self.shape[0], dtype=self.dtype)).T
         return self.times(jnp.eye(self.shape[1], dtype=self.dtype))
 
     def __getitem__(self, rows: np.ndarray) -> Array:
-        """The rows with these indices."""
+        """Return the rows with these indices, as a dense array."""
         return _some_rows(self, rows)
 
 
@@ -99,45 +107,51 @@ def _in_full(matrix: AbstractMatrix) -> Array:
 
 @compiled
 def _some_rows(matrix: AbstractMatrix, indices: np.ndarray) -> Array:
+    """Return the rows with these `indices`, from products of Aᵀ with unit vectors."""
     return matrix.transpose_times(jax.nn.one_hot(indices, matrix.shape[0], dtype=matrix.dtype).T).T
 
 
 class AbstractMutable(AbstractMatrix):
-    """A matrix whose entries stay with its user, who could change them after they were checked."""
+    """An `AbstractMutable` matrix stays with its user, who could change it after it is checked."""
 
-    imprint: eqx.AbstractVar[Array | None]
-    """Its product with a fixed vector, as it was then."""
+    checksum: eqx.AbstractVar[Array | None]
+    """This is the matrix's product with a fixed vector, from the time of the check."""
 
 
-def _is_mutable(part: Any) -> TypeGuard[AbstractMutable]:
+def _is_mutable(part: object) -> TypeGuard[AbstractMutable]:
+    """Return whether a node of a pytree is a matrix that its user could change."""
     return isinstance(part, AbstractMutable)
 
 
-def imprinted(matrix: AbstractMatrix) -> AbstractMatrix:
-    """Return the matrix with an imprint of each part that its user could change."""
+def with_checksums(matrix: AbstractMatrix) -> AbstractMatrix:
+    """Return the matrix with a checksum in each part that its user could change.
 
-    def with_imprint(part: Any) -> Any:
+    Under a transform no checksum can be taken, and so it is None.
+    """
+
+    def with_checksum(part: PyTree) -> PyTree:
         if not _is_mutable(part):
             return part
-        imprint = None if is_transforming() else _imprint(part)
-        return eqx.tree_at(lambda m: m.imprint, part, imprint, is_leaf=lambda x: x is None)
+        checksum = None if is_transforming() else _checksum(part)
+        return eqx.tree_at(lambda m: m.checksum, part, checksum, is_leaf=lambda x: x is None)
 
-    return jax.tree.map(with_imprint, matrix, is_leaf=_is_mutable)
+    return jax.tree.map(with_checksum, matrix, is_leaf=_is_mutable)
 
 
 @compiled
-def _imprint(matrix: AbstractMatrix) -> Array:
+def _checksum(matrix: AbstractMatrix) -> Array:
+    """Return A v, for a fixed v whose entries Knuth's multiplicative hash scatters from 1 to 2."""
     places = jnp.arange(matrix.shape[1], dtype=np.uint32) * np.uint32(2654435761)
     return matrix.times((1 + places.astype(np.float32) / 2.0**32).astype(matrix.dtype))
 
 
 @keeping_precision
-def check_unchanged(tree: Any) -> None:
+def check_unchanged(tree: PyTree) -> None:
     """Raise a `ValueError` if a matrix in `tree` is not what it was when it was checked."""
     for part in jax.tree.leaves(tree, _is_mutable):
-        if not _is_mutable(part) or part.imprint is None or is_transforming():
+        if not _is_mutable(part) or part.checksum is None or is_transforming():
             continue
-        old, new = jax.device_get((part.imprint, _imprint(part)))
+        old, new = jax.device_get((part.checksum, _checksum(part)))
         if not np.all(np.abs(new - old) <= 32 * np.finfo(old.dtype).eps * np.abs(old).max()):
             raise ValueError(
                 "The matrix has changed since observe checked it. Call observe again, or give it a "
@@ -147,6 +161,8 @@ def check_unchanged(tree: Any) -> None:
 
 
 class Dense(AbstractMatrix):
+    """A `Dense` matrix holds all its entries as one array on the device."""
+
     values: Float[Array, "n d"]
 
     @property
@@ -190,6 +206,8 @@ class Dense(AbstractMatrix):
 
 
 class Transposed(AbstractMatrix):
+    """A `Transposed` matrix is the transpose of `matrix`, whose two products it swaps."""
+
     matrix: AbstractMatrix
 
     @property
@@ -219,66 +237,11 @@ class Transposed(AbstractMatrix):
         return self.matrix.to_array().T
 
 
-class Borrowed(AbstractMutable):
-    """A NumPy matrix read in place, from its first aligned entry, `offset` entries in.
-
-    Row i of `body` is then A[i, offset:] followed by A[i + 1, :offset]. Products skip that
-    wrapped end, and take the first columns and the last row from small copies.
-    """
-
-    body: Dense
-    first_columns: Dense
-    """Zero from column `offset` on, so that its shape does not depend on the address."""
-    last_row: Dense
-    """Laid out like a row of `body`, with zeros for the wrapped end."""
-    offset: Array
-    imprint: Array | None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.first_columns.shape[0], self.body.shape[1]
-
-    @property
-    def is_stored(self) -> bool:
-        return True
-
-    def _from_offset(self, x: Array) -> Array:
-        kept = jnp.arange(len(x), dtype=self.offset.dtype) >= self.offset
-        return jnp.where(kept.reshape((-1,) + (1,) * (x.ndim - 1)), x, 0)
-
-    def times(self, x: Array) -> Array:
-        rolled = jnp.roll(self._from_offset(x), -self.offset, axis=0)
-        rest = jnp.concatenate([self.body.times(rolled), self.last_row.times(rolled)])
-        return rest + self.first_columns.times(x[: self.first_columns.shape[1]])
-
-    def transpose_times(self, x: Array) -> Array:
-        rolled = self.body.transpose_times(x[:-1]) + self.last_row.transpose_times(x[-1:])
-        return self._unroll(rolled, self.first_columns.transpose_times(x))
-
-    def _unroll(self, rolled: Array, first: Array) -> Array:
-        return self._from_offset(jnp.roll(rolled, self.offset, axis=0)).at[: len(first)].add(first)
-
-    def row_squares(self) -> Float[Array, " n"]:
-        """To within rounding of the next row's first entries, which `body` holds too."""
-        first = self.first_columns.row_squares()
-        rest = jnp.maximum(self.body.row_squares() - first[1:], 0)
-        return first + jnp.concatenate([rest, self.last_row.row_squares()])
-
-    def sum_of_squares(self) -> Float[Array, ""]:
-        corner = jnp.sum(squared(self.first_columns.values[0]))
-        return corner + self.body.sum_of_squares() + self.last_row.sum_of_squares()
-
-    def column_squares(self) -> Float[Array, " d"]:
-        rolled = self.body.column_squares() + self.last_row.column_squares()
-        return self._unroll(rolled, self.first_columns.column_squares())
-
-    def to_array(self) -> Float[Array, "n d"]:
-        rolled = jnp.concatenate([self.body.values, self.last_row.values])
-        return self._unroll(rolled.T, self.first_columns.values.T).T
-
-
 class Sharded(AbstractMatrix):
-    """Split by rows over all devices, with rows of zeros added to make the shares equal."""
+    """A `Sharded` matrix is split by rows over all devices.
+
+    Rows of zeros are added to make the shares equal, and `rows` is the number without them.
+    """
 
     padded: Dense
     rows: int = eqx.field(static=True)
@@ -308,8 +271,8 @@ class Sharded(AbstractMatrix):
 
 
 @keeping_precision
-def shard(matrix: Any) -> Sharded:
-    """A matrix for `observe`, split by rows over the devices of all processes.
+def shard(matrix: ArrayLike) -> Sharded:
+    """Return a matrix for `observe`, split by rows over the devices of all processes.
 
     Each process passes the same array, and reads only its own rows, so it may be a `numpy.memmap`.
     """
@@ -318,39 +281,9 @@ def shard(matrix: Any) -> Sharded:
     (rows, columns), count = values.shape, jax.device_count()
     share = -(-rows // count)
 
-    def part(index: Any) -> np.ndarray:
+    def part(index: tuple[slice, ...] | None) -> np.ndarray:
         block = np.array(values[index])
         return block if len(block) == share else np.pad(block, ((0, share - len(block)), (0, 0)))
 
     padded = jax.make_array_from_callback((share * count, columns), devices.along(0), part)
     return Sharded(Dense(padded), rows)
-
-
-def is_dense(part: Any) -> bool:
-    return isinstance(part, Dense)
-
-
-def is_large(part: Any, kind: str) -> bool:
-    """Whether `part` is an array beyond the cache, real for the `kind` "f" or complex for "c"."""
-    return is_dense(part) and part.dtype.kind == kind and part.values.nbytes >= _LARGE_BYTES
-
-
-def as_matrix(values: Any) -> Any:
-    """Put a two-dimensional array on the device, sharing its memory where that is possible."""
-    if isinstance(values, jax.Array):
-        return Dense(values)
-    values = np.asarray(values, jax.dtypes.canonicalize_dtype(values.dtype))
-    if jax.default_backend() != "cpu" or values.nbytes < _WORTH_BORROWING:
-        return Dense(jax.device_put(values.copy()))
-    if values.flags.f_contiguous and not values.flags.c_contiguous:
-        return Transposed(as_matrix(values.T))
-    values = np.ascontiguousarray(values)
-    (rows, columns), strip = values.shape, devices.ALIGNMENT // values.itemsize
-    offset = -values.ctypes.data % devices.ALIGNMENT // values.itemsize
-    if rows < 2 or columns < strip:
-        return Dense(jax.device_put(values.copy()))
-    body = values.reshape(-1)[offset : offset + (rows - 1) * columns].reshape(-1, columns)
-    first_columns = np.pad(values[:, :offset], ((0, 0), (0, strip - offset)))
-    last_row = np.pad(values[-1:, offset:], ((0, 0), (0, offset)))
-    parts = [Dense(jax.device_put(part)) for part in (body, first_columns, last_row)]
-    return Borrowed(*parts, offset=jnp.asarray(offset, jnp.int32), imprint=None)  # pyright: ignore[reportCallIssue, reportArgumentType]

@@ -14,13 +14,16 @@ from jaxtyping import Array, Float
 from gamp_jax._backend import compiled
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, divide, working_dtype
-from gamp_jax.operators.base import AbstractFast, Sparse
+from gamp_jax.operators.base import AbstractFast
 from gamp_jax.operators.centred import CentredArray
+from gamp_jax.operators.dense import as_matrix
+from gamp_jax.operators.design import Readable
 from gamp_jax.operators.functions import Functions, as_functions, check_linear
-from gamp_jax.operators.matrix import AbstractMatrix, Transposed, as_matrix, imprinted
+from gamp_jax.operators.matrix import AbstractMatrix, Transposed, with_checksums
+from gamp_jax.operators.sparse import Sparse
 
 
-def readable(name: str, values: Any, y: Any = None) -> Any:
+def readable(name: str, values: Any, y: Array | None = None) -> Readable:
     """Return a matrix in a form whose rows can be indexed, with no copy of a dense one.
 
     That is an array of floats, a SciPy matrix or an operator. A fast operator takes the precision
@@ -42,13 +45,14 @@ def readable(name: str, values: Any, y: Any = None) -> Any:
     return values
 
 
-def transposed(name: str, values: Any) -> Any:
+def transposed(name: str, values: object) -> Readable:
     """Return the transpose of a user's matrix, in a form that `measure` takes."""
-    values = readable(name, values)
-    return Transposed(measure(name, values)[0]) if isinstance(values, AbstractMatrix) else values.T
+    matrix = readable(name, values)
+    return Transposed(measure(name, matrix)[0]) if isinstance(matrix, AbstractMatrix) else matrix.T
 
 
-def _stored(name: str, values: Any) -> AbstractMatrix:
+def _on_device(name: str, values: Readable) -> AbstractMatrix:
+    """Return a readable matrix as an `AbstractMatrix`, whose products run on the device."""
     if isinstance(values, AbstractMatrix):
         return values
     if isinstance(values, CentredArray):
@@ -56,10 +60,14 @@ def _stored(name: str, values: Any) -> AbstractMatrix:
     return Sparse.of(name, values) if hasattr(values, "tocsr") else as_matrix(values)
 
 
-def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[AbstractMatrix, Array]:
-    """Check a user's matrix, and return it with the mean square of its entries."""
-    matrix = _stored(name, values := readable(name, values))
-    is_array = eqx.is_array(values)
+def measure(name: str, values: object, allow_complex: bool = False) -> tuple[AbstractMatrix, Array]:
+    """Check a user's matrix, and return it as an `AbstractMatrix` with its mean square entry.
+
+    It is refused if it is empty, not finite, too large or small in scale for its dtype, or complex
+    without `allow_complex`. Functions are refused unless they are linear.
+    """
+    matrix = _on_device(name, given := readable(name, values))
+    is_array = eqx.is_array(given)
     if 0 in matrix.shape:
         raise ValueError(f"{name} is empty: its shape is {matrix.shape}.")
     if jnp.issubdtype(matrix.dtype, jnp.complexfloating) and not allow_complex:
@@ -67,25 +75,26 @@ def measure(name: str, values: Any, allow_complex: bool = False) -> tuple[Abstra
     if isinstance(matrix, Functions):
         check_linear(name, matrix)
     if is_array or isinstance(matrix, Functions):  # The estimators' centred arrays die with a fit.
-        matrix = imprinted(matrix)
+        matrix = with_checksums(matrix)
     mean_square = mean_square_of(matrix)
     if not checks.is_traced(mean_square):
         if not np.isfinite(mean_square) and is_array:
-            checks.finite(name, values, allow_complex)
+            checks.finite(name, given, allow_complex)
         if np.isnan(mean_square):
             raise ValueError(f"{name} gives NaN when it is applied.")
-        if float(mean_square) != 0 or (is_array and np.any(values)):
+        if float(mean_square) != 0 or (is_array and np.any(given)):
             checks.scale(name, float(mean_square) ** 0.5, mean_square.dtype)
     return matrix, mean_square
 
 
 @partial(compiled, fuses_sums=True)
 def mean_square_of(matrix: AbstractMatrix) -> Float[Array, ""]:
+    """Return the mean of |Aᵢⱼ|² over all entries of the matrix."""
     return matrix.sum_of_squares() / float(matrix.shape[0] * matrix.shape[1])
 
 
 def check_symmetric(name: str, matrix: AbstractMatrix) -> None:
-    """Compare the matrix with its transpose on a random vector, which needs no copy."""
+    """Raise a `ValueError` unless A x and Aᵀ x agree on a random x. A traced matrix passes."""
     if checks.is_traced(matrix) or checks.is_traced(gap := _asymmetry(matrix)):
         return
     if float(gap) > 1e-4:
@@ -97,6 +106,7 @@ def check_symmetric(name: str, matrix: AbstractMatrix) -> None:
 
 @compiled
 def _asymmetry(matrix: AbstractMatrix) -> Float[Array, ""]:
+    """Return ‖A x − Aᵀ x‖/‖A x‖, for one fixed Gaussian vector x."""
     probe = jax.random.normal(jax.random.key(0), matrix.shape[:1], working_dtype(matrix))
     product = matrix.times(probe)
     gap = jnp.linalg.norm(product - matrix.transpose_times(probe))

@@ -1,27 +1,29 @@
 """Large complex arrays on the CPU kernels. XLA's own products take two to four times as long."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jaxtyping import Array
 
-from gamp_jax._backend import cpu, devices
-from gamp_jax.operators.matrix import Dense, is_dense, is_large
+from gamp_jax._backend import cpu
+from gamp_jax.operators.dense import is_dense, is_large
+from gamp_jax.operators.matrix import Dense
+
+Tree = TypeVar("Tree")
 
 
 class Streamed(Dense):
-    """For one vector at a time."""
+    """A `Streamed` matrix multiplies one vector at a time by a CPU kernel, with no derivative."""
 
     def times(self, x: Array) -> Array:
-        return cpu.times(self.values, x.astype(self.dtype), self.shape[0], devices.cores())
+        return cpu.streamed_product(self.values, x, transposed=False)
 
     def transpose_times(self, x: Array) -> Array:
-        return cpu.transpose_times(
-            self.values, x.astype(self.dtype), self.shape[0], devices.cores()
-        )
+        return cpu.streamed_product(self.values, x, transposed=True)
 
 
-def streamed(tree: Any) -> Any:
+def streamed(tree: Tree) -> Tree:
+    """Return `tree` with a `Streamed` matrix in place of each large complex `Dense` one."""
     return jax.tree.map(
         lambda x: Streamed(x.values) if is_large(x, "c") else x, tree, is_leaf=is_dense
     )

@@ -3,7 +3,8 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,17 +19,23 @@ from gamp_jax.operators.base import AbstractFast
 
 
 class AbstractSubsampled(AbstractFast):
+    """An `AbstractSubsampled` operator is A = S T D, for an orthonormal transform T.
+
+    D multiplies each entry by one of the `signs`, and S selects the rows that are `kept`.
+    """
+
     signs: Array
     kept: Array
     is_scrambled: bool = eqx.field(static=True)
+    """This is True if the signs are random, and False if they are all 1."""
 
     def __init__(
         self, shape: int | Sequence[int], rows: int | ArrayLike, key: Array | None = None
     ) -> None:
-        """Some rows of an orthonormal transform of an array of this `shape`, flattened.
+        """Keep some rows of the orthonormal transform of a flattened array of this `shape`.
 
         Args:
-            rows: how many to draw at random, or their indices, or a mask of the array's shape.
+            rows: is the number to draw at random, their indices, or a mask of the array's shape.
             key: draws the rows, and flips the sign of each entry of the signal at random first.
                 That makes the transform act like a random matrix on any signal.
         """
@@ -55,7 +62,8 @@ class AbstractSubsampled(AbstractFast):
         self.signs, self.kept = checks.finite("signs", signs), jnp.asarray(kept, jnp.int32)
 
     @abc.abstractmethod
-    def transform(self, x: Array, inverse: bool) -> Array: ...
+    def transform(self, x: Array, inverse: bool) -> Array:
+        """Return T x, or if `inverse` Tᴴ x, for an array `x` in the shape of `signs`."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -75,11 +83,12 @@ class AbstractSubsampled(AbstractFast):
         return gains[0] * y
 
     def _flipped(self, x: Array) -> Array:
+        """Return D x: `x` in the array's own shape, with each entry multiplied by its sign."""
         return x.reshape(self.signs.shape) * jnp.asarray(self.signs, x.dtype)
 
 
 class DCT(AbstractSubsampled):
-    """Rows of the orthonormal cosine transform (type II) along every axis."""
+    """A `DCT` keeps some rows of the orthonormal cosine transform (type II) along every axis."""
 
     def transform(self, x: Array, inverse: bool) -> Array:
         if jnp.iscomplexobj(x):
@@ -88,10 +97,13 @@ class DCT(AbstractSubsampled):
 
 
 class FFT(AbstractSubsampled):
-    """Rows of the unitary Fourier transform along every axis. The problem is then complex."""
+    """An `FFT` keeps some rows of the unitary Fourier transform along every axis.
+
+    The problem is then complex.
+    """
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return complex_of(self.signs.dtype)
 
     def transform(self, x: Array, inverse: bool) -> Array:
@@ -99,7 +111,10 @@ class FFT(AbstractSubsampled):
 
 
 class Hadamard(AbstractSubsampled):
-    """Rows of Sylvester's orthonormal Hadamard matrix. The size must be a power of two."""
+    """A `Hadamard` operator keeps some rows of Sylvester's orthonormal Hadamard matrix.
+
+    The size must be a power of two.
+    """
 
     def __check_init__(self) -> None:
         checks.require("The size", self.signs.size, lambda n: n & (n - 1) == 0, "a power of two")
@@ -116,16 +131,19 @@ class Hadamard(AbstractSubsampled):
 
 
 class Convolution(AbstractFast):
-    """Circular convolution of an array of this `shape` with `kernel`, about its middle entry."""
+    """A `Convolution` convolves an array of this `shape` circularly with `kernel`.
+
+    The kernel's middle entry is its origin.
+    """
 
     kernel: Array
-    """Padded to the array's shape, with its middle at index 0."""
+    """The kernel is padded to the array's shape, with its middle at index 0."""
 
     def __init__(self, kernel: ArrayLike, shape: int | Sequence[int]) -> None:
         values, sides = checks.finite("kernel", kernel, allow_complex=True), _sides(shape)
         if values.ndim != len(sides) or np.any(np.array(values.shape) > sides):
             raise ValueError(f"A kernel of shape {values.shape} does not fit in shape {sides}.")
-        xp: Any = jnp if checks.is_traced(values) else np
+        xp = cast(ModuleType, jnp if checks.is_traced(values) else np)
         padded = xp.pad(values, [(0, n - k) for n, k in zip(sides, values.shape, strict=True)])
         self.kernel = xp.roll(padded, [-(k // 2) for k in values.shape], tuple(range(len(sides))))
 
@@ -150,4 +168,5 @@ class Convolution(AbstractFast):
 
 
 def _sides(shape: int | Sequence[int]) -> tuple[int, ...]:
+    """Return a user's `shape`, which may be a single number, as a tuple of positive integers."""
     return tuple(checks.count("shape", side) for side in np.atleast_1d(shape).ravel().tolist())

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gamp_jax._backend import compiled, has_kernels
+from gamp_jax._backend import compiled, has_kernels, kept_with_its_matrix
 from gamp_jax._utils.numerics import cast, safe_sqrt
 from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.engine.loop import spoil
@@ -19,7 +19,6 @@ from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
 from gamp_jax.operators.int8 import Int8Copy
-from gamp_jax.operators.matrix import kept_with_its_matrix
 from gamp_jax.operators.streamed import streamed
 from gamp_jax.run.results import Solution
 from gamp_jax.run.trajectory import Options, follow, stored_draws, stored_iteration

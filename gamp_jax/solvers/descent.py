@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
-from gamp_jax._backend import compiled
+from gamp_jax._backend import compiled, kept_with_its_matrix
 from gamp_jax._utils.numerics import cast
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows
@@ -18,14 +18,13 @@ from gamp_jax.factors.penalties import L1, ElasticNet
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
-from gamp_jax.operators.base import Sparse
+from gamp_jax.operators.dense import Borrowed
 from gamp_jax.operators.matrix import (
     AbstractMatrix,
-    Borrowed,
     Dense,
     Transposed,
-    kept_with_its_matrix,
 )
+from gamp_jax.operators.sparse import Sparse
 from gamp_jax.run.results import Solution
 from gamp_jax.solvers.convex.coordinate_descent import Descent
 from gamp_jax.solvers.convex.duality import ACCEPTED_GAP

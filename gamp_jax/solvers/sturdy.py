@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax._backend import compiled, is_transforming
+from gamp_jax._backend import compiled, is_transforming, kept_with_its_matrix
 from gamp_jax._utils.numerics import cast
 from gamp_jax.engine.loop import default_tolerance
 from gamp_jax.engine.status import Status
@@ -17,9 +17,10 @@ from gamp_jax.factors.base import AbstractInput, AbstractPrior
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
-from gamp_jax.operators.base import AbstractFast, AbstractOperator, Sparse
+from gamp_jax.operators.base import AbstractFast, AbstractOperator
 from gamp_jax.operators.functions import Functions
-from gamp_jax.operators.matrix import AbstractMatrix, Sharded, kept_with_its_matrix
+from gamp_jax.operators.matrix import AbstractMatrix, Sharded
+from gamp_jax.operators.sparse import Sparse
 from gamp_jax.run.results import Solution
 from gamp_jax.run.trajectory import Options
 from gamp_jax.solvers.convex import multipliers

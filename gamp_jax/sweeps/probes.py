@@ -7,24 +7,17 @@ it also knows what the functions give on fixed probe rows.
 
 import hashlib
 import math
-import operator
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike, PyTree
 
-from gamp_jax._backend import compiled, holds_users_code
-from gamp_jax._backend.tracing.keys import as_text
-from gamp_jax._backend.tracing.outlines import Outline, Slot, split
-from gamp_jax._backend.tracing.recording import Opaque, record, traced_call, with_stand_ins
-from gamp_jax._backend.tracing.traces import trace
+from gamp_jax._backend import Prober, holds_users_code
 from gamp_jax._utils import checks
 from gamp_jax._utils.files import source_digest
 from gamp_jax._utils.numerics import cast
@@ -34,30 +27,43 @@ from gamp_jax.run.trajectory import Observable, Options
 from gamp_jax.sweeps.grid import SIZE, Grid
 
 Probes = dict[str, list[float]]
-"""For each way in which a trial calls a function, summaries over all points of its results and of
-its constants. The latter are named after its trace. One empty entry names the code's versions."""
+"""`Probes` hold summaries of each way in which a trial calls a function, summed over the grid.
+
+Each call has one summary of its results, and one of its constants that is named after its trace.
+One empty entry names the code's versions.
+"""
 
 _SIZE = 1024
-"""Stands for the size of a sweep that has none."""
+"""Functions are probed at this size if the sweep has none."""
 _ENTRIES, _MOST_ROUNDS = 2**15, 256
 """A function is called on new probes until it has seen about this many entries."""
 _BUCKETS = 16
+"""A summary adds up a result's entries in this many interleaved groups."""
 _TOLERANCE = 1e-4
+"""Two summaries of one point agree if they differ by no more than about this much."""
 
 
 def probes(grid: Grid, observable: Observable | None, size: int | None, steps: int) -> Probes:
     """Return the probes of the functions in every model of the `grid`, and of the `observable`."""
-    prober, totals = _Prober(observable, steps), defaultdict(partial(np.zeros, ()))
+    prober = Prober(_trial, "trial", partial(_probe_inputs, steps), _named)
+    totals = defaultdict(partial(np.zeros, ()))
     for index in range(grid.count):
         if holds_users_code((model := grid.model(index), observable)):
             with grid.blaming(index):
-                for name, summary in prober.at(model, grid.point(index).get(SIZE, size)).items():
+                options = Options(model, 1, None, None, observable, None, False)
+                own_size = grid.point(index).get(SIZE, size)
+                layout = partial(_layout, model, own_size)
+                for name, summary in prober.summaries((model, options), own_size, layout).items():
                     totals[name] = totals[name] + summary
     return {name: np.ravel(total).tolist() for name, total in totals.items()} | {_versions(): []}
 
 
 def are_alike(stored: Probes, current: Probes, points: int) -> bool:
-    """Return whether the functions agree. Under other versions, only what both saw can count."""
+    """Return whether the `stored` and the `current` probes show the same functions.
+
+    Each is a sum over this many `points`. If other versions of the code made the stored ones, only
+    the entries that both have can count.
+    """
     if _versions() in stored and stored.keys() != current.keys():
         return False
     slack = _TOLERANCE * points**0.5
@@ -66,95 +72,43 @@ def are_alike(stored: Probes, current: Probes, points: int) -> bool:
 
 
 def _versions() -> str:
+    """Return the name of the entry that gives the versions of the library, JAX and Python."""
     python = "{}.{}".format(*sys.version_info)
     return f"gamp_jax {source_digest()[:12]}, jax {jax.__version__}, Python {python}"
 
 
-def _named(label: str, results: Any) -> dict[str, np.ndarray]:
+def _named(label: str, results: PyTree) -> dict[str, np.ndarray]:
     """Return the summary of `results`, under a name that only summaries of its length have."""
     summary = _summary(results)
     return {hashlib.sha256(f"{label} {len(summary)}".encode()).hexdigest()[:12]: summary}
 
 
-class _Prober:
-    """Probes one model after another, and reuses what they share."""
-
-    def __init__(self, observable: Observable | None, steps: int) -> None:
-        self._observable, self._steps = observable, steps
-        self._calls: dict[Hashable, tuple[Outline, ...]] = {}
-        self._programs: dict[Hashable, Any] = {}
-        self._last: tuple[Hashable, list[Any], dict[str, np.ndarray]] = None, [], {}
-
-    def at(self, model: AbstractModel, size: int | None) -> dict[str, np.ndarray]:
-        options = Options(model, 1, None, None, self._observable, None, False)
-        hidden, functions = with_stand_ins((model, options))
-        form, found = (jax.tree.structure(hidden), size), None
-        if form == self._last[0] and all(map(operator.is_, functions, self._last[1])):
-            return self._last[2]
-        if form in self._calls:
-            with suppress(TypeError, ValueError):  # This point's functions need other shapes.
-                found = self._summaries(self._calls[form], functions)
-        if found is None:
-            size = size or (None if model.lengths() else _SIZE)
-            layout = Layout.of(model, *model.dimensions(size), 1, "auto")
-            try:
-                recording = record(
-                    partial(_trial, layout=layout), split(hidden)[0], functions, False
-                )
-            except Opaque:
-                return self._whole_trial(model, options, layout)
-            self._calls[form] = tuple(recording.calls)
-            found = self._summaries(self._calls[form], functions)
-        self._last = form, functions, found
-        return found
-
-    def _whole_trial(
-        self, model: AbstractModel, options: Options, layout: Layout
-    ) -> dict[str, np.ndarray]:
-        """Stand a whole trial for functions that cannot be traced by themselves."""
-        traced, constants = trace(_trial, split((model, options, layout))[0])
-        found = _named("trial", compiled(_trial)(model, options, layout))
-        return found | _named(as_text(traced.key), constants)
-
-    def _summaries(self, calls: tuple[Outline, ...], functions: list[Any]) -> dict[str, np.ndarray]:
-        found = {}
-        for call in calls:
-            traced, constants = traced_call(call, functions)
-            if traced.key not in self._programs:
-                self._programs[traced.key] = jax.jit(partial(_each_round, traced.with_safe_sums()))
-            leaves = jax.tree.leaves_with_path(
-                call.filled(slot.abstract() for slot in call.slots())
-            )
-            named = [(jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
-            places = [name for name, leaf in named if isinstance(leaf, jax.ShapeDtypeStruct)]
-            largest = max((math.prod(slot.shape) for slot in call.slots()), default=_ENTRIES)
-            rounds = int(np.clip(_ENTRIES // max(largest, 1), 2, _MOST_ROUNDS))
-            rows = list(map(partial(_probe_rows, rounds, self._steps), places, call.slots()))
-            results = self._programs[traced.key](constants, rows)
-            label = repr([(name, getattr(leaf, "shape", leaf)) for name, leaf in named])
-            fixed = [x for x in traced.result.leaves if type(x) is not Slot]
-            found |= _named(label, [results, fixed]) | _named(
-                label + as_text(traced.key), constants
-            )
-        return found
+def _layout(model: AbstractModel, size: int | None) -> Layout:
+    """Return the layout of a one-step trial of `model` at this `size`."""
+    size = size or (None if model.lengths() else _SIZE)
+    return Layout.of(model, *model.dimensions(size), 1, "auto")
 
 
-def _trial(model: AbstractModel, options: Options, layout: Layout) -> Any:
+def _trial(model: AbstractModel, options: Options, layout: Layout) -> PyTree:
+    """Run one trial with a fixed key, and return its metrics and its record."""
     run = run_trial(*cast((model, options), layout.dtype), jax.random.key(0), layout)
     return run.metrics, run.record
 
 
-def _each_round(traced: Any, constants: list[Any], rows: list[Any]) -> list[Any]:
-    if not rows:
-        return traced.evaluate(constants)
-    return jax.lax.map(lambda arrays: traced.evaluate([*constants, *arrays]), rows)
+def _probe_inputs(steps: int, arguments: list[tuple[str, jax.ShapeDtypeStruct]]) -> list[ArrayLike]:
+    """Return the values, [rounds, ...], of a call's arrays, given their paths and shapes."""
+    largest = max((math.prod(slot.shape) for _, slot in arguments), default=_ENTRIES)
+    rounds = int(np.clip(_ENTRIES // max(largest, 1), 2, _MOST_ROUNDS))
+    return [_probe_rows(rounds, steps, place, slot) for place, slot in arguments]
 
 
-def _probe_rows(rounds: int, steps: int, place: str, slot: Slot) -> Any:
+def _probe_rows(rounds: int, steps: int, place: str, slot: jax.ShapeDtypeStruct) -> ArrayLike:
     """Return an argument's value in each round. It depends on its `place` and its shape alone.
 
     Floats range from 1/4096 to 64 in size, and have few bits, so that none falls within rounding
     of a threshold. Since any of them may be a variance, they are positive in every other round.
+    Integers cover the indices of the `steps`. The multipliers below only scatter the values, but
+    checkpoints depend on them.
     """
     shape = (rounds, *slot.shape)
     if jnp.issubdtype(slot.dtype, jax.dtypes.prng_key):
@@ -173,7 +127,7 @@ def _probe_rows(rounds: int, steps: int, place: str, slot: Slot) -> Any:
     return values + 1j * np.roll(values, 1) if np.iscomplexobj(values) else values
 
 
-def _summary(results: Any) -> np.ndarray:
+def _summary(results: PyTree) -> np.ndarray:
     """Return a few numbers for each result, which a change in any of its entries would move."""
     parts = [np.zeros(0)]
     for leaf in jax.tree.leaves(results):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from gamp_jax._backend import compiling, devices, executable_cache, quotas
+from gamp_jax._backend import compiling, devices, program_cache_on_disk, quotas
 from gamp_jax._backend.cpu import bridge, ffi_layout, products
 from gamp_jax._backend.cpu import kernel_cache as kernels
 from gamp_jax._utils import files
@@ -96,7 +96,7 @@ def test_no_damage_to_a_cached_file_goes_unnoticed(tmp_path, contents, place, ch
 @on_cpu
 def test_a_program_that_cannot_be_stored_or_is_under_another_name_is_compiled(tmp_path):
     def run(x):
-        return executable_cache.ExecutableCache(tmp_path).program(negative, {}, (x,))(x)
+        return program_cache_on_disk.DiskProgramCache(tmp_path).program(negative, {}, (x,))(x)
 
     enabled = jax.config.jax_enable_compilation_cache
     try:

@@ -21,6 +21,7 @@ import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
 from gamp_jax._backend import program_cache
 from gamp_jax._backend.compiling import compiled
+from gamp_jax._backend.tracing import probing
 from gamp_jax.run import audits
 from gamp_jax.sweeps import probes
 from tests.helpers import counting_compilations, distance, with_own_programs
@@ -196,7 +197,7 @@ def test_a_checkpoint_knows_a_function_by_what_it_computes(is_shared, tmp_path, 
         assert run(gain, checkpoint=checkpoint) == pytest.approx(first_error(gain), rel=0.06)
     with pytest.raises(ValueError, match="differs in: what a function"):
         run(0.501, checkpoint=path)
-    monkeypatch.setattr(probes, "as_text", lambda key: "Another JAX traces to other steps.")
+    monkeypatch.setattr(probing, "as_text", lambda key: "Another JAX traces to other steps.")
     monkeypatch.setattr(probes, "source_digest", lambda: "another")
     with pytest.raises(ValueError, match="differs in: what a function"):
         run(0.501, checkpoint=path)

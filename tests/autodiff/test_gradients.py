@@ -11,6 +11,7 @@ from scipy import stats
 
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
+from gamp_jax.autodiff.discontinuities import discontinuous, moves_a_draw, sampled
 from gamp_jax.autodiff.step_size import Axis, Sizes, difference
 from gamp_jax.engine import onsager
 from gamp_jax.engine.network import Message
@@ -327,3 +328,10 @@ def test_a_rule_that_jumps_has_a_fixed_point_with_a_gradient():
     (below, _), (value, gradient), (above, _) = map(program, (-0.03, 0.0, 0.03))
     np.testing.assert_allclose(value, last(gj.state_evolution(model(0.0), steps=30)), rtol=0.01)
     np.testing.assert_allclose(gradient, (above - below) / 0.06, rtol=0.1)
+
+
+@pytest.mark.parametrize(("mark", "is_drawn"), [(sampled, True), (discontinuous, False)])
+def test_a_draw_is_known_by_its_mark_and_not_by_its_message(mark, is_drawn):
+    with pytest.raises(gj.GradientError) as caught:
+        jax.grad(jax.jit(lambda x: mark("it is drawn from discrete outcomes", x)))(1.0)
+    assert moves_a_draw(caught.value) is is_drawn

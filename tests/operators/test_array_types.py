@@ -16,7 +16,7 @@ from gamp_jax import channels, ensembles, losses, models, operators, penalties, 
 from gamp_jax._utils import checks
 from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.vertex import Rows
-from gamp_jax.operators import matrix as matrices
+from gamp_jax.operators import dense
 from tests.helpers import distance, lasso_model
 
 RIDGE = models.GLM(denoiser=penalties.L2(3.0), loss=losses.Square())
@@ -122,7 +122,7 @@ def test_models_and_problems_keep_their_own_copies():
 
 @pytest.mark.parametrize("order", ["C", "F", "functions"])
 def test_a_change_to_a_matrix_that_is_read_in_place_is_noticed(order, monkeypatch):
-    monkeypatch.setattr(matrices, "_WORTH_BORROWING", 0)
+    monkeypatch.setattr(dense, "_WORTH_BORROWING", 0)
     rng = np.random.default_rng(0)
     matrix, y = rng.standard_normal((40, 60)), rng.standard_normal(40)
     pair = (lambda x: np.dot(matrix, x)), (lambda y: np.dot(y, matrix))

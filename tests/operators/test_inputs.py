@@ -13,7 +13,7 @@ from scipy import sparse
 
 import gamp_jax as gj
 from gamp_jax import channels, losses, models, penalties, priors
-from gamp_jax.operators import matrix as matrices
+from gamp_jax.operators import dense
 from tests.helpers import sparse_recovery
 
 A, Y, KEY = np.ones((3, 4), np.float32), np.ones(3), jax.random.key(0)
@@ -27,8 +27,8 @@ def test_a_numpy_matrix_is_read_in_place_at_any_address(offset, order, columns):
     buffer = rng.standard_normal(20 * 33 + 16, dtype=np.float32)
     values = buffer[offset : offset + 20 * 33].reshape(20, 33, order=order)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matrices, "_WORTH_BORROWING", 0)
-        matrix = matrices.as_matrix(values)
+        patch.setattr(dense, "_WORTH_BORROWING", 0)
+        matrix = dense.as_matrix(values)
     body = max(jax.tree.leaves(matrix), key=jnp.size)
     assert 0 <= body.unsafe_buffer_pointer() - values.ctypes.data < 64
     x, g = (rng.standard_normal((rows, *columns), dtype=np.float32) for rows in (33, 20))

@@ -14,7 +14,8 @@ from sklearn.linear_model import Lasso
 
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, operators, penalties, priors
-from gamp_jax.operators import matrix as matrices
+from gamp_jax.operators import dense
+from gamp_jax.operators.matrix import Transposed
 from gamp_jax.operators.measuring import measure
 from gamp_jax.solvers import sturdy
 from tests.designs import design, measured
@@ -164,18 +165,19 @@ def test_weights_equal_a_rescaled_problem():
 @pytest.mark.quick
 @pytest.mark.parametrize("hold", [jnp.asarray, np.asarray, np.asfortranarray, sparse.csr_array])
 def test_a_stored_matrix_gives_its_entries_to_the_host_once(hold, monkeypatch):
-    monkeypatch.setattr(matrices, "_WORTH_BORROWING", 0)
+    monkeypatch.setattr(dense, "_WORTH_BORROWING", 0)
     values = np.random.default_rng(0).standard_normal((20, 30), np.float32)
     matrix = measure("A", hold(values))[0]
     assert matrix.is_stored
-    assert (found := matrix.on_host()) is matrix.on_host()
+    found = matrix.on_host()
+    assert found is matrix.on_host()
     assert isinstance(found, sparse.csc_array if hold is sparse.csr_array else np.ndarray)
     np.testing.assert_array_equal(found @ np.eye(30), values)
 
 
 def test_other_matrices_are_not_stored():
     operator = operators.DCT(8, [0, 3])
-    for matrix in operator, matrices.Transposed(operator), gj.shard(np.ones((4, 4))):
+    for matrix in operator, Transposed(operator), gj.shard(np.ones((4, 4))):
         assert not matrix.is_stored
         with pytest.raises(TypeError, match="not stored"):
             matrix.on_host()

@@ -3,6 +3,8 @@ from .coordinate_descent import solve_columns as solve_columns
 from .coordinate_descent import sweep as sweep
 from .gathering import columns_of as columns_of
 from .gibbs import sweep_posterior as sweep_posterior
-from .int8 import rounded_columns as rounded_columns
+from .int8 import INT8_LEVELS as INT8_LEVELS
+from .int8 import to_int8 as to_int8
+from .products import streamed_product as streamed_product
 from .products import times as times
 from .products import transpose_times as transpose_times

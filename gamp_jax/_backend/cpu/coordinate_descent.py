@@ -1,22 +1,33 @@
-"""Coordinate descent and Newton steps on an elastic net, given the Gram matrix of its columns."""
+"""Coordinate descent and Newton steps on an elastic net, given the Gram matrix of its columns.
 
-from typing import Any
+The objective is ‖y − A w‖²/2 + l1·‖w‖₁ + l2·‖w‖²/2. Throughout, `gram` is AᵀA, `weights` is w, and
+`pulls` is Aᵀ(y − A w). The kernels update the last two in place.
+"""
 
 import numpy as np
 
 from gamp_jax._backend.cpu.kernel_cache import jitted
 
 _MEMORY = 5
-"""The sweeps from which each extrapolation (Anderson's) is made."""
+"""Each of Anderson's extrapolations is made from this many passes."""
 _MOST_HELD = 100
+"""One Newton step may stop at most this many weights at 0."""
 
 
 @jitted
 def sweep(
-    gram: Any, weights: Any, pulls: Any, l1: float, l2: float, slack: float, most: int
+    gram: np.ndarray,
+    weights: np.ndarray,
+    pulls: np.ndarray,
+    l1: float,
+    l2: float,
+    slack: float,
+    most: int | np.integer,
 ) -> int:
-    """Update `weights` and `pulls`, which are Aᵀ(y − A w), until no condition of optimality fails
-    by more than `slack`. Return the sweeps taken, at `most`. `gram` may have spare room.
+    """Run passes of cyclic coordinate descent on the elastic net, and return their number.
+
+    They stop when no condition of optimality fails by more than `slack`, or after `most` passes.
+    `weights` and `pulls` = Aᵀ(y − A w) are updated in place. `gram` = AᵀA may have spare room.
     """
     size = len(weights)
     past = np.empty((_MEMORY + 1, 2, size))
@@ -32,15 +43,16 @@ def sweep(
             if change != 0:
                 weights[j] = new
                 _subtract(pulls, change, row)
-        # A sweep always comes last, since only it makes weights exactly 0.
+        # A pass always comes last, since only it makes weights exactly 0.
         if (count + 1) % _MEMORY == 0 and count + 1 < most:
             _remember(past[_MEMORY], weights, pulls)
             _extrapolate(past, weights, pulls, l1, l2)
-    return most
+    return int(most)
 
 
 @jitted
-def _violation(weights: Any, pulls: Any, l1: float, l2: float) -> float:
+def _violation(weights: np.ndarray, pulls: np.ndarray, l1: float, l2: float) -> float:
+    """Return the largest amount by which a weight fails its condition of optimality."""
     worst = 0.0
     for j in range(len(weights)):
         pull = pulls[j] - l2 * weights[j]
@@ -50,11 +62,19 @@ def _violation(weights: Any, pulls: Any, l1: float, l2: float) -> float:
 
 @jitted
 def newton(
-    gram: Any, factor: Any, support: Any, weights: Any, pulls: Any, l1: float, l2: float
+    gram: np.ndarray,
+    factor: np.ndarray,
+    support: np.ndarray,
+    weights: np.ndarray,
+    pulls: np.ndarray,
+    l1: float,
+    l2: float,
 ) -> None:
-    """Move towards the minimiser that has the present signs. A weight that reaches 0 stays there.
+    """Move `weights` towards the elastic net's minimiser among those with the present signs.
 
-    `factor` is the lower Cholesky factor of the system on the `support`.
+    A weight that reaches 0 on the way stays there. `weights` and `pulls` are updated in place, and
+    only if the objective falls. `support` holds the indices of the weights that are not 0, and
+    `factor` is the lower Cholesky factor of AᵀA + l2·I on those.
     """
     size, new = len(support), np.empty((2, len(weights)))
     _remember(new, weights, pulls)
@@ -89,7 +109,10 @@ def newton(
 
 
 def solve_columns(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Divide `values` by the matrix whose lower Cholesky factor is given."""
+    """Return (L Lᵀ)⁻¹ `values`, for the lower Cholesky `factor` L and a matrix of `values`.
+
+    SciPy's `cho_solve` takes over twice as long for one column, which is the usual case.
+    """
     columns = values.T.copy()
     for column in columns:
         _solve(factor, column)
@@ -97,7 +120,8 @@ def solve_columns(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 @jitted
-def _solve(factor: Any, vector: Any) -> None:
+def _solve(factor: np.ndarray, vector: np.ndarray) -> None:
+    """Replace `vector` by (L Lᵀ)⁻¹ `vector`, for the lower Cholesky `factor` L."""
     for k in range(len(vector)):
         row, total = factor[k], vector[k]
         for i in range(k):
@@ -109,14 +133,17 @@ def _solve(factor: Any, vector: Any) -> None:
 
 
 @jitted
-def _subtract(vector: Any, multiple: float, other: Any) -> None:
+def _subtract(vector: np.ndarray, multiple: float, other: np.ndarray) -> None:
+    """Subtract a `multiple` of the start of `other` from `vector`, in place."""
     for i in range(len(vector)):
         vector[i] -= multiple * other[i]
 
 
 @jitted
-def _move_if_lower(weights: Any, pulls: Any, new: Any, l1: float, l2: float) -> None:
-    """`new` holds other weights and their pulls."""
+def _move_if_lower(
+    weights: np.ndarray, pulls: np.ndarray, new: np.ndarray, l1: float, l2: float
+) -> None:
+    """Replace `weights` and `pulls` by the two rows of `new`, if that lowers the objective."""
     rise = 0.0
     for j in range(len(weights)):
         slope = l2 * (new[0, j] + weights[j]) - pulls[j] - new[1, j]
@@ -127,14 +154,20 @@ def _move_if_lower(weights: Any, pulls: Any, new: Any, l1: float, l2: float) -> 
 
 
 @jitted
-def _remember(place: Any, weights: Any, pulls: Any) -> None:
+def _remember(place: np.ndarray, weights: np.ndarray, pulls: np.ndarray) -> None:
+    """Copy `weights` and `pulls` into the two rows of `place`."""
     for j in range(len(weights)):
         place[0, j], place[1, j] = weights[j], pulls[j]
 
 
 @jitted
-def _extrapolate(past: Any, weights: Any, pulls: Any, l1: float, l2: float) -> None:
-    """Move to the mixture of past iterates whose mixed step is least, if the objective falls."""
+def _extrapolate(
+    past: np.ndarray, weights: np.ndarray, pulls: np.ndarray, l1: float, l2: float
+) -> None:
+    """Take Anderson's step from the `past` weights and pulls, if it lowers the objective.
+
+    The step goes to the mixture of past iterates whose mixed change is least.
+    """
     system, shares = np.zeros((_MEMORY, _MEMORY)), np.ones(_MEMORY)
     for a in range(_MEMORY):
         for b in range(_MEMORY):

@@ -1,4 +1,4 @@
-"""Where `native.bridge` finds the fields of XLA's C structures, checked against jaxlib's header."""
+"""Where `bridge` finds the fields of XLA's C structures, checked against jaxlib's header."""
 
 import ctypes
 import functools
@@ -6,17 +6,17 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 
 PLACES: dict[str, int] = {}
-"""The offset in 64-bit words of each field that the bridge uses, by its name in C."""
+"""This maps the C name of each field that the bridge uses to its offset in 64-bit words."""
 MAJOR, MINOR = 0, 3
-"""The version of XLA's foreign function interface for which the bridge is written."""
+"""The bridge is written for this version of XLA's foreign function interface."""
 
 
 def _at(field: str, word: int) -> int:
+    """Note that the bridge expects a C `field` at this `word` of its structure, and return it."""
     PLACES[field] = word
     return word
 
@@ -71,7 +71,7 @@ _SCALARS = {
 
 @functools.cache
 def matches_jaxlib() -> bool:
-    """Whether the bridge can run on this machine, with the jaxlib that is installed."""
+    """Return whether the bridge can run on this machine, with the jaxlib that is installed."""
     if os.name != "posix" or sys.byteorder != "little" or ctypes.sizeof(ctypes.c_void_p) != 8:
         return False
     try:
@@ -81,11 +81,12 @@ def matches_jaxlib() -> bool:
 
 
 def header_path() -> Path:
+    """Return the path of the C header of XLA's foreign function interface, within jaxlib."""
     return Path(jax.ffi.include_dir()) / "xla" / "ffi" / "api" / "c_api.h"
 
 
 def matches(header: str) -> bool:
-    """Whether this text of XLA's header has every field and constant where the bridge expects."""
+    """Return whether XLA's `header` has every field and constant where the bridge expects it."""
     header = re.sub(r"//.*|(?s:/\*.*?\*/)", "", header)
     constants = {name: int(n) for name, n in re.findall(r"XLA_FFI_(\w+)[ =]+(\d+)\b", header)}
     if not _CONSTANTS.items() <= constants.items() or constants.get("API_MINOR", 0) < MINOR:
@@ -95,9 +96,12 @@ def matches(header: str) -> bool:
 
 
 def _offsets(header: str) -> dict[str, int]:
-    """The offset in bytes of each field, up to a structure's first field of an unknown type."""
+    """Return the offset in bytes of each field in the C `header`, by "Structure.field".
+
+    A structure is read only as far as its first field of an unknown type.
+    """
     header = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"\1* \1", header)
-    kinds: dict[str, Any] = dict(_SCALARS)
+    kinds: dict[str, type | None] = dict(_SCALARS)
     kinds |= dict.fromkeys(re.findall(r"typedef enum \{[^}]*\} (\w+);", header), ctypes.c_int)
     kinds |= {new: kinds.get(old) for old, new in re.findall(r"typedef (\w+) (\w+);", header)}
     offsets: dict[str, dict[str, int]] = {}

@@ -1,7 +1,5 @@
 """A Gibbs sampler for linear regression under a prior of 0 or one of several centred Gaussians."""
 
-from typing import Any
-
 import numpy as np
 
 from gamp_jax._backend.cpu.kernel_cache import jitted
@@ -9,25 +7,32 @@ from gamp_jax._backend.cpu.kernel_cache import jitted
 
 @jitted
 def sweep_posterior(
-    columns: Any,
-    squares: Any,
-    residual: Any,
-    weights: Any,
-    odds: Any,
-    variances: Any,
+    columns: np.ndarray,
+    squares: np.ndarray,
+    residual: np.ndarray,
+    weights: np.ndarray,
+    odds: np.ndarray,
+    variances: np.ndarray,
     noise: float,
-    uniforms: Any,
-    normals: Any,
-    moments: Any,
-) -> Any:
-    """Draw each weight in turn given the others, and keep `residual` at y − A w.
+    uniforms: np.ndarray,
+    normals: np.ndarray,
+    moments: np.ndarray,
+) -> np.ndarray:
+    """Make one pass of Gibbs sampling: draw each weight in turn, given the others.
 
-    `columns` is Aᵀ, `squares` holds the columns' squared norms, and `odds` each slab's prior
-    probability over that of 0. Each weight uses one of the `uniforms` and `normals`. The rows
-    of `moments` gain each weight's conditional probability of not being 0, mean and mean square.
+    The model is y = A w + N(0, `noise`), where each weight is 0 or comes from one of the slabs N(0,
+    `variances[k]`). `weights`, `residual` = y − A w and `moments` are updated in place.
+
+    Args:
+        columns: is Aᵀ.
+        squares: holds the squared norm of each column of A.
+        odds: holds each slab's prior probability over that of 0.
+        uniforms, normals: hold one random draw for each weight.
+        moments: is [3, d]. Its rows gain each weight's conditional probability of not being 0, mean
+            and mean square.
 
     Returns:
-        For each slab, the number of weights that were drawn from it and their sum of squares.
+        An array [2, slabs]: the number of weights drawn from each slab, and their sum of squares.
     """
     slabs = len(variances)
     totals, shares, spreads = np.zeros((2, slabs)), np.empty(slabs), np.empty(slabs)

@@ -3,43 +3,64 @@
 They have no derivative. A result does not depend on the number of cores.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax._backend.cpu.bridge import buffer, call
+from gamp_jax._backend import devices
+from gamp_jax._backend.cpu.bridge import Kernel, Pointer, buffer, call
 from gamp_jax._backend.cpu.kernel_cache import carray, jitted
 
 _LEAST_PART = 2**19
-"""The bytes that are worth waking a thread for."""
+"""A thread is woken only for at least this many bytes of the matrix."""
 _STRIP = 8192
-"""Columns at a time, so that their sums stay in the nearest cache."""
+"""This many columns are summed at a time, so that their sums stay in the nearest cache."""
 
 
 def times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
-    """`matrix @ vector`, with 0 from entry `rows` on."""
+    """Return `matrix @ vector` from the first `rows` rows alone, with 0 for all the others.
+
+    It runs on at most `cores` threads. `rows` may be traced.
+    """
     return _product(_times, len(matrix), matrix, vector, rows, cores)
 
 
 def transpose_times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
-    """`vector[:rows] @ matrix[:rows]`."""
+    """Return `vector[:rows] @ matrix[:rows]`, skipping the rows where the vector is 0.
+
+    It runs on at most `cores` threads. `rows` may be traced.
+    """
     return _product(_transpose_times, matrix.shape[1], matrix, vector, rows, cores)
 
 
+def streamed_product(matrix: Array, vector: Array, transposed: bool) -> Array:
+    """Return A x, or if `transposed` Aᵀ x, from a kernel that reads A once on all the cores.
+
+    The product is in the dtype of the matrix, or in float32 if that is int8.
+    """
+    vector = vector.astype(np.float32 if matrix.dtype == np.int8 else matrix.dtype)
+    multiply = transpose_times if transposed else times
+    return multiply(matrix, vector, len(matrix), devices.cores())
+
+
 def _product(
-    kernel: Any, length: int, matrix: Array, vector: Array, rows: ArrayLike, cores: int
+    kernel: Kernel, length: int, matrix: Array, vector: Array, rows: ArrayLike, cores: int
 ) -> Array:
+    """Run a product's `kernel` on up to `cores` threads, and return its vector of this `length`."""
     result = jax.ShapeDtypeStruct((length,), vector.dtype)
     parts = int(np.clip(matrix.size * matrix.dtype.itemsize // _LEAST_PART, 1, cores))
     return call(kernel, parts, result, matrix, vector, jnp.asarray(rows, np.int32))
 
 
 @jitted
-def _operands(frame: int, entries: Any, numbers: Any) -> tuple[Any, Any, Any]:
-    """The rows of the matrix that count, the vector and the result."""
+def _operands(
+    frame: int, entries: Pointer, numbers: Pointer
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the leading rows of the matrix, the vector and the result, from XLA's call frame.
+
+    The null pointers `entries` and `numbers` carry the dtypes of the matrix and of the vector.
+    """
     (matrix, shape), vector, result = buffer(frame, 0), buffer(frame, 1), buffer(frame, 3)
     rows = min(carray(buffer(frame, 2)[0], 1, np.int32)[0], shape[0])
     return (
@@ -50,15 +71,19 @@ def _operands(frame: int, entries: Any, numbers: Any) -> tuple[Any, Any, Any]:
 
 
 @jitted
-def _rows(matrix: Any, at: Any) -> Any:
-    """Eight rows at a time share each read of the vector, and keep the memory busy."""
+def _rows(matrix: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the eight rows of `matrix` whose indices come first in `at`.
+
+    Eight rows at a time share each read of the vector, and keep the memory busy.
+    """
     return (
         matrix[at[0]], matrix[at[1]], matrix[at[2]], matrix[at[3]],
         matrix[at[4]], matrix[at[5]], matrix[at[6]], matrix[at[7]],
     )  # fmt: skip
 
 
-def _times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> bool:
+def _times(frame: int, part: int, parts: int, entries: Pointer, numbers: Pointer) -> bool:
+    """Compute one thread's share of A x: every `parts`-th group of eight rows, from `part` on."""
     matrix, vector, result = _operands(frame, entries, numbers)
     end, real = len(matrix), result.dtype.type
     if part == 0:
@@ -83,7 +108,8 @@ def _times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> boo
     return True
 
 
-def _transpose_times(frame: int, part: int, parts: int, entries: Any, numbers: Any) -> bool:
+def _transpose_times(frame: int, part: int, parts: int, entries: Pointer, numbers: Pointer) -> bool:
+    """Compute one thread's share of Aᵀ x: the block of columns with the index `part`."""
     matrix, vector, result = _operands(frame, entries, numbers)
     rows, real, share = len(matrix), result.dtype.type, -(-len(result) // (64 * parts)) * 64
     first, end = part * share, min((part + 1) * share, len(result))

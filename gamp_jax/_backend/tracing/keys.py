@@ -4,35 +4,40 @@ import hashlib
 import os
 import re
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
 from jax.extend import core
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils import checks
 
 _LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
 _ORDERS = 2
-"""The derivatives whose rules count: the Onsager term, and a gradient through that."""
+"""Custom rules count up to the second derivative: the Onsager term, and a gradient through it."""
 _LABELS = {"name", "ctx_mesh"}
+"""These parameters of a primitive do not change what it computes."""
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
-"""Parameters that hold a custom derivative untraced. Its own trace stands for them."""
+"""These parameters hold a custom derivative untraced. Its own trace stands for them."""
 _DEPTH = 8
+"""A parameter, such as a callback and its closure, is taken apart to this many levels."""
 
-_nested_keys: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
+_nested_keys: weakref.WeakKeyDictionary[object, dict[int, Hashable]] = weakref.WeakKeyDictionary()
 
 
 class _Same:
-    """Equal only for the same object, which it keeps alive so that its address is not reused."""
+    """A `_Same` is a key that compares its value by identity.
 
-    def __init__(self, value: Any) -> None:
+    It keeps the value alive, so that the address is not reused.
+    """
+
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -43,12 +48,13 @@ class _Same:
 
 
 class _Cell:
-    """A variable in a callback's closure, compared by its present value, which may have changed."""
+    """A `_Cell` is a key that compares a variable in a callback's closure by its present value."""
 
     def __init__(self, cell: CellType, orders: int, depth: int) -> None:
         self._cell, self._limits = cell, (orders, depth)
 
     def key(self) -> Hashable:
+        """Return the key of the value that the variable has now."""
         return _parameter(_held_in(self._cell), *self._limits)
 
     def __hash__(self) -> int:
@@ -58,7 +64,7 @@ class _Cell:
         return isinstance(other, _Cell) and self.key() == other.key()
 
 
-def as_text(key: Any) -> str:
+def as_text(key: object) -> str:
     """Return a key as text that is the same in every process with these versions of the code."""
     if isinstance(key, _Cell):
         return as_text(key.key())
@@ -73,13 +79,13 @@ def as_text(key: Any) -> str:
 
 def jaxpr_key(jaxpr: core.Jaxpr, orders: int = _ORDERS) -> Hashable:
     """Return a key that covers nested jaxprs, their constants, and custom derivatives."""
-    places: dict[Any, int] = {}
+    places: dict[core.Var, int] = {}
 
-    def defined(variable: Any) -> Hashable:
+    def defined(variable: core.Var) -> Hashable:
         places[variable] = len(places)
         return variable.aval.str_short()
 
-    def read(atom: Any) -> Hashable:
+    def read(atom: core.Var | core.Literal) -> Hashable:
         return _contents(atom.val) if isinstance(atom, core.Literal) else places[atom]
 
     def step(equation: core.JaxprEqn) -> Hashable:
@@ -96,12 +102,13 @@ def jaxpr_key(jaxpr: core.Jaxpr, orders: int = _ORDERS) -> Hashable:
     return inputs, tuple(map(step, jaxpr.eqns)), tuple(map(read, jaxpr.outvars))
 
 
-def _nested(value: Any, orders: int) -> Hashable:
+def _nested(value: core.Jaxpr | core.ClosedJaxpr, orders: int) -> Hashable:
     """Return the key of a jaxpr within another. JAX reuses most of them, and so their keys."""
     known = _nested_keys.setdefault(value, {})
     if orders not in known:
         constants = tuple(map(_contents, getattr(value, "consts", ())))
-        known[orders] = jaxpr_key(getattr(value, "jaxpr", value), orders), constants
+        jaxpr = value.jaxpr if isinstance(value, core.ClosedJaxpr) else value
+        known[orders] = jaxpr_key(jaxpr, orders), constants
     return known[orders]
 
 
@@ -110,16 +117,16 @@ def _rule(equation: core.JaxprEqn, orders: int) -> Hashable:
     primal = equation.params["call_jaxpr"].jaxpr
     if (primal.debug_info.func_filename or "").startswith(_LIBRARY):
         return None
-    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
+    inputs: list[core.Var | core.Literal] = [core.Var(atom.aval) for atom in equation.invars]
     outputs = [core.Var(variable.aval) for variable in equation.outvars]
     alone = equation.replace(invars=inputs, outvars=outputs)
     jaxpr = primal.replace(constvars=[], invars=inputs, eqns=[alone], outvars=outputs)
     first = equation.params["num_consts"]
 
-    def derivative(*values: Any) -> Any:
+    def derivative(*values: Array) -> PyTree:
         moving = {i: x for i, x in enumerate(values) if i >= first and _is_float(x)}
 
-        def function(moved: dict[int, Any]) -> list[Any]:
+        def function(moved: dict[int, Array]) -> list[Array]:
             found = eval_jaxpr(jaxpr, (), *(moved.get(i, x) for i, x in enumerate(values)))
             return list(filter(_is_float, found))
 
@@ -134,7 +141,7 @@ def _rule(equation: core.JaxprEqn, orders: int) -> Hashable:
         return type(error)
 
 
-def _parameter(value: Any, orders: int, depth: int) -> Hashable:
+def _parameter(value: object, orders: int, depth: int) -> Hashable:
     """Return the key of a primitive's parameter, such as a jaxpr, a shape or a callback."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return _nested(value, orders)
@@ -151,7 +158,7 @@ def _parameter(value: Any, orders: int, depth: int) -> Hashable:
     return type(value), value
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: object) -> Sequence[object] | None:
     """Return what decides the behaviour of a value that each trace makes anew, or else None.
 
     A callback runs when the program does, so one with the same code and cells serves as well.
@@ -173,26 +180,29 @@ def _parts(value: Any) -> list[Any] | None:
     return (list(map(_frozen, parts)) or None) if is_jax else parts
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
     """Return one of JAX's own containers as a tuple. Unlike a user's, it will not change."""
     if isinstance(value, dict):
         return tuple(value.items())
     return tuple(value) if isinstance(value, list) else value
 
 
-def _held_in(cell: CellType) -> Any:
+def _held_in(cell: CellType) -> object:
+    """Return the value of a closure's variable, or None if it has none yet."""
     try:
         return cell.cell_contents
     except ValueError:  # It is not assigned yet.
         return None
 
 
-def _contents(value: Any) -> Hashable:
+def _contents(value: Array | np.ndarray) -> Hashable:
+    """Return a key for an array from its dtype, shape and bytes, or if traced its identity."""
     if checks.is_traced(value):
         return _Same(value)
     values = np.ascontiguousarray(jax.random.key_data(value) if checks.is_key(value) else value)
     return values.dtype, values.shape, hashlib.sha256(values.tobytes()).digest()
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Array) -> bool:
+    """Return whether an array holds real or complex floats."""
     return jnp.issubdtype(value.dtype, jnp.inexact)

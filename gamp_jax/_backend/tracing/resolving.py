@@ -4,15 +4,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.core import eval_jaxpr
+from jaxtyping import Array, PyTree
 
+from gamp_jax._backend.compiler_options import CompilerOptions
 from gamp_jax._backend.program_cache import ProgramCache
 from gamp_jax._backend.tracing.outlines import Outline, split
 from gamp_jax._backend.tracing.recording import (
     Opaque,
+    RecordedCalls,
+    UsersFunctions,
     current_recorder,
     is_stand_in,
     record,
@@ -20,23 +24,28 @@ from gamp_jax._backend.tracing.recording import (
     traced_call,
     with_stand_ins,
 )
-from gamp_jax._backend.tracing.traces import Trace, trace
+from gamp_jax._backend.tracing.traces import trace
 from gamp_jax._backend.user_code import is_users
 from gamp_jax._utils import checks
 
 
 class Program:
-    """A function of flat arrays that returns an outline and arrays, with its compiled forms."""
+    """A `Program` holds a function from flat arrays to an outline and arrays.
 
-    def __init__(self, name: str, run: Callable[[list[Any]], tuple[Any, list[Any]]]) -> None:
+    It also holds that function's compiled forms, one for each set of compiler options.
+    """
+
+    def __init__(
+        self, name: str, run: Callable[[list[Array]], tuple[Outline | None, list[Array]]]
+    ) -> None:
         self._name, self._run, self._jitted = name, run, {}
 
-    def jitted(self, options: dict[str, Any]) -> Any:
+    def jitted(self, options: CompilerOptions) -> jax.stages.Wrapped:
         """Return the function under `jax.jit`. Its machine code is freed with this object."""
         if (key := tuple(options.items())) not in self._jitted:
             run = self._run
 
-            def function(*inputs: Any) -> Any:
+            def function(*inputs: Array) -> tuple[Outline | None, list[Array]]:
                 return run(list(inputs))
 
             function.__name__ = self._name
@@ -45,30 +54,39 @@ class Program:
 
 
 class Call(NamedTuple):
-    """A program, with all that it needs beside the arrays among the arguments."""
+    """A `Call` holds a program, and all that it needs beside the arrays among the arguments."""
 
     program: Program
-    constants: list[Any]
+    constants: list[Array]
     result: Outline | None = None
-    """The outline of the result, if the program does not return it."""
-    functions: list[Any] | None = None
-    """The function objects for which the result may hold stand-ins."""
+    """This is the outline of the result, if the program does not return it."""
+    functions: UsersFunctions | None = None
+    """The result may hold stand-ins for these functions of the user's."""
 
-    def finished(self, outline: Outline | None, arrays: list[Any]) -> Any:
+    def finished(self, outline: Outline | None, arrays: list[Array]) -> PyTree:
         """Return the result of the call, from what its program returned."""
-        result = (self.result or outline).filled(arrays)  # pyright: ignore[reportOptionalMemberAccess]
+        outline = self.result or outline
+        assert outline is not None
+        result = outline.filled(arrays)
         return result if self.functions is None else restored(result, self.functions)
 
 
-_programs = ProgramCache()
-_recorded_calls = ProgramCache()
-"""The calls to users' code that each program made when it was last traced, or `Opaque`."""
-_held: ContextVar[dict[Hashable, Any] | None] = ContextVar("held", default=None)
+_programs = ProgramCache[Program]()
+"""This is the cache of every program that the process has compiled and still keeps."""
+_recorded_calls = ProgramCache[tuple[Outline, ...] | type[Opaque]]()
+"""This holds the calls to users' code that each program made when last traced, or `Opaque`."""
+_held: ContextVar[dict[Hashable, tuple[Call, UsersFunctions]] | None] = ContextVar(
+    "held", default=None
+)
+"""Within `functions_held`, this holds the calls that have been resolved."""
 
 
 @contextmanager
 def functions_held() -> Iterator[None]:
-    """Within this block each program looks at users' code once, as a long loop of calls should."""
+    """Trace users' code only once for each program within this block.
+
+    That saves time in a long loop of calls, during which the users' code must not change.
+    """
     token = _held.set({})
     try:
         yield
@@ -77,9 +95,12 @@ def functions_held() -> Iterator[None]:
 
 
 def resolve(
-    function: Callable[..., Any], arguments: tuple[Any, ...], needs_safe_sums: bool
-) -> tuple[Call, list[Any]]:
-    """Return what computes `function(*arguments)`, and the arrays among the `arguments`."""
+    function: Callable[..., PyTree], arguments: tuple[PyTree, ...], needs_safe_sums: bool
+) -> tuple[Call, list[Array]]:
+    """Return the `Call` that computes `function(*arguments)`, and the arguments' arrays.
+
+    With `needs_safe_sums`, the sums in users' code are rewritten by `Trace.with_safe_sums`.
+    """
     recorder = current_recorder()
     is_special = is_users if recorder is None else lambda x: is_users(x) or is_stand_in(x)
     leaves, structure = jax.tree.flatten(arguments, is_special)
@@ -105,26 +126,31 @@ def resolve(
     return call, arrays
 
 
-def _plain(function: Callable[..., Any], outline: Outline) -> Program:
+def _plain(function: Callable[..., PyTree], outline: Outline) -> Program:
+    """Return the program of a `function` whose arguments hold no code that must be traced anew."""
     return Program(_name(function), lambda arrays: split(function(*outline.filled(arrays))))
 
 
 def _by_its_calls(
     key: Hashable,
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     outline: Outline,
-    functions: list[Any],
+    functions: UsersFunctions,
     needs_safe_sums: bool,
 ) -> Call | None:
-    """Return the call if only the users' code needs tracing again, and otherwise None."""
+    """Return the `Call` whose program is keyed by the traces of its calls to users' code.
 
-    def found(calls: dict[Outline, tuple[Trace, list[Any]]]) -> tuple[Hashable, list[Any]]:
+    The whole `function` is traced only if those are new. Return None if they cannot be traced by
+    themselves.
+    """
+
+    def found(calls: RecordedCalls) -> tuple[Hashable, list[Array]]:
         traces = tuple((call, each.key, each.result) for call, (each, _) in calls.items())
         return (key, traces), [value for _, values in calls.values() for value in values]
 
     if (known := _recorded_calls.get(key)) is Opaque:
         return None
-    if known is not None:
+    if isinstance(known, tuple):
         # A function that fails on these arguments fails again below, where its error is explained.
         with suppress(Exception):
             whole_key, constants = found({call: traced_call(call, functions) for call in known})
@@ -139,7 +165,7 @@ def _by_its_calls(
     whole_key, constants = found(calls)
     count = len(constants)
 
-    def run(inputs: list[Any]) -> tuple[Outline, list[Any]]:
+    def run(inputs: list[Array]) -> tuple[Outline, list[Array]]:
         return whole.result, whole.evaluate([*inputs[:count], *own_constants, *inputs[count:]])
 
     program = _programs.get_or_make(whole_key, partial(Program, _name(function), run))
@@ -147,7 +173,7 @@ def _by_its_calls(
 
 
 def _by_its_whole_trace(
-    function: Callable[..., Any], outline: Outline, needs_safe_sums: bool
+    function: Callable[..., PyTree], outline: Outline, needs_safe_sums: bool
 ) -> Call:
     """Return the call from a new trace of all of `function`, which is slow but always right."""
     whole, constants = trace(function, outline)
@@ -159,5 +185,6 @@ def _by_its_whole_trace(
     return Call(_programs.get_or_make((whole.key, needs_safe_sums), make), constants, whole.result)
 
 
-def _name(function: Callable[..., Any]) -> str:
+def _name(function: Callable[..., PyTree]) -> str:
+    """Return the name under which JAX's logs and profiles show the function's program."""
     return getattr(function, "__name__", type(function).__name__)

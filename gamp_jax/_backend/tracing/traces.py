@@ -3,32 +3,39 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import eval_jaxpr
+from jax.core import ShapedArray, eval_context, eval_jaxpr
 from jax.extend import core
+from jaxtyping import Array, PyTree
 
 from gamp_jax._backend.tracing.keys import jaxpr_key
 from gamp_jax._backend.tracing.outlines import Outline, split
 
 
+def is_transforming() -> bool:
+    """Return whether the caller runs inside a `jit`, `vmap`, `grad` or the like."""
+    current = core.get_opaque_trace_state()
+    with eval_context():
+        return current != core.get_opaque_trace_state()
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """What a function computes from arguments of one outline."""
+    """A `Trace` holds what a function computes from arguments of one outline."""
 
     jaxpr: core.Jaxpr
-    """It takes the function's constants first, and then the arrays among its arguments."""
+    """The jaxpr takes the function's constants first, and then the arrays among its arguments."""
     result: Outline
 
     @cached_property
     def key(self) -> Hashable:
-        """A value that is equal for two traces only if they compute the same arrays."""
+        """Return a value that is equal for two traces only if they compute the same arrays."""
         return jaxpr_key(self.jaxpr)
 
-    def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         """Return the arrays of the result, from the constants and the arrays of the arguments."""
         return eval_jaxpr(self.jaxpr, (), *inputs)
 
@@ -42,8 +49,8 @@ class Trace:
 
 
 def trace(
-    function: Callable[..., Any], arguments: Outline, lifts_numbers: bool = True
-) -> tuple[Trace, list[Any]]:
+    function: Callable[..., PyTree], arguments: Outline, lifts_numbers: bool = True
+) -> tuple[Trace, list[Array]]:
     """Trace `function` as it is now, and return the trace with the values of its constants.
 
     The constants are the arrays that it reads from outside its `arguments`. With `lifts_numbers`
@@ -51,7 +58,7 @@ def trace(
     """
     results = []
 
-    def fresh(*arrays: Any) -> list[Any]:  # JAX would remember a function that it has seen.
+    def fresh(*arrays: Array) -> list[Array]:  # JAX would remember a function that it has seen.
         outline, outputs = split(function(*arguments.filled(arrays)))
         results.append(outline)
         return outputs
@@ -60,7 +67,7 @@ def trace(
     jaxpr, constants = closed.jaxpr, list(closed.consts)
     names = list(jaxpr.constvars)
 
-    def lifted(atom: Any) -> Any:
+    def lifted(atom: core.Var | core.Literal) -> core.Var | core.Literal:
         if not (lifts_numbers and isinstance(atom, core.Literal)):
             return atom
         if not jnp.issubdtype(atom.aval.dtype, jnp.inexact):  # pyright: ignore[reportAttributeAccessIssue]
@@ -77,7 +84,9 @@ def trace(
 
 
 def _with_safe_sums(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    def within(value: Any) -> Any:
+    """Return `jaxpr` with `_held_apart` before each sum of floats, in nested jaxprs too."""
+
+    def within(value: object) -> object:
         if isinstance(value, core.ClosedJaxpr):
             return value.replace(jaxpr=_with_safe_sums(value.jaxpr))
         if isinstance(value, core.Jaxpr):
@@ -86,8 +95,8 @@ def _with_safe_sums(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
     equations = []
     for equation in jaxpr.eqns:
-        summed: Any = equation.invars[0].aval if equation.primitive.name == "reduce_sum" else None
-        if summed is not None and jnp.issubdtype(summed.dtype, jnp.floating):
+        summed = equation.invars[0].aval if equation.primitive.name == "reduce_sum" else None
+        if isinstance(summed, ShapedArray) and jnp.issubdtype(summed.dtype, jnp.floating):
             for step in jax.make_jaxpr(_held_apart)(summed).eqns:
                 step = step.replace(invars=equation.invars, outvars=[core.Var(summed)])
                 equations.append(step)

@@ -16,9 +16,9 @@ from hypothesis import given, strategies
 import gamp_jax as gj
 from gamp_jax import channels, models, priors
 from gamp_jax._backend.cpu import normals, products
-from gamp_jax._backend.cpu.int8 import rounded_columns
+from gamp_jax._backend.cpu.int8_rounding import int8_columns
 from gamp_jax.cli import entry
-from gamp_jax.operators import int8, matrix
+from gamp_jax.operators import dense, int8
 from gamp_jax.run import simulation
 from gamp_jax.solvers import amp
 from gamp_jax.transports import int8 as int8_transport
@@ -54,7 +54,7 @@ def test_products_on_several_threads_read_only_the_leading_rows(float64, monkeyp
 @given(strategies.integers(1, 300), strategies.integers(1, 1100))
 def test_rounding_transposes_clips_and_measures(rows, columns):
     values = np.random.default_rng(0).standard_normal((rows, columns), np.float32)
-    levels, squares, error = rounded_columns(values, 1 / 64, 2)
+    levels, squares, error = int8_columns(values, 1 / 64, 2)
     expected = np.round(64 * values).clip(-127, 127)
     np.testing.assert_array_equal(levels[:, :rows], expected.T)
     assert not levels[:, rows:].any()
@@ -72,8 +72,8 @@ def test_fused_normals_are_jaxs_own(monkeypatch, key):
 @pytest.fixture
 def in_8_bits(monkeypatch):
     """Small matrices count as large. It gives a function that solves on both paths."""
-    monkeypatch.setattr(matrix, "_LARGE_BYTES", 2**17)
-    monkeypatch.setattr(matrix, "_WORTH_BORROWING", 2**17)
+    monkeypatch.setattr(dense, "_LARGE_BYTES", 2**17)
+    monkeypatch.setattr(dense, "_WORTH_BORROWING", 2**17)
 
     def both(problem, **options):
         problem = eqx.tree_at(lambda p: p.instance.truth, problem, {})  # A truth rules out 8 bits.
@@ -158,9 +158,9 @@ def test_complex_products_on_the_kernels_give_the_ridge_solution(in_8_bits, orde
 
 def test_a_matrix_with_an_outlier_is_not_rounded(in_8_bits):
     values = np.random.default_rng(0).standard_normal((200, 400), np.float32)
-    assert int8.Int8Copy.of(matrix.as_matrix(values), False) is not None
+    assert int8.Int8Copy.of(dense.as_matrix(values), False) is not None
     values[7, 77] = 1000
-    assert int8.Int8Copy.of(matrix.as_matrix(values), False) is None
+    assert int8.Int8Copy.of(dense.as_matrix(values), False) is None
 
 
 @quick
