@@ -10,7 +10,8 @@ from sklearn import linear_model
 import gamp_jax as gj
 import gamp_jax.sklearn as ours
 from gamp_jax import channels, losses, models, operators, penalties, priors
-from gamp_jax.operators import matrix as matrices
+from gamp_jax.operators import dense
+from gamp_jax.operators.matrix import Dense
 from gamp_jax.solvers import sturdy
 from gamp_jax.solvers.convex.conditioning import measured_leeway
 from tests.designs import measured
@@ -140,7 +141,7 @@ def test_products_alone_measure_the_least_singular_value(float64):
         matrix = nearly_dependent(gap, float)[0]
         norms = np.linalg.norm(matrix, axis=0)
         singular = np.linalg.svd(matrix / norms, compute_uv=False)
-        found = measure(matrices.Dense(matrix), norms, np.ones(40, bool), 0.0 * norms[0])
+        found = measure(Dense(matrix), norms, np.ones(40, bool), 0.0 * norms[0])
         assert 0.3 < found * singular[-1 if gap else -2] < 1.001
 
 
@@ -220,7 +221,7 @@ def test_a_function_that_explodes_is_damped_or_said_to_diverge():
 
 
 def test_errors_against_a_truth_never_come_from_8_bit_products(monkeypatch, key):
-    monkeypatch.setattr(matrices, "_LARGE_BYTES", 2**17)
+    monkeypatch.setattr(dense, "_LARGE_BYTES", 2**17)
     problem = sparse_recovery(noise=1e-4).sample(key, 1000)
     exact = gj.solve(problem, steps=20, record=lambda view: view["signal"].step)
     np.testing.assert_allclose(
