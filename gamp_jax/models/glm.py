@@ -64,7 +64,7 @@ class GLM(AbstractModel):
         denoiser: the student's input side, by default the teacher's prior. A prior, a penalty,
             or a function `(r, variance) -> estimate` of the whole vector r = x + noise.
         loss: the student's output side, by default the teacher's channel. A channel or a loss.
-        columns: makes x a d×`columns` matrix. A prior of rows, or the data, imply it.
+        columns: makes x a d×`columns` matrix. A factor of rows, or the data, imply it.
         ensemble: the law of A, if its entries are not independent Gaussians of one variance.
         is_complex: whether x and A are. A complex prior, or complex data, imply it.
     """
