@@ -37,7 +37,7 @@ if __name__ == "__main__":
     if not numbers:
         from gamp_jax.sweeps import plan
 
-        plan._MOST_IN_TURN = 1  # Many writes, for a kill to fall among.
+        plan._LONGEST_BATCH = 1  # Many writes, for a kill to fall among.
         small_sweep(checkpoint=path)
         sys.exit()
     devices, *cluster = map(int, numbers)

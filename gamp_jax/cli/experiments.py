@@ -14,8 +14,8 @@ from gamp_jax.cli.cells import suggestion
 from gamp_jax.cli.expressions import Expression
 from gamp_jax.cli.failures import tell
 from gamp_jax.engine.status import STATUS_NAMES
-from gamp_jax.plot.tables import axes_of
-from gamp_jax.sweeps.table import read
+from gamp_jax.plot.sweeps import varying_axes
+from gamp_jax.sweeps.table import read_results
 
 _NUMBER = (int, float)
 _KEYS: dict[str, Any] = {
@@ -73,10 +73,10 @@ def sweep(path: Path, output: Path) -> None:
 def plot(
     path: Path, output: Path, metric: str | None, success: float | None, at: list[str], kind: str
 ) -> None:
-    table = read(path)
+    table = read_results(path)
     for choice in at:
         table = _selected(table, choice)
-    axes = axes_of(table)
+    axes = varying_axes(table)
     is_plane = len(axes) == 2 and (success is not None or min(table.sizes[a] for a in axes) > 6)
     if kind == "phase" or (kind == "auto" and is_plane):
         ax = gj.plot.phase_diagram(table, metric, success=success, ax=reports.new_axes())

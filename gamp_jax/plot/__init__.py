@@ -1,8 +1,11 @@
-"""Figures. Each is drawn on matplotlib axes, by default the current ones, which it returns."""
+"""These functions draw runs, sweeps, fixed points and models with matplotlib.
 
-from gamp_jax.plot.diagram import graph
+Each function draws on the axes given as `ax=`, by default the current ones, and returns those axes.
+"""
+
+from gamp_jax.plot.graphs import graph
 from gamp_jax.plot.runs import estimate, quantiles, trajectory
-from gamp_jax.plot.tables import learning_curve, phase_diagram
+from gamp_jax.plot.sweeps import learning_curve, phase_diagram
 from gamp_jax.plot.theory import fixed_points, free_energy, wave
 
 __all__ = [

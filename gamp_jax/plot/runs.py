@@ -1,4 +1,6 @@
-"""Figures of runs."""
+"""These figures show single runs and simulations: their metrics, estimates and fields."""
+
+from __future__ import annotations
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,13 +23,27 @@ def trajectory(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """A metric at each step: the trials' median and middle 80%, beside state evolution.
+    """Draw a metric at each step, for measured runs beside their state evolution.
 
-    A trial that diverged is drawn by itself, and ends in a cross.
+    Points show the median of the trials, and a band their middle 80%. A trial that diverged is
+    drawn by itself, and ends in a red cross. The prediction is a line, with a band of two standard
+    errors on either side.
+
+    Args:
+        runs: the result of `gj.simulate` or `gj.solve`. Leave it out to draw only the theory.
+        theory: the result of `gj.state_evolution`. Leave it out to draw only the runs.
+        metric: the name of the metric to draw. By default it is the first of `"mse"`,
+            `"test_error"`, `"sure"` and `"train_loss"` that the results have, or else their first
+            metric.
+        ax: the matplotlib axes to draw on, by default the current ones. They are returned.
     """
     if (first := runs or theory) is None:
         raise TypeError("Give runs, theory or both.")
-    ax, metric, drawn = style.axes(ax), style.chosen(metric, first.metrics), []
+    ax, metric, drawn = (
+        style.given_or_current_axes(ax),
+        style.chosen_metric(metric, first.metrics),
+        [],
+    )
     if theory is not None:
         mean, error = (np.asarray(x.metrics[metric]) for x in (theory, theory.standard_error))
         steps = np.arange(1, len(mean) + 1)
@@ -52,16 +68,23 @@ def trajectory(
             ax.plot(steps, values[failed].T, color=style.FAILED, linewidth=0.6)
             ax.plot(steps[lasts], ends, "x", color=style.FAILED, label=f"{failed.sum()} diverged")
             drawn.append(ends)
-    style.fit_scale(ax, *drawn)
-    ax.set(xlabel="step", ylabel=style.label(metric))
+    style.use_log_scale_if_suited(ax, *drawn)
+    ax.set(xlabel="step", ylabel=style.metric_label(metric))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(**style.ABOVE)
+    ax.legend(**style.LEGEND_ABOVE)
     return ax
 
 
 def estimate(solution: Solution, *, ax: Axes | None = None) -> Axes:
-    """Each coordinate of an estimate; if it is complex, its modulus."""
-    ax, values = style.axes(ax), np.asarray(solution.estimate)
+    """Draw each coordinate of an estimate as a stem, or its modulus if it is complex.
+
+    Each column of the estimate has its own colour. The title warns if the run did not converge.
+
+    Args:
+        solution: the result of `gj.solve`.
+        ax: the matplotlib axes to draw on, by default the current ones. They are returned.
+    """
+    ax, values = style.given_or_current_axes(ax), np.asarray(solution.estimate)
     is_complex = np.iscomplexobj(values)
     values = (np.abs(values) if is_complex else values).reshape(len(values), -1)
     for index, column in enumerate(values.T):
@@ -75,11 +98,19 @@ def estimate(solution: Solution, *, ax: Axes | None = None) -> Axes:
 
 
 def quantiles(problem: Problem, step: int = 5, *, ax: Axes | None = None) -> Axes:
-    """A Q-Q plot: the noise on each field after `step` steps, over its predicted deviation.
+    """Run AMP, and draw a Q-Q plot of the noise on its fields against the predicted Gaussian.
 
-    A model's fields hold its signal too, so the problem needs its truth.
+    The noise is a field less its projection on the truth, divided by the standard deviation that
+    AMP predicts. Where state evolution holds, the points lie on the diagonal. A `gj.Graph` shows
+    every field, and any other model those of its signal.
+
+    Args:
+        problem: the problem to run. Unless its model is a `gj.Graph` it must hold the truth, so
+            make it with `model.sample`, or with `model.observe(..., truth=...)`.
+        step: the number of steps after which the fields are taken.
+        ax: the matplotlib axes to draw on, by default the current ones. They are returned.
     """
-    ax, state = style.axes(ax), init(problem)
+    ax, state = style.given_or_current_axes(ax), init(problem)
     for _ in range(checks.count("step", step)):
         state, info = take_step(problem, state)
     reach = 0.0
@@ -106,7 +137,7 @@ def quantiles(problem: Problem, step: int = 5, *, ax: Axes | None = None) -> Axe
                 noise[kept],
                 ".",
                 markersize=4,
-                label=style.literal(f"{source} → {vertex}"),
+                label=style.escaped(f"{source} → {vertex}"),
             )
             reach = max(reach, normal[-1])
     if not reach:

@@ -1,32 +1,42 @@
-"""`save` and `load`: a model as a NumPy archive of its arrays and a JSON outline.
+"""`save` and `load` keep a model in a NumPy archive of its arrays and a JSON outline.
 
-Version 1. The entry `outline` holds {"format", "version", "tree"}. A node of the tree is a JSON
-scalar, or an object with one of the keys "array", "key", "narrow", "tuple", "list", "dict",
-"module" and "own". Reading makes only the `public_classes`, and runs none of their code.
+The format has version 1. The entry `outline` holds {"format", "version", "tree"}. A node of the
+tree is a JSON scalar, or an object with one of the keys "array", "key", "narrow", "tuple", "list",
+"dict", "module" and "own". Reading makes only the `public_classes`, and runs none of their code.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.files import check_version, remove_leftovers, written_atomically
 from gamp_jax.storage.catalogue import public_classes, public_name
 
 _FORMAT, _VERSION = "gamp_jax model", 1
+"""Each file states this name and version of its format, and a later version is refused."""
 
 
-def save(path: str | os.PathLike[str], model: Any) -> None:
-    """Write a model, or a part of one such as its denoiser. An earlier file is replaced whole.
+def save(path: str | os.PathLike[str], model: PyTree) -> None:
+    """Write a model to a file, from which `load` reads it back.
 
-    Of your own functions and Modules only the arrays are stored, and `load` needs `like=`.
+    Of your own functions and Modules only the numbers and arrays are stored, and not the code. To
+    read such a file, `load` needs `like=`.
+
+    Args:
+        path: the file to write, which is a NumPy `.npz` archive whatever its name. An earlier file
+            is replaced whole, or left as it is if the write fails.
+        model: a model, or a part of one such as its denoiser. For a result of `tune` or `learn`,
+            pass its `.model`.
     """
     if public_name(type(model)) is None and type(model).__module__.startswith("gamp_jax"):
         raise TypeError(f"Save a model, not a {type(model).__name__}: pass its .model.")
@@ -37,11 +47,15 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         np.savez(file, *arrays, outline=np.array(json.dumps(outline)), allow_pickle=False)
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
-    """Read what `save` wrote.
+def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
+    """Return the model, or the part of one, that `save` wrote to a file.
+
+    Loading runs no code from the file.
 
     Args:
-        like: a model of the same form, which supplies the code of any parts of your own.
+        path: the file to read.
+        like: a model of the same form, which is needed if the file holds functions or Modules of
+            your own. It supplies their code, and the file supplies their arrays.
     """
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
@@ -56,7 +70,11 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         raise ValueError(f"{path} is damaged, or holds an unknown part: {error}.") from None
 
 
-def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
+def _encode(node: PyTree, arrays: list[np.ndarray]) -> PyTree:
+    """Return the JSON outline of a pytree, and append its arrays to `arrays`.
+
+    The outline refers to the k-th array as `arr_k`, which is the name that `np.savez` gives it.
+    """
     if checks.is_key(node):
         return {
             "key": _encode(jax.random.key_data(node), arrays),
@@ -77,11 +95,17 @@ def _encode(node: Any, arrays: list[np.ndarray]) -> Any:
         fields = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
         return {"module": name, "fields": {k: _encode(v, arrays) for k, v in fields.items()}}
     values = [_encode(leaf, arrays) for leaf in jax.tree.leaves(node) if eqx.is_array_like(leaf)]
-    return {"own": _name(node), "values": values}
+    return {"own": _code_name(node), "values": values}
 
 
-def _decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
-    def decode(node: Any, like: Any = None) -> Any:
+def _decode(node: PyTree, arrays: dict[str, np.ndarray], like: PyTree) -> PyTree:
+    """Return the pytree that a node of the JSON outline describes.
+
+    `arrays` holds the archive's arrays by name, and `like` is the matching part of the user's
+    `like=`, or None.
+    """
+
+    def decode(node: PyTree, like: PyTree = None) -> PyTree:
         return _decode(node, arrays, like)
 
     match node:
@@ -105,18 +129,22 @@ def _decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
                 object.__setattr__(module, field.name, value)
             return module
         case {"own": name, "values": values}:
-            return _filled(name, [decode(value) for value in values], like)
+            return _restore_own(name, [decode(value) for value in values], like)
     return node
 
 
-def _filled(name: str, values: list[Any], like: Any) -> Any:
+def _restore_own(name: str, values: list[PyTree], like: PyTree) -> PyTree:
+    """Return `like`, a user's own function or Module, with the stored `values` as its numbers.
+
+    `like` is refused unless it has the stored `name`, and arrays of the stored shapes.
+    """
     if like is None:
         raise ValueError(
             f"The file holds your own {name}, whose code is not stored. Pass a model of the same "
             "form as like=."
         )
-    if _name(like) != name:
-        raise ValueError(f"The file holds your own {name}, but like= has {_name(like)} there.")
+    if _code_name(like) != name:
+        raise ValueError(f"The file holds your own {name}, but like= has {_code_name(like)} there.")
     numbers, rest = eqx.partition(like, eqx.is_array_like)
     old, structure = jax.tree.flatten(numbers)
     wanted, given = ([np.shape(x) for x in side] for side in (values, old))
@@ -127,6 +155,7 @@ def _filled(name: str, values: list[Any], like: Any) -> Any:
     return eqx.combine(structure.unflatten(values), rest)
 
 
-def _name(node: Any) -> str:
+def _code_name(node: object) -> str:
+    """Return the name of a function, of the function within a partial, or of an object's class."""
     node = getattr(node, "func", node)
     return getattr(node, "__name__", type(node).__name__)

@@ -1,4 +1,4 @@
-"""The classes that models are made of, by their public names, which stay when code moves."""
+"""Files know the classes of a model by their public names, which stay when code moves."""
 
 import functools
 
@@ -12,7 +12,11 @@ from gamp_jax.models.graph import Graph
 
 @functools.cache
 def public_classes() -> dict[str, type]:
-    """Whatever a module exports is here, such as `"priors.Gaussian"`."""
+    """Return every class that a saved model may hold, by a name such as `"priors.Gaussian"`.
+
+    These are the Modules that the public modules export, and the four classes of graphs and
+    covariances that go by their bare names.
+    """
     found: dict[str, type] = {kind.__name__: kind for kind in (Graph, Rule, Diagonal, Full)}
     for module in (channels, denoisers, ensembles, losses, models, penalties, priors):
         for name in module.__all__:
@@ -22,4 +26,5 @@ def public_classes() -> dict[str, type]:
 
 
 def public_name(kind: type) -> str | None:
+    """Return the name of a class in `public_classes`, or None if the class is not there."""
     return next((name for name, known in public_classes().items() if known is kind), None)

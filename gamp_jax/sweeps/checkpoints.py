@@ -1,21 +1,26 @@
-"""A sweep's hold on its file. Of several JAX processes, only the first touches the file."""
+"""A sweep reads and writes its checkpoint here. Of several processes, only the first does so."""
 
 import os
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from gamp_jax._utils.files import ExclusiveFile
-from gamp_jax.sweeps.table import Table
+from gamp_jax.sweeps.table import ResultTable
+
+Result = TypeVar("Result")
 
 
 class Checkpoint(ExitStack):
-    """Within a `with` block, the file belongs to this sweep. With no path, nothing is stored."""
+    """A `Checkpoint` reserves a file for one sweep, for the length of a `with` block.
+
+    If the path is None, its methods do nothing.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         super().__init__()
@@ -28,8 +33,8 @@ class Checkpoint(ExitStack):
         self._on_first_process(claim)
         return self
 
-    def resume(self, table: Table) -> None:
-        """Fill the table with what the file holds."""
+    def resume(self, table: ResultTable) -> None:
+        """Fill the table with any results in the file, and probe the user's functions for it."""
 
         def read(file: ExclusiveFile) -> tuple[int, dict[str, np.ndarray]]:
             if file.path.exists():
@@ -40,15 +45,20 @@ class Checkpoint(ExitStack):
         if found := self._on_first_process(read):
             table.trials, table.columns = found
 
-    def create(self, table: Table) -> None:
+    def create(self, table: ResultTable) -> None:
         """Write the file if there is none, so that a bad path shows before any long work."""
         self._on_first_process(lambda file: file.path.exists() or file.write(table.to_netcdf()))
 
-    def save(self, table: Table) -> None:
+    def save(self, table: ResultTable) -> None:
+        """Replace the file with the table's present contents."""
         self._on_first_process(lambda file: file.write(table.to_netcdf()))
 
-    def _on_first_process(self, action: Callable[[ExclusiveFile], Any]) -> Any:
-        """Give every process the action's result or its error, so that none is left waiting."""
+    def _on_first_process(self, action: Callable[[ExclusiveFile], Result]) -> Result | None:
+        """Run `action` on the file in the first process, and return its result in every process.
+
+        An error is raised in every process too, so that none is left waiting. With no file, the
+        action is not run and the result is None.
+        """
         if self._file is None:
             return None
         if jax.process_count() == 1:

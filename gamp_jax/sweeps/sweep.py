@@ -1,4 +1,6 @@
-"""`sweep`: trials and predictions over a grid."""
+"""`sweep` runs trials and predictions over a grid of parameters, and collects them in a table."""
+
+from __future__ import annotations
 
 import hashlib
 import os
@@ -8,30 +10,35 @@ from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 import xarray as xr
 from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 from gamp_jax._backend import functions_held, is_users
 from gamp_jax._utils import checks
 from gamp_jax._utils.progress import progress_bar
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.run.trajectory import Observable, Options
-from gamp_jax.sweeps.batches import Settings, Trial, blank_results, chunks, run_batch
+from gamp_jax.sweeps.batches import in_batches, run_batch, shapes_of_results
 from gamp_jax.sweeps.checkpoints import Checkpoint
 from gamp_jax.sweeps.columns import NOT_RUN, THEORY
+from gamp_jax.sweeps.exact_integers import with_joined_integers, with_split_integers
 from gamp_jax.sweeps.grid import Grid
-from gamp_jax.sweeps.integers import joined, with_split_integers
-from gamp_jax.sweeps.plan import Group, Plan
-from gamp_jax.sweeps.table import Table
+from gamp_jax.sweeps.jobs import SweepOptions, TrialJob
+from gamp_jax.sweeps.plan import Plan, RunGroup
+from gamp_jax.sweeps.table import ResultTable
+
+FinishedBatch = tuple[RunGroup, np.ndarray, dict[str, np.ndarray]]
+"""A finished batch has its group, its rows (point, trial), and its results in `run_order`."""
 
 
 def sweep(
     build: Callable[..., AbstractModel],
-    grid: Mapping[str, Any],
+    grid: Mapping[str, ArrayLike],
     key: Array | None = None,
     *,
     size: int | None = None,
@@ -49,19 +56,38 @@ def sweep(
 ) -> xr.Dataset:
     """Simulate and predict `build(**point)` at every point of a grid, on all devices.
 
-    `simulate` and `state_evolution` explain the options not listed here.
-
     Args:
-        grid: the values of each parameter. An axis called `size` sets the size.
-        key: with a point's values and a trial's index, it decides that trial.
-        trials: at each point. With none, only the theory is computed.
-        theory: what `theory_…` holds: the prediction after `steps`, the fixed point, or nothing.
-        record: your own metrics: returns an array, or a dictionary of them by name.
-        history: whether to keep every step, and not only the last.
-        samples: for the theory. State evolution takes 2¹⁵ by default.
-        checkpoint: a NetCDF file that is renewed after each batch, and from which a later call
-            goes on. That call may ask for more trials. One sweep at a time may use a file.
-        progress: whether to show a bar. By default, on a terminal or in a notebook.
+        build: a function that takes one value from each axis of the grid, by name, and returns a
+            model.
+        grid: a list of numbers or of names for each argument of `build`. Every combination of them
+            is a point. An axis called `size` sets the size, and `build` need not take it.
+        key: the random key of the trials. A trial depends only on this key, the values of its
+            point, and its own index. Leave the key out if there are no trials.
+        size: the dimension of each trial, as in `simulate`, unless the grid has an axis `size`.
+        trials: the number of trials at each point. With none, only the theory is computed.
+        steps: the most steps that a trial takes, and the number that state evolution predicts.
+        theory: `"state_evolution"` predicts the metrics after `steps` steps, `"fixed_point"`
+            predicts them at convergence, and None predicts nothing.
+        record: a function that computes your own metrics, from the dictionary vertex → `At` after
+            each step. It returns a real array, or a dictionary of them by name. It cannot be
+            combined with `theory="fixed_point"`.
+        history: whether to keep the values at every step, along an axis `step`, and not only the
+            last.
+        damping: the share of its old value that each variable keeps, in the trials and in the
+            theory.
+        tolerance: a run stops once the relative change of its estimate is below this.
+        samples: the number of samples for the theory. State evolution takes 2¹⁵ by default.
+        transport: `"stored"` draws each matrix in full, and `"lazy"` only along the directions that
+            a run asks for. Both give the same law, and `"auto"` takes the cheaper.
+        checkpoint: a NetCDF file that is written after each batch of runs, and from which a later
+            call goes on. That call may ask for more trials. One sweep at a time may use a file.
+        progress: whether to show a progress bar. By default it shows on a terminal or in a
+            notebook.
+
+    Returns:
+        An xarray Dataset with the grid's axes. Each metric, such as `mse`, and `status`,
+        `converged` and `steps` also have an axis `trial`. Predictions have names such as
+        `theory_mse`, and `theory_mse_uncertainty` is the standard error of state evolution.
     """
     points, trials = Grid(build, grid), checks.count("trials", trials, least=0)
     if theory is not None:
@@ -84,8 +110,10 @@ def sweep(
     checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
     plan = Plan(points, size, trials > 0, progress)
-    baked = None if is_users(build) else plan.fingerprint
-    settings = Settings(checked.steps, damping, checked.tolerance, record, bool(history), baked)
+    fingerprint = None if is_users(build) else plan.fingerprint
+    settings = SweepOptions(
+        checked.steps, damping, checked.tolerance, record, bool(history), fingerprint
+    )
     configuration = {
         "grid": [[name, values.tolist()] for name, values in points.axes.items()],
         "seed": seed.tolist(),
@@ -101,62 +129,67 @@ def sweep(
         "record": record is not None,
         "models": plan.fingerprint,
     }
-    table = Table(points, trials, configuration, record)
+    table = ResultTable(points, trials, configuration, record)
     with Checkpoint(checkpoint) as file, functions_held():
         file.resume(table)
         groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
         if trials:
             exact = replace(settings, record=record and partial(with_split_integers, record))
             groups += plan.trials(exact, transport, trials)
-        _fill(table, file, plan, groups, trials, seed, progress)
+        _fill_table(table, file, plan, groups, trials, seed, progress)
     found = table.dataset()
     if table.trials > trials:
         return found.isel(trial=slice(trials)) if trials else found.drop_dims("trial")
     return found
 
 
-def _fill(
-    table: Table,
+def _fill_table(
+    table: ResultTable,
     file: Checkpoint,
     plan: Plan,
-    groups: list[Group],
+    groups: list[RunGroup],
     trials: int,
     seed: np.ndarray,
     progress: bool | None,
 ) -> None:
-    """Make the runs that the table lacks, and save it after each batch."""
+    """Make the runs of the `groups` that the table lacks, and save the table after each batch."""
     held = set(table.columns)
     for group in progress_bar(progress, iterable=groups, desc="Tracing", leave=False):
         first = plan.items(group, group.points[:1], np.zeros(1, int))
-        table.declare(joined(blank_results(group.job, first, seed, group.together)))
+        table.declare(
+            with_joined_integers(shapes_of_results(group.job, first, seed, group.together))
+        )
     # A result that the file lacks stays NaN for its trials, but the theory is computed again.
     if any(name.startswith(THEORY) for name in table.columns.keys() - held):
         table.forget_theory()
     file.create(table)
-    todo = [_missing(table, group, trials) for group in groups]
-    total = sum(len(g.points) * (trials if isinstance(g.job, Trial) else 1) for g in groups)
+    todo = [_missing_runs(table, group, trials) for group in groups]
+    total = sum(len(g.points) * (trials if isinstance(g.job, TrialJob) else 1) for g in groups)
     done = total - sum(map(len, todo))
     with (
         progress_bar(progress, desc="Sweeping", total=total, initial=done, unit="run") as bar,
-        closing(_batches(plan, groups, todo, seed)) as batches,
+        closing(_run_batches(plan, groups, todo, seed)) as batches,
     ):
         for group, runs, results in batches:
-            index = tuple(runs.T) if isinstance(group.job, Trial) else runs[:, 0]
-            for name, values in joined(results).items():
-                table.columns[name][index] = values[np.argsort(group.dealing)[: len(runs)]]
+            index = tuple(runs.T) if isinstance(group.job, TrialJob) else runs[:, 0]
+            for name, values in with_joined_integers(results).items():
+                table.columns[name][index] = values[np.argsort(group.run_order)[: len(runs)]]
             file.save(table)
             bar.update(len(runs))
 
 
 def _seed(key: Array) -> np.ndarray:
-    """64 bits, from a key of any generator."""
+    """Return two 32-bit integers that stand for a random key, whichever generator it is of."""
     data = np.asarray(jax.random.key_data(key), "<u4")
     return np.frombuffer(hashlib.sha256(data.tobytes()).digest()[:8], "<u4")
 
 
-def _missing(table: Table, group: Group, trials: int) -> np.ndarray:
-    """The point and the trial of each run that is still to do."""
-    if isinstance(group.job, Trial):
+def _missing_runs(table: ResultTable, group: RunGroup, trials: int) -> np.ndarray:
+    """Return a row (point, trial) for each run of the group that the table does not hold yet.
+
+    A prediction counts as trial 0 of its point.
+    """
+    if isinstance(group.job, TrialJob):
         statuses = table.columns["status"][group.points, :trials]
     else:
         statuses = table.columns[THEORY + "status"][group.points, None]
@@ -164,13 +197,17 @@ def _missing(table: Table, group: Group, trials: int) -> np.ndarray:
     return np.column_stack([group.points[rows], columns]).astype(np.int32)
 
 
-def _batches(
-    plan: Plan, groups: list[Group], todo: list[np.ndarray], seed: np.ndarray
-) -> Generator[tuple[Group, np.ndarray, dict[str, np.ndarray]], None, None]:
-    """One CPU device gives each core its own batch, since a small trial cannot use two."""
+def _run_batches(
+    plan: Plan, groups: list[RunGroup], todo: list[np.ndarray], seed: np.ndarray
+) -> Generator[FinishedBatch, None, None]:
+    """Run each group's rows (point, trial) of `todo` in batches, and yield each batch as it ends.
+
+    A lone CPU device gives each core its own batch, since a small trial cannot use two. The batches
+    may then end in any order.
+    """
     has_x64 = jax.enable_x64.value
 
-    def run(group: Group, runs: np.ndarray) -> Any:
+    def run(group: RunGroup, runs: np.ndarray) -> FinishedBatch:
         with jax.enable_x64(has_x64):
             items = plan.items(group, runs[:, 0], runs[:, 1])
             options = group.together, group.is_spread, group.threads > 1
@@ -178,19 +215,19 @@ def _batches(
 
     for group, missing in zip(groups, todo, strict=True):
         if group.threads == 1:
-            yield from (run(group, runs) for runs in chunks(missing, group.length))
+            yield from (run(group, runs) for runs in in_batches(missing, group.length))
             continue
         # A small first batch compiles the program once, for all threads.
-        yield from (run(group, runs) for runs in chunks(missing[:1], 1))
+        yield from (run(group, runs) for runs in in_batches(missing[:1], 1))
         length = min(group.length, -(-len(missing) // group.threads))
         pool = ThreadPoolExecutor(group.threads)
         try:
-            flying: set[Future[Any]] = set()
-            for runs in chunks(missing[1:], max(length, 1)):
-                flying.add(pool.submit(copy_context().run, run, group, runs))
-                if len(flying) > group.threads:  # One waits, so that no core idles during a write.
-                    done, flying = wait(flying, return_when=FIRST_COMPLETED)
+            pending: set[Future[FinishedBatch]] = set()
+            for runs in in_batches(missing[1:], max(length, 1)):
+                pending.add(pool.submit(copy_context().run, run, group, runs))
+                if len(pending) > group.threads:  # One waits, so that no core idles during a write.
+                    done, pending = wait(pending, return_when=FIRST_COMPLETED)
                     yield from (future.result() for future in done)
-            yield from (future.result() for future in as_completed(flying))
+            yield from (future.result() for future in as_completed(pending))
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,17 +1,20 @@
-"""A sweep's results as an xarray Dataset, and their file.
+"""A sweep's results are collected here, and become an xarray Dataset and a file.
 
-Version 2 is NetCDF 3. Its attributes are `format`, `format_version`, and three JSON strings:
-`configuration`; `functions`, with what the user's functions give on probe rows; and `versions`,
-with an entry for each set of libraries that has added to it. `version1` migrates older files.
+Version 2 of the file is NetCDF 3. Its attributes are `format`, `format_version`, and three JSON
+strings: `configuration`; `functions`, with what the user's functions give on probe rows; and
+`versions`, with an entry for each set of libraries that has added to it. `version1` migrates older
+files.
 """
 
 import importlib.metadata
 import json
 import struct
+from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 
@@ -25,24 +28,36 @@ from gamp_jax.sweeps.grid import Grid
 from gamp_jax.sweeps.probes import Probes, are_alike, probes
 
 _FORMAT, _VERSION = "gamp_jax sweep", 2
+"""Each file states this name and version of its format, and a later version is refused."""
 _MOST_BYTES = 2**31 - 4
-"""Of one variable, in NetCDF 3."""
+"""NetCDF 3 allows one variable to have this many bytes."""
 
 
-class Table:
-    """Results by name, with one row a point, as flat as the batches that fill them."""
+class ResultTable:
+    """A `ResultTable` holds a sweep's results so far, and the options that produced them.
+
+    The `configuration` holds those options as JSON values. A file is resumed only if its own
+    configuration agrees.
+    """
 
     def __init__(
         self, grid: Grid, trials: int, configuration: dict[str, Any], record: Observable | None
     ) -> None:
         self.grid, self.trials, self.configuration = grid, trials, configuration
         self.functions: Probes = {}
+        """These summaries of the user's functions let a later sweep see whether they changed."""
         self._record, self._probes = record, cache(partial(probes, grid, record))
         self.columns: dict[str, np.ndarray] = {}
+        """Each result has the shape [points, trials, ...], or for the theory [points, ...]."""
         self.versions = [_versions()]
+        """This lists the libraries' versions for each set of them that has added results."""
 
-    def declare(self, shapes: dict[str, Any]) -> None:
-        """Make room for results of these shapes. A run that gives no value leaves NaN."""
+    def declare(self, shapes: Mapping[str, np.ndarray | jax.ShapeDtypeStruct]) -> None:
+        """Add a column for each result in `shapes`, which gives its shape and dtype in one run.
+
+        A new column is filled with NaN, or with `NOT_RUN` if it holds integers. A column that
+        exists keeps its values, and takes a wider dtype if it must.
+        """
         for name, like in shapes.items():
             lead = (self.grid.count,) if name.startswith(THEORY) else (self.grid.count, self.trials)
             if name in self.grid.axes:
@@ -74,6 +89,7 @@ class Table:
             self.columns[THEORY + "status"][:] = NOT_RUN
 
     def dataset(self) -> xr.Dataset:
+        """Return the results as the Dataset that `sweep` returns, with the grid's axes."""
         variables, columns = {}, dict(self.columns)
         if "status" in columns:
             columns["converged"] = columns["status"] == CONVERGED
@@ -87,8 +103,10 @@ class Table:
             is_error = is_theory and name.removesuffix(UNCERTAINTY) in columns
             stem = name.removeprefix(THEORY).removesuffix(UNCERTAINTY if is_error else "")
             own += [f"{stem}_axis{k}" for k in range(values.ndim - 1 - len(own))]
-            flags = {"flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8)}
-            flags["flag_meanings"] = " ".join(["not_run", *STATUS_NAMES])  # pyright: ignore[reportArgumentType]
+            flags = {
+                "flag_values": np.arange(NOT_RUN, len(STATUS_NAMES), dtype=np.int8),
+                "flag_meanings": " ".join(["not_run", *STATUS_NAMES]),
+            }
             shaped = values.reshape(self.grid.shape + values.shape[1:])
             variables[name] = (
                 [*self.grid.axes, *own],
@@ -113,8 +131,12 @@ class Table:
         return self.dataset().drop_vars(empty).to_netcdf(engine="scipy")
 
     def resume(self, path: Path) -> None:
-        """Take over what a file holds. It may have fewer trials than this table, or more."""
-        stored = read(path)
+        """Copy the results in the file at `path` into this table, unless another sweep made them.
+
+        The file may have fewer trials than this table, or more, and the table keeps the larger
+        number. A file with other options, models or functions raises a `ValueError`.
+        """
+        stored = read_results(path)
         theirs, ours = (
             json.loads(stored.attrs["configuration"]),
             json.loads(json.dumps(self.configuration)),
@@ -149,7 +171,8 @@ class Table:
             self.forget_theory()
 
 
-def read(path: Path) -> xr.Dataset:
+def read_results(path: Path) -> xr.Dataset:
+    """Return the Dataset in a sweep's file, and refuse a damaged file or one of another kind."""
     with open(path, "rb") as file:
         try:
             stored = xr.load_dataset(file, engine="scipy")
@@ -164,5 +187,6 @@ def read(path: Path) -> xr.Dataset:
 
 
 def _versions() -> dict[str, str]:
+    """Return the installed versions of this library and of those that decide its numbers."""
     libraries = "jax", "jaxlib", "equinox", "numpy"
     return {"gamp_jax": __version__} | {n: importlib.metadata.version(n) for n in libraries}

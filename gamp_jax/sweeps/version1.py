@@ -1,4 +1,4 @@
-"""The migration of a sweep's file from version 1.
+"""A sweep's file of format version 1 is migrated here, so that it can be resumed.
 
 That version has no `functions`. In its configuration, `models` and `record` are digests that also
 cover the text of the user's functions, and the values that their closures and globals hold. Nothing
@@ -15,11 +15,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
 
 import equinox as eqx
 
-from gamp_jax.sweeps.fingerprints import digest, plain_values
+from gamp_jax.run.trajectory import Observable
+from gamp_jax.sweeps.fingerprints import PlainValue, digest, plain_values
 from gamp_jax.sweeps.grid import Grid
 
 _LIBRARIES = frozenset(
@@ -41,12 +41,17 @@ _LIBRARIES = frozenset(
         "tqdm",
     ]
 )
+"""A function from one of these packages enters a digest by its name, and not by its text."""
 
 
 def migrated(
-    stored: dict[str, Any], current: dict[str, Any], grid: Grid, record: Any
-) -> dict[str, Any]:
-    """Return a `stored` configuration, with the `current` entries for the digests that match."""
+    stored: dict[str, object], current: dict[str, object], grid: Grid, record: Observable | None
+) -> dict[str, object]:
+    """Return the `stored` configuration of version 1, in a form that compares with `current`.
+
+    The old digests of the grid's models and of `record` are computed again. Each stored digest that
+    matches is replaced by its entry in `current`, and any other stays and so shows as a change.
+    """
     models = hashlib.sha256()
     for index in range(grid.count):
         models.update(_digest(grid.model(index)))
@@ -54,47 +59,53 @@ def migrated(
     return stored | {name: current[name] for name in digests if stored[name] == digests[name]}
 
 
-def _digest(root: Any) -> bytes:
-    seen: dict[int, Any] = {}
+def _digest(root: object) -> bytes:
+    """Return the digest of version 1 for a model or a function, which covers the user's code."""
+    seen: dict[int, object] = {}
 
-    def behind(value: Any) -> Iterator[Any]:
+    def describe(value: object) -> Iterator[PlainValue]:
+        """Yield the source and the values that stand for a function or an object."""
         if isinstance(value, eqx.Module):
-            yield from plain_values(_methods(type(value)), behind)
+            yield from plain_values(_methods(type(value)), describe)
         elif isinstance(value, partial):
-            yield from plain_values((value.func, value.args, value.keywords), behind)
+            yield from plain_values((value.func, value.args, value.keywords), describe)
         elif id(value) not in seen:
             seen[id(value)] = value
             if isinstance(value, FunctionType) and _is_users(value.__globals__.get("__name__")):
-                yield _text(value.__code__)
-                yield from plain_values(_outer_values(value), behind)
+                yield _normalised_source(value.__code__)
+                yield from plain_values(_outer_values(value), describe)
             else:
                 yield str(getattr(value, "__name__", type(value).__name__))
-                yield from plain_values(_attributes(value), behind)
+                yield from plain_values(_attributes(value), describe)
 
-    return digest(root, behind)
+    return digest(root, describe)
 
 
 @lru_cache(maxsize=256)
-def _text(code: CodeType) -> str:
-    """What a function does, whatever its place, its layout and its comments."""
+def _normalised_source(code: CodeType) -> str:
+    """Return a function's source without its layout and comments.
+
+    A lambda, or a function that has no file, gives its bytecode and constants instead.
+    """
     try:
         if code.co_name != "<lambda>":
             return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
     except (OSError, SyntaxError):  # It has no file.
         pass
-    constants = [_text(c) if inspect.iscode(c) else repr(c) for c in code.co_consts]
+    constants = [_normalised_source(c) if inspect.iscode(c) else repr(c) for c in code.co_consts]
     return repr((code.co_code, code.co_names, constants))
 
 
 def _is_users(module: str | None) -> bool:
+    """Return whether the named module is neither a standard one nor from one of `_LIBRARIES`."""
     package = (module or "").partition(".")[0]
     return package not in _LIBRARIES and (
         package == "__main__" or package not in sys.stdlib_module_names
     )
 
 
-def _methods(kind: type) -> list[Any]:
-    """And the constants of a user's class, and of its bases."""
+def _methods(kind: type) -> list[object]:
+    """Return the methods and the constants that a user defined in a class and in its bases."""
     own = [base for base in kind.__mro__ if _is_users(base.__module__)]
     return [
         getattr(member, "method", member)  # Equinox wraps methods.
@@ -104,7 +115,8 @@ def _methods(kind: type) -> list[Any]:
     ]
 
 
-def _attributes(value: Any) -> list[Any]:
+def _attributes(value: object) -> list[object]:
+    """Return the parts that decide what a method, property, class or other object does."""
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
@@ -117,13 +129,16 @@ def _attributes(value: Any) -> list[Any]:
     return [] if isinstance(value, ModuleType) else [getattr(value, "__wrapped__", None)]
 
 
-def _outer_values(function: FunctionType) -> list[Any]:
-    """What `function` reads from its closure, its defaults, its module and the user's others."""
+def _outer_values(function: FunctionType) -> list[object]:
+    """Return the values that `function` reads from outside its own body.
+
+    They come from its defaults, its closure, its module, and the user's other modules.
+    """
     names, codes = [], [function.__code__]
     for code in codes:
         names += code.co_names
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-    values = [function.__defaults__, function.__kwdefaults__]
+    values: list[object] = [function.__defaults__, function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not assigned yet.
             values.append(cell.cell_contents)

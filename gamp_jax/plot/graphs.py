@@ -1,4 +1,6 @@
-"""The graph of a model."""
+"""`graph` draws the vertices and the matrices of a model."""
+
+from __future__ import annotations
 
 from typing import Any
 
@@ -11,17 +13,31 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import OUTPUT
 from gamp_jax.plot import style
 
-_TEXT: Any = {"ha": "center", "va": "center", "parse_math": False, "clip_on": False}
-_NOTE: Any = _TEXT | {"fontsize": 8, "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1}}
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False, "clip_on": False}
+"""These arguments of `Axes.text` centre a name on its point, and read no formula in it."""
+_NOTE: dict[str, Any] = _CENTRED | {
+    "fontsize": 8,
+    "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1},
+}
+"""These arguments give small text on a white ground, which hides any line behind it."""
 
 
 def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
-    """A vertex for each variable, shaded if it is observed, and a line for each random matrix."""
+    """Draw a model's graph, with a circle for each vertex and a line for each random matrix.
+
+    Observed vertices are shaded. Each vertex is labelled with its dimension, if the model states
+    one. A matrix is labelled if it has a spike, or an ensemble other than independent entries.
+
+    Args:
+        model: any model, or a `gj.Graph`.
+        ax: the matplotlib axes to draw on, by default the current ones. They are returned.
+    """
     checks.instance("model", model, AbstractModel, "a model or a Graph")
-    ax, network = style.axes(ax), model.outline()
+    ax, network = style.given_or_current_axes(ax), model.outline()
     vertices = list(network.vertices)
     order = {vertex: index for index, vertex in enumerate(vertices)}
     is_chain = all(abs(order[v] - order[w]) <= 1 for v, w in network.matrices)
+    # Points are complex numbers. A chain lies on a line, and any other graph on a ring.
     turns = np.exp(1j * (np.pi / 2 - 2 * np.pi * np.arange(len(vertices)) / len(vertices)))
     places = np.arange(len(vertices)) + 0j if is_chain else turns / abs(turns[1] - turns[0])
     place, outward = (
@@ -43,9 +59,7 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
         kind = type(matrix.ensemble).__name__.lower()
         notes = [kind] * (kind != "independent") + ["spiked"] * (matrix.spike is not None)
         ax.text(middle.real, middle.imag, "\n".join(notes), **_NOTE)
-    observed = {
-        teacher_step.vertex for teacher_step in network.teacher if teacher_step.observed
-    } | set(network.data)
+    observed = {step.vertex for step in network.teacher if step.observed} | set(network.data)
     for vertex, point in place.items():
         colour = "0.8" if vertex in observed or vertex == OUTPUT else "white"
         ax.add_patch(
@@ -53,7 +67,7 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
                 (point.real, point.imag), 0.27, facecolor=colour, edgecolor=style.THEORY, zorder=2
             )
         )
-        ax.text(point.real, point.imag, str(vertex), fontsize=9, **_TEXT)
+        ax.text(point.real, point.imag, str(vertex), fontsize=9, **_CENTRED)
         # Away from the edges: below a chain, and outside a ring and any loop.
         reach = 0.4 + 0.4 * ((vertex, vertex) in network.matrices)
         aside = (
