@@ -1,4 +1,4 @@
-"""`gamp-jax demo`: sparse recovery beside its prediction, and a photograph."""
+"""`gamp-jax demo` recovers a sparse signal beside its prediction, and then a photograph."""
 
 import time
 from pathlib import Path
@@ -16,15 +16,23 @@ from gamp_jax.run.simulation import simulate, state_evolution
 from gamp_jax.solvers.solve import solve
 
 _STEPS = 20
+"""AMP takes this many steps in both parts of the demo."""
 _SAMPLING = 0.3
+"""The photograph is recovered from this many measurements for each pixel."""
 
 
 class Errors(NamedTuple):
+    """`Errors` holds the mean squared error at each step, of one run and of state evolution."""
+
     measured: np.ndarray
     predicted: np.ndarray
 
 
 def run(output: Path, size: int, side: int) -> None:
+    """Run both parts of the demo, and save their figure as `output`.
+
+    The sparse signal has `size` unknowns, and the photograph has `side`×`side` pixels.
+    """
     errors = _recover_sparse(size)
     pictures = _recover_photograph(side)
     save_figure(output, _draw(errors, size, pictures))
@@ -32,6 +40,7 @@ def run(output: Path, size: int, side: int) -> None:
 
 
 def _recover_sparse(size: int) -> Errors:
+    """Simulate and predict a sparse recovery, and print and return the error at each step."""
     print(f"Sparse recovery: {size:,} unknowns, 10% non-zero, from {size // 2:,} measurements")
     began = time.perf_counter()
     model = models.GLM(priors.GaussBernoulli(0.1), channels.Gaussian(1e-4), alpha=0.5)
@@ -46,6 +55,10 @@ def _recover_sparse(size: int) -> Errors:
 
 
 def _recover_photograph(side: int) -> dict[str, np.ndarray]:
+    """Recover the photograph by AMP with a patch denoiser, and return three pictures by title.
+
+    They are the original, the back-projection Aᵀy/n, and AMP's estimate.
+    """
     image = load_photograph(side)
     rows = round(_SAMPLING * image.size)
     print(f"\nPhotograph: {side}×{side} pixels from {rows:,} Gaussian measurements")
@@ -53,7 +66,7 @@ def _recover_photograph(side: int) -> dict[str, np.ndarray]:
     matrix = np.random.default_rng(0).standard_normal((rows, image.size), dtype=np.float32)
     y = matrix @ image.ravel()
     model = models.GLM(denoiser=Rule(patch_denoiser, regularity="smooth"), loss=losses.Square())
-    result = solve(model.observe(matrix, y), steps=_STEPS)
+    result = solve(model.observe(matrix, y), method="amp", steps=_STEPS)
     recovered = np.asarray(result.estimate).reshape(side, side)
     projected = (y @ matrix / rows).reshape(side, side)
     before, after = (f"{psnr(picture, image):.1f} dB" for picture in (projected, recovered))
@@ -67,6 +80,7 @@ def _recover_photograph(side: int) -> dict[str, np.ndarray]:
 
 
 def _draw(errors: Errors, size: int, pictures: dict[str, np.ndarray]) -> Figure:
+    """Return a figure with the errors of the sparse recovery, followed by the pictures."""
     figure = Figure(figsize=(13, 3.5), layout="constrained")
     curve, *frames = figure.subplots(1, 4, width_ratios=[1.4, 1, 1, 1])
     steps = np.arange(1, _STEPS + 1)

@@ -1,4 +1,4 @@
-"""The process around the command: its cache, and a quick start and end."""
+"""`main` prepares the command's process: its cache of programs, and a quick start and end."""
 
 import contextlib
 import gc
@@ -11,14 +11,16 @@ import typer
 from platformdirs import user_cache_dir
 
 from gamp_jax.cli import app
-from gamp_jax.cli.failures import leave, reporting
+from gamp_jax.cli.failures import exit_at_once, reporting_failures
 
 _MOST_CACHED_BYTES = 2**29
-_OURS = ".program", "-cache"
-"""How the names of our programs, and of JAX's, end."""
+"""The cache of compiled programs is trimmed to this size, 512 MB, at each start."""
+_CACHE_SUFFIXES = ".program", "-cache"
+"""The files of this library's programs, and of JAX's, have names that end in these."""
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and end the process with its exit code."""
     # Importing and tracing make many objects that last, which collection would visit in vain.
     gc.set_threshold(200_000, 20, 100)
     folder = _cache_folder()
@@ -28,22 +30,26 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A column's name may be beyond its encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with reporting():
+        with reporting_failures():
             app(prog_name="gamp-jax", obj=folder)
     except typer.Exit as end:
-        leave(end.exit_code)
+        exit_at_once(end.exit_code)
     except KeyboardInterrupt:
-        leave(130)
+        exit_at_once(130)
     except SystemExit as end:
         if isinstance(end.code, int) and end.code:
-            leave(end.code)
+            exit_at_once(end.code)
         raise
     finally:
         gc.freeze()
 
 
 def _cache_folder() -> Path | None:
-    """With the files that were used longest ago removed. None if it is off, or not private."""
+    """Create the folder for compiled programs, trim it to its size limit, and return its path.
+
+    The files that were used longest ago are removed first. The result is None if the cache is
+    turned off, if the folder cannot be written, or if another user could write to it.
+    """
     if not (name := os.environ.get("GAMP_JAX_CACHE", user_cache_dir("gamp-jax"))):
         return None
     folder, total = Path(name) / "gamp-jax-programs", 0
@@ -57,7 +63,9 @@ def _cache_folder() -> Path | None:
         return None
     with contextlib.suppress(OSError):  # Another run may be at the same task.
         files = [
-            (file.stat(), file.path) for file in os.scandir(folder) if file.name.endswith(_OURS)
+            (file.stat(), file.path)
+            for file in os.scandir(folder)
+            if file.name.endswith(_CACHE_SUFFIXES)
         ]
         for facts, path in sorted(files, key=lambda file: -file[0].st_mtime):
             if (total := total + facts.st_size) > _MOST_CACHED_BYTES:

@@ -1,4 +1,4 @@
-"""How the command reports a failure or a warning: in one line, with an exit code for its kind."""
+"""The command reports a failure or a warning in one line, with an exit code for its kind."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 _LONGEST = 700
+"""A message with more characters than this loses its middle."""
 _BAD_INPUT = (
     ValueError,
     TypeError,
@@ -19,15 +20,20 @@ _BAD_INPUT = (
     ZeroDivisionError,
     OverflowError,
 )
+"""These errors are blamed on the user's input, and give exit code 2."""
 _NO_MEMORY = "RESOURCE_EXHAUSTED", "ut of memory", "bad_alloc", "failed to map", "start new thread"
+"""An error of any type means that memory ran out if its message holds one of these."""
 
 
 @contextlib.contextmanager
-def reporting(programs: Path | None = None) -> Iterator[None]:
-    """Turn a failure into one line and an exit code. `programs` is a folder to keep them in."""
+def reporting_failures(programs: Path | None = None) -> Iterator[None]:
+    """Print each warning and any error of the block as one line, and exit with the error's code.
+
+    If `programs` is given, compiled programs are kept in that folder from here on.
+    """
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: print_diagnostic(f"Warning: {message}")
             if programs is not None:
                 from gamp_jax._backend import keep_programs_in
 
@@ -42,12 +48,16 @@ def reporting(programs: Path | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         code, message = explained(error)
-        tell(f"Error: {message}")
+        print_diagnostic(f"Error: {message}")
         raise typer.Exit(code) from None
 
 
 def explained(error: Exception) -> tuple[int, str]:
-    """Return the exit code and the message for an error."""
+    """Return the exit code and the message for an error.
+
+    The code is 2 for bad input, 3 for a numerical failure, and 1 for a lack of memory, a failed
+    write or an unexpected error.
+    """
     notes = [note for note in getattr(error, "__notes__", []) if "JAX" not in note]
     message = " ".join([str(error).partition(" With throw=")[0], *notes])
     if isinstance(error, MemoryError) or any(sign in message for sign in _NO_MEMORY):
@@ -64,7 +74,7 @@ def explained(error: Exception) -> tuple[int, str]:
     return 1, f"Unexpected {type(error).__name__}: {message}"
 
 
-def tell(message: str) -> None:
+def print_diagnostic(message: str) -> None:
     """Print one line on standard error, with no character that could control a terminal."""
     line = "".join(filter(str.isprintable, " ".join(message.split())))
     if len(line) > _LONGEST:
@@ -73,8 +83,8 @@ def tell(message: str) -> None:
         print(line, file=sys.stderr)
 
 
-def leave(code: int) -> None:
-    """End the process at once. Python's own exit can crash while XLA is still compiling."""
+def exit_at_once(code: int) -> None:
+    """Flush the output and end the process. Python's own exit can crash while XLA compiles."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):
             stream.flush()

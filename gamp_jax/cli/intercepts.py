@@ -1,8 +1,7 @@
-"""A GLM with a constant b in its scores A x + b, on which no penalty or prior acts."""
+"""The command fits a GLM with an intercept b in A x + b, on which no penalty or prior acts."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +10,10 @@ from jaxtyping import Array
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import divide
+from gamp_jax.cli.tables import DenseOrSparse
 from gamp_jax.engine.rules import Regularity
 from gamp_jax.factors.base import AbstractPenalty, AbstractPrior
 from gamp_jax.factors.denoisers import AbstractDenoiser
-from gamp_jax.factors.losses import Huber, Quantile
 from gamp_jax.factors.row_priors import with_columns
 from gamp_jax.factors.weighted import WeightedPenalty
 from gamp_jax.models.base import Problem
@@ -23,12 +22,13 @@ from gamp_jax.run.results import Solution
 
 
 def solve_with_intercept(
-    model: GLM, matrix: Any, y: np.ndarray, solve: Callable[[Problem], Solution]
+    model: GLM, matrix: DenseOrSparse, y: np.ndarray, solve: Callable[[Problem], Solution]
 ) -> Solution:
     """Return a solution whose `estimate` holds the slopes x, and whose `intercept` is b.
 
-    Since b is free, centring the columns changes nothing but its meaning. With Gaussian noise,
-    centring y as well removes b exactly. Any other model gets a constant column for it.
+    Since b is free, centring the columns of a dense matrix changes nothing but its meaning. With
+    Gaussian noise, centring y as well removes b exactly. Any other problem gets a constant column
+    for b. `solve` is called once, on the problem that results.
     """
     checks.shape("The matrix", matrix, (None, None))
     rows, size = matrix.shape
@@ -44,11 +44,10 @@ def solve_with_intercept(
         level = checks.finite("y", y, allow_complex=True).mean(axis=0)
         solution = solve(model.observe(matrix, y - level))
         return replace(solution, intercept=level - means @ np.asarray(solution.estimate))
-    output = getattr(model.output, "loss", getattr(model.output, "channel", model.output))
-    is_additive = isinstance(output, Huber | Quantile) or getattr(output, "is_additive", False)
-    if is_additive and np.isfinite(y).any(axis=0).all():
+    if model.output.is_additive and np.isfinite(y).any(axis=0).all():
         y = y - (level := np.nanmedian(np.real(y), axis=0))
     entries = matrix if is_dense else matrix.data
+    # The constant column gets the root mean square of the other entries.
     height = float(np.linalg.norm(entries) / (rows * size) ** 0.5) or 1.0
     constant = np.full((rows, 1), height, matrix.dtype)
     widened = (np.hstack if is_dense else scipy.sparse.hstack)([matrix, constant])
@@ -57,32 +56,52 @@ def solve_with_intercept(
     return replace(
         solution,
         estimate=estimate[:-1],
+        metrics=_last_metrics(solution, estimate[:-1]),
         approximate_variance=None if variance is None else np.asarray(variance)[:-1],
         intercept=level + height * estimate[-1] - means @ estimate[:-1],
     )
 
 
+def _last_metrics(solution: Solution, slopes: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the metrics of the last step alone, with a `sparsity` that counts only the slopes.
+
+    Earlier steps are dropped, because their estimates are not at hand to be counted again.
+    """
+    metrics = {name: np.asarray(values)[..., -1:] for name, values in solution.metrics.items()}
+    if "sparsity" in metrics:
+        has_several_problems = metrics["sparsity"].ndim > 1
+        metrics["sparsity"] = np.mean(slopes != 0, 0 if has_several_problems else None)[..., None]
+    return metrics
+
+
 def _with_free_last_row(model: GLM, size: int, y: np.ndarray) -> GLM:
+    """Return the model for `size` + 1 unknowns, whose penalty, prior or denoiser spares the last.
+
+    The observations `y` give the number of columns of x, where the loss needs several.
+    """
     student, columns = model.input, model.column_count
-    if 1 not in model.output.shapes:
+    if columns is None and not model.output.accepts(()):
         columns = model.output.encode(y).shape[1]
-    if isinstance(student, WeightedPenalty):
-        checks.shape(f"For {size} columns, weights", student.weights, (size,))
-        student = WeightedPenalty(student.penalty, np.append(student.weights, 0))
-    elif isinstance(student, AbstractPenalty):
-        student = WeightedPenalty(student, np.arange(size + 1) < size)
+    if isinstance(student, AbstractPenalty):
+        weights = np.ones(size) if (given := student.row_weights()) is None else given
+        checks.shape(f"For {size} columns, weights", weights, (size,))
+        student = WeightedPenalty(student.unweighted(), np.append(weights, 0))
     elif isinstance(student, AbstractPrior):
         student = _FlatLastRow(with_columns(student, columns))
-    else:
-        checks.instance("With an intercept, the denoiser", student, AbstractDenoiser, "built in")
+    elif isinstance(student, AbstractDenoiser):
         student = _UntouchedLastRow(student)
+    else:
+        raise TypeError(f"With an intercept, the denoiser must be built in, not {student!r:.80}.")
     if model.denoiser is None:
         return replace(model, prior=student)
     return replace(model, denoiser=student)
 
 
 class _FlatLastRow(AbstractPrior):
-    """Every row has the law `prior` but the last, whose prior is flat. It serves data in hand."""
+    """This prior gives every row the law `prior`, except the last, whose prior is flat.
+
+    It cannot be drawn from, so it serves only to solve a problem whose data are given.
+    """
 
     prior: AbstractPrior
 
@@ -116,7 +135,7 @@ class _FlatLastRow(AbstractPrior):
 
 
 class _UntouchedLastRow(AbstractDenoiser):
-    """Every row goes through `denoiser` but the last, which is passed on as it is."""
+    """This denoiser applies `denoiser` to every row but the last, which it passes on unchanged."""
 
     denoiser: AbstractDenoiser
 

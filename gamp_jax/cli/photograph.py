@@ -1,4 +1,4 @@
-"""Reading photographs, and the demo's denoiser for them."""
+"""The demo and `train` read photographs here, and the demo's denoiser is here too."""
 
 import math
 from pathlib import Path
@@ -11,10 +11,11 @@ from matplotlib import cbook, image
 from scipy import fft, ndimage
 
 _PATCH = 8
+"""The denoiser works on square patches with this many pixels to a side."""
 
 
 def read_grey(path: Path) -> np.ndarray:
-    """An image file's brightness, from 0 to 1."""
+    """Return the brightness of each pixel of an image file, from 0 to 1."""
     try:
         pixels = image.imread(path)
     except (SyntaxError, OSError) as error:  # Pillow reports a broken PNG as bad syntax.
@@ -25,7 +26,7 @@ def read_grey(path: Path) -> np.ndarray:
 
 
 def load_photograph(side: int) -> np.ndarray:
-    """The portrait of Grace Hopper that matplotlib ships, square and grey, from 0 to 1."""
+    """Return matplotlib's portrait of Grace Hopper as `side`×`side` grey values from 0 to 1."""
     grey = read_grey(Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))))
     grey = grey[: grey.shape[1]]
     zoom = side / len(grey)
@@ -34,7 +35,11 @@ def load_photograph(side: int) -> np.ndarray:
 
 
 def patch_denoiser(noisy: Array, variance: Array) -> Array:
-    """Shrink the DCT of every 8×8 patch of a square image, and average the patches."""
+    """Shrink the DCT of every 8×8 patch of a square image, and return the average of the patches.
+
+    The image comes and goes as a flat vector, and `variance` (σ²) is that of its noise. Each
+    coefficient c becomes c·c⁴/(c⁴ + (7σ²)²), which is a smooth threshold at about 2.6σ.
+    """
     side = math.isqrt(len(noisy))
     transform = jnp.asarray(fft.dct(np.eye(_PATCH), axis=0, norm="ortho"), noisy.dtype)
     blocks = -(-side // _PATCH) + 1
@@ -42,7 +47,7 @@ def patch_denoiser(noisy: Array, variance: Array) -> Array:
     padded = jnp.pad(noisy.reshape(side, side), (_PATCH, span - side), mode="symmetric")
 
     def add(total: Array, corner: Array) -> tuple[Array, None]:
-        """The patches of one grid."""
+        """Add the denoised image from one tiling by patches, which starts at `corner`."""
         start = corner[0], corner[1]
         patches = lax.dynamic_slice(padded, start, (span, span)).reshape((blocks, _PATCH) * 2)
         spectra = jnp.einsum("ai,bj,xiyj->xayb", transform, transform, patches)
@@ -55,4 +60,5 @@ def patch_denoiser(noisy: Array, variance: Array) -> Array:
 
 
 def psnr(picture: np.ndarray, original: np.ndarray) -> float:
+    """Return the peak signal-to-noise ratio −10 log₁₀(MSE) in dB, for pixels from 0 to 1."""
     return float(-10 * np.log10(np.mean((picture - original) ** 2)))

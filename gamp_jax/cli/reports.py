@@ -1,4 +1,6 @@
-"""How commands show and save their results."""
+"""The commands print and save their results through these functions."""
+
+from __future__ import annotations
 
 import csv
 import io
@@ -10,20 +12,29 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import ArrayLike, PyTree
 
 from gamp_jax._utils.files import written_atomically
-from gamp_jax.cli.failures import tell
+from gamp_jax.cli.failures import print_diagnostic
 from gamp_jax.engine.status import STATUS_NAMES, Status, status_code
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Column = Sequence[object] | np.ndarray
+"""A column of a printed table has one value for each row."""
+
 _MOST_ROWS = 40
+"""A longer table is printed as this many evenly spaced rows."""
 
 
 @contextmanager
-def working(description: str) -> Iterator[None]:
-    """A spinner with the time so far, on a terminal."""
+def spinner(description: str) -> Iterator[None]:
+    """Show `description` with a spinner and the time so far, if standard error is a terminal."""
     if not sys.stderr.isatty():
         yield
         return
@@ -36,18 +47,24 @@ def working(description: str) -> Iterator[None]:
         yield
 
 
-def status_names(status: Status) -> Any:
+def status_names(status: Status) -> str | list[str]:
+    """Return the name of a status, such as `"converged"`, or a list of names for a batch."""
     return np.array(STATUS_NAMES)[np.asarray(status_code(status))].tolist()
 
 
-def show(facts: Mapping[str, Any], columns: Mapping[str, Any], as_json: bool) -> None:
-    """Print facts, and columns as a table. A long table is thinned out; JSON has everything."""
+def show(facts: Mapping[str, object], columns: Mapping[str, Column], as_json: bool) -> None:
+    """Print the `columns` as a table, and then each of the `facts` as a line `name: value`.
+
+    A long table is thinned out. With `as_json`, both go whole into one JSON object instead.
+    """
     if as_json:
-        print(json.dumps(_plain({**facts, **columns}), allow_nan=False))
+        print(json.dumps(_as_json({**facts, **columns}), allow_nan=False))
         return
     length = len(next(iter(columns.values()), []))
     shown = np.unique(np.linspace(0, length - 1, min(length, _MOST_ROWS)).round().astype(int))
-    cells = [[name, *(_text(values[row]) for row in shown)] for name, values in columns.items()]
+    cells = [
+        [name, *(_formatted(values[row]) for row in shown)] for name, values in columns.items()
+    ]
     for row in zip(
         *([cell.rjust(max(map(len, column))) for cell in column] for column in cells), strict=True
     ):
@@ -55,25 +72,35 @@ def show(facts: Mapping[str, Any], columns: Mapping[str, Any], as_json: bool) ->
     if length:
         print(f"({len(shown)} of {length} rows; --json has all)\n" if len(shown) < length else "")
     for name, value in facts.items():
-        print(f"{name.replace('_', ' ')}: {_text(value)}")
+        print(f"{name.replace('_', ' ')}: {_formatted(value)}")
 
 
 def destination(path: Path, succeeded: bool) -> Path:
-    """Return where to save a result. That of a failed run never replaces an earlier file."""
+    """Return the path at which to save a result, so that a failed run replaces no earlier file.
+
+    That is `path` itself, unless the run failed and `path` exists. It is then the first free name
+    such as `x.failed-1.npy`, and a warning says so.
+    """
     if succeeded or not path.exists():
         return path
     others = (path.with_stem(f"{path.stem}.failed-{number}") for number in itertools.count(1))
     free = next(other for other in others if not other.exists())
-    tell(f"Warning: The run did not succeed, so {path} is kept, and its result goes to {free}.")
+    print_diagnostic(
+        f"Warning: The run did not succeed, so {path} is kept, and its result goes to {free}."
+    )
     return free
 
 
 def save_estimate(
-    path: Path, columns: Mapping[str, Any], names: Sequence[str] | None, intercept: Any
+    path: Path,
+    columns: Mapping[str, np.ndarray],
+    names: Sequence[str] | None,
+    intercept: ArrayLike | None,
 ) -> None:
-    """Save `columns`, the estimate and perhaps its variance. A .npy file takes only the first.
+    """Save `columns`, the estimate and perhaps its variance, in the format of the path's suffix.
 
-    Any intercept is an array of its own where the format has names for arrays, or else a last row.
+    A .npy file takes only the estimate, and only a .csv file takes the `names` of the rows. Any
+    intercept is an array of its own where the format has names for arrays, or else a last row.
     """
     suffix, arrays = path.suffix.lower(), dict(columns)
     if intercept is not None and suffix in (".npz", ".mat"):
@@ -87,20 +114,25 @@ def save_estimate(
         if suffix == ".npy":
             np.save(file, arrays["estimate"])
         elif suffix == ".npz":
-            np.savez(file, **arrays)
+            np.savez(file, allow_pickle=False, **arrays)
         elif suffix == ".mat":
             from scipy.io import savemat
 
             savemat(file, arrays, oned_as="column")
         else:
-            table = ({"name": map(_as_text, names)} if names else {}) | flat_columns(arrays)
+            table = ({"name": map(_without_formulas, names)} if names else {}) | flat_columns(
+                arrays
+            )
             text = io.StringIO()
             csv.writer(text).writerows([table, *zip(*table.values(), strict=True)])
             file.write(text.getvalue().encode())
 
 
-def flat_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """With one real vector for each column, or part, of an array."""
+def flat_columns(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the arrays as real vectors by name, so that they fit in a table.
+
+    A matrix `x` becomes `x_1`, `x_2` and so on, and a complex vector `x_real` and `x_imag`.
+    """
     flat = {}
     for name, values in columns.items():
         parts = (
@@ -110,34 +142,40 @@ def flat_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
         )
         for label, part in parts.items():
             flat |= (
-                {f"{label}_real": part.real, f"{label}_imag": part.imag}
+                {f"{label}_real": np.real(part), f"{label}_imag": np.imag(part)}
                 if np.iscomplexobj(part)
                 else {label: part}
             )
     return flat
 
 
-def new_axes() -> Any:
+@contextmanager
+def axes_saved_to(path: Path) -> Iterator[Axes]:
+    """Give the block the axes of a new figure, and save that figure if the block succeeds."""
     from matplotlib.figure import Figure  # Slow to import.
 
-    return Figure(figsize=(6.4, 4.2), layout="constrained").subplots()
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    yield figure.subplots()
+    save_figure(path, figure)
 
 
-def save_figure(path: Path, figure: Any) -> None:
+def save_figure(path: Path, figure: Figure) -> None:
+    """Write a figure whole or not at all, in the format of the path's suffix."""
     with written_atomically(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
 
 
-def _as_text(name: str) -> str:
+def _without_formulas(name: str) -> str:
     """Put an apostrophe wherever a spreadsheet could start a cell and take it for a formula."""
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@＝＋－＠])", r"\1'", name)
 
 
-def _text(value: Any) -> str:
-    value = _plain(value, keep_nan=True)
+def _formatted(value: PyTree) -> str:
+    """Return a value as text to print, with six digits and at most ten numbers of a list."""
+    value = _as_json(value, keep_nan=True)
     if isinstance(value, list):
         shown = value if all(isinstance(item, str) for item in value) else value[:10]
-        return ", ".join(map(_text, shown)) + (", …" if len(value) > len(shown) else "")
+        return ", ".join(map(_formatted, shown)) + (", …" if len(value) > len(shown) else "")
     if isinstance(value, dict):
         return f"{complex(value['real'], value['imag']):.6g}"
     if isinstance(value, bool):
@@ -147,12 +185,16 @@ def _text(value: Any) -> str:
     )
 
 
-def _plain(value: Any, keep_nan: bool = False) -> Any:
+def _as_json(value: PyTree, keep_nan: bool = False) -> PyTree:
+    """Return a value in the types that JSON has, with a complex number as its two parts.
+
+    NaN and infinities become None, unless `keep_nan` is set.
+    """
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _as_json(item) for name, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, complex):
-        return {"real": _plain(value.real, keep_nan), "imag": _plain(value.imag, keep_nan)}
+        return {"real": _as_json(value.real, keep_nan), "imag": _as_json(value.imag, keep_nan)}
     if isinstance(value, list | tuple | range):
-        return [_plain(item, keep_nan) for item in value]
+        return [_as_json(item, keep_nan) for item in value]
     return None if isinstance(value, float) and not (keep_nan or math.isfinite(value)) else value

@@ -1,46 +1,68 @@
-"""Tables of numbers in text files, read by pandas a block of rows at a time."""
+"""`read_table` reads the numbers in a text file with pandas, a block of rows at a time."""
+
+from __future__ import annotations
 
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypedDict
 
 import numpy as np
 
-from gamp_jax.cli.cells import SWAPPED_MARKS, Kind, is_number, meaning, places_of, suggestion
-from gamp_jax.cli.layout import (
-    Layout,
+from gamp_jax.cli.names import matching_indices, suggestion
+from gamp_jax.cli.table_cells import SWAPPED_MARKS, CellKind, is_number, meaning
+from gamp_jax.cli.table_layout import (
     Line,
     LineError,
+    TableLayout,
     decimal_mark,
     dialect,
+    infer_layout,
     is_comment,
-    layout_of,
     records,
     split,
 )
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+DenseOrSparse = Any
+"""This is a NumPy array or a SciPy sparse matrix, for which SciPy declares no usable type."""
+
 _LEAST_BLOCK, _BLOCKS = 2**18, 32
-"""A block has this many characters, or this share of a larger file."""
+"""A block has at least 2¹⁸ characters, and a large file is read in about 32 blocks."""
 _LEAST_ROWS, _MOST_ROWS = 32, 2**14
-"""The bounds on a block's rows. pandas spends some time on each column of each block."""
+"""A block's rows stay within these bounds, as pandas spends time on each column of each block."""
 _IDENTIFIER = re.compile(r"(?i:#|no\.?|nr\.?|row|index|(.*[\W_])?id)|.*[a-z](Id|ID)|\.\.\.1")
+"""This matches the names that columns of identifiers have, such as `id` and `patient_id`."""
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average):?")
+"""This matches the label of a row that sums up the others, such as `Total`."""
 _SUMMARY_ROWS, _LEAST_SUMMED = 8, 6
-"""The last rows that may summarise a table, and the fewest rows that one is taken to summarise."""
+"""Any of the last 8 rows is checked for being a summary, if at least 6 rows stand above it."""
 _NOT_DATA = "If the line is not data, start it with '# '."
 
 
+class TextFormat(TypedDict, total=False):
+    """A `TextFormat` holds what the user said about a text file, as arguments of `read_table`."""
+
+    decimal: str | None
+    header: bool | None
+    encoding: str | None
+
+
 class Table(NamedTuple):
-    values: Any
+    """A `Table` holds the numbers that were read from a file, and says what was not used."""
+
+    values: DenseOrSparse
     names: list[str] | None = None
+    """The columns of `values` have these names, if the file has a header."""
     target: int | None = None
-    """The place of the target among the columns of `values`."""
+    """The target has this index among the columns of `values`, if one was asked for."""
     left_out: Sequence[str] = ()
-    """The names of the columns of text and of identifiers."""
+    """The columns with these names hold text or identifiers, and are not in `values`."""
     skipped_lines: Sequence[int] = ()
-    """The numbers of the lines of titles, units and comments."""
+    """The lines with these numbers hold titles, units or comments."""
 
 
 def read_table(
@@ -68,11 +90,14 @@ def read_table(
         except LookupError:
             raise ValueError(f"There is no text encoding called {encoding}.") from None
         try:
-            layout = layout_of(_lines(text), decimal, header, target)
-            columns = _Columns(layout, decimal or decimal_mark(_body(text, layout, []), layout))
-            place, skipped = None if target is None else _place(target, layout), []
-            for block in _blocks(_body(text, layout, skipped), block_size):
-                columns.add(block, allow_missing and (slice(None) if place is None else [place]))
+            layout = infer_layout(_lines(text), decimal, header, target)
+            columns = _ColumnReader(
+                layout, decimal or decimal_mark(_data_lines(text, layout, []), layout)
+            )
+            place, skipped = None if target is None else _target_column(target, layout), []
+            gaps = (slice(None) if place is None else [place]) if allow_missing else []
+            for block in _blocks(_data_lines(text, layout, skipped), block_size):
+                columns.add(block, gaps)
             return columns.table(place)._replace(skipped_lines=skipped)
         except UnicodeError:
             raise ValueError(
@@ -84,11 +109,12 @@ def read_table(
 
 
 def _lines(text: TextIO) -> Iterator[Line]:
+    """Return the file's lines from its start, each with its number."""
     text.seek(0)
     return enumerate(text, start=1)
 
 
-def _body(text: TextIO, layout: Layout, skipped: list[int]) -> Iterator[Line]:
+def _data_lines(text: TextIO, layout: TableLayout, skipped: list[int]) -> Iterator[Line]:
     """Yield the rows of data, and add to `skipped` each other line that is not the header."""
     for line in records(_lines(text), layout.delimiter):
         is_marked = "#" in line[1] and is_comment(line, layout.delimiter, layout.width)
@@ -99,6 +125,7 @@ def _body(text: TextIO, layout: Layout, skipped: list[int]) -> Iterator[Line]:
 
 
 def _blocks(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
+    """Yield the lines in blocks of about `size` characters, within the bounds on a block's rows."""
     block, filled = [], 0
     for line in lines:
         block.append(line)
@@ -110,13 +137,14 @@ def _blocks(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
         yield block
 
 
-def _place(target: str, layout: Layout) -> int:
+def _target_column(target: str, layout: TableLayout) -> int:
+    """Return the index of the one column that the header calls `target`, or else raise an error."""
     if layout.header is None:
         raise ValueError(
             f"has no header, so no column {target!r}. If its first row holds names, pass --header."
         )
     names = layout.header.cells[: layout.width]
-    if not (places := places_of(target, names)):
+    if not (places := matching_indices(target, names)):
         raise ValueError(f"has no column {target!r}. {suggestion(target, names)}")
     if len(places) > 1:
         problem = f"{len(places)} columns are called {target!r}. Rename all but one."
@@ -124,49 +152,57 @@ def _place(target: str, layout: Layout) -> int:
     return places[0]
 
 
-class _Columns:
-    """The blocks of numbers read so far, and a tally of each column's other cells."""
+class _ColumnReader:
+    """A `_ColumnReader` collects blocks of numbers, and counts the other cells of each column.
 
-    def __init__(self, layout: Layout, mark: str) -> None:
+    Only when all rows are in can it tell a column of text from a column of numbers with a bad cell.
+    """
+
+    def __init__(self, layout: TableLayout, mark: str) -> None:
         self.layout, self.mark, self.blocks = layout, mark, []
         self.names = [*(layout.header.cells if layout.header else []), *[""] * layout.width]
-        self.tally = {kind: np.zeros(layout.width, int) for kind in Kind}
+        self.tally = {kind: np.zeros(layout.width, int) for kind in CellKind}
+        """Each column has had this many cells of each kind that is not a number."""
         self.faults: dict[int, Line] = {}
-        """Each column's first line that has no finite number."""
+        """This holds each column's first line that has no finite number."""
         self.last: list[Line] = []
+        """These are the last lines so far, which may turn out to summarise the table."""
 
-    def add(self, block: list[Line], may_be_missing: Any) -> None:
-        """Parse a block. `may_be_missing` picks the columns that may have gaps, or is False."""
+    def add(self, block: list[Line], may_be_missing: slice | list[int]) -> None:
+        """Parse and keep a block of lines, in which the columns `may_be_missing` may have gaps."""
         frame = self._parsed(block)
         is_plain = np.array([dtype.kind in "iuf" for dtype in frame.dtypes])
         cells = frame.loc[:, ~is_plain].to_numpy(object)[1:]
         codes, distinct = _factorised(cells)
         meanings = [meaning(str(cell)) for cell in distinct]
-        numbers = np.array([np.nan if isinstance(m, Kind) else m for m in meanings])
+        numbers = np.array([np.nan if isinstance(m, CellKind) else m for m in meanings])
         values = np.empty((len(block), len(is_plain)), numbers.dtype)
         values[:, is_plain] = frame.loc[:, is_plain].to_numpy(float)[1:]
         values[:, ~is_plain], is_gap = numbers[codes], np.zeros(values.shape, bool)
-        for kind in Kind:
+        for kind in CellKind:
             found = np.array([m is kind for m in meanings], bool)[codes]
             self.tally[kind][~is_plain] += found.sum(axis=0)
-            is_gap[:, ~is_plain] |= found & (kind in (Kind.BLANK, Kind.MISSING))
+            is_gap[:, ~is_plain] |= found & (kind in (CellKind.BLANK, CellKind.MISSING))
         is_fault = ~np.isfinite(values)
-        is_fault[:, may_be_missing or []] &= ~is_gap[:, may_be_missing or []]
+        is_fault[:, may_be_missing] &= ~is_gap[:, may_be_missing]
         for column in np.flatnonzero(is_fault.any(axis=0)).tolist():
             self.faults.setdefault(column, block[is_fault[:, column].argmax()])
         self.blocks.append(values)
         self.last = [*self.last, *block[-_SUMMARY_ROWS:]][-_SUMMARY_ROWS:]
 
     def table(self, target: int | None) -> Table:
-        """Return the columns that hold numbers, and refuse any of them that has another cell."""
+        """Return the columns that hold numbers, and refuse any of them that has another cell.
+
+        The column with the index `target` is kept whatever it holds.
+        """
         rows, tally = sum(map(len, self.blocks)), self.tally
-        numbers = rows - tally[Kind.BLANK] - tally[Kind.MISSING] - tally[Kind.TEXT]
-        is_numeric = numbers >= np.maximum(tally[Kind.TEXT], 1)
+        numbers = rows - tally[CellKind.BLANK] - tally[CellKind.MISSING] - tally[CellKind.TEXT]
+        is_numeric = numbers >= np.maximum(tally[CellKind.TEXT], 1)
         kept = [k for k in range(self.layout.width) if is_numeric[k] or k == target]
         if len(kept) > 1 and self.layout.header is not None:
             kept = [k for k in kept if k == target or not self._is_identifier(k)]
         if faults := [(self.faults[k], k) for k in kept if k in self.faults]:
-            raise self._refusal(*min(faults))
+            raise self._bad_cell_error(*min(faults))
         if not kept:
             raise ValueError("holds no column of numbers.")
         others = sorted(set(range(self.layout.width)) - set(kept))
@@ -183,10 +219,10 @@ class _Columns:
             values,
             None if self.layout.header is None else [self._name(k) for k in kept],
             None if target is None else kept.index(target),
-            [self._name(k) for k in others if self.names[k] or tally[Kind.BLANK][k] < rows],
+            [self._name(k) for k in others if self.names[k] or tally[CellKind.BLANK][k] < rows],
         )
 
-    def _parsed(self, block: list[Line]) -> Any:
+    def _parsed(self, block: list[Line]) -> DataFrame:
         """Return a frame with a row of zeros, and then the rows of the block."""
         import pandas as pd  # Slow to import.
 
@@ -195,7 +231,7 @@ class _Columns:
         spare = f" \t{delimiter}" if width - 1 in self.layout.numeric else ""
         # pandas takes the width from the first row, and refuses a later one that is longer.
         text = "\n".join([delimiter.join("0" * width), *(t.rstrip(spare) for _, t in block)])
-        options = dialect(delimiter)
+        options: dict[str, Any] = {**dialect(delimiter)}
         options["delimiter"] = r"\s+" if delimiter == " " else delimiter
         if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):  # Later ones are always exact.
             options["float_precision"] = "round_trip"
@@ -224,6 +260,7 @@ class _Columns:
         raise LineError(line[0], "the quotes from here on do not pair up. Close or remove them.")
 
     def _name(self, column: int) -> str:
+        """Return a column's name in the header, or one such as `column 3` if it has none."""
         return self.names[column] or f"column {column + 1}"
 
     def _is_identifier(self, column: int) -> bool:
@@ -242,6 +279,7 @@ class _Columns:
         return False
 
     def _check_last_row(self, labels: list[int]) -> None:
+        """Refuse a last row with a label such as `Total` in one of the columns `labels`."""
         cells = split(last := self.last[-1], self.layout.delimiter)
         for label in (cells[k] for k in labels if k < len(cells) and _TOTAL.fullmatch(cells[k])):
             raise LineError(last[0], f"the row {label!r} may sum up the others. {_NOT_DATA}")
@@ -249,7 +287,8 @@ class _Columns:
     def _check_summaries(self, values: np.ndarray, has_labels: bool) -> None:
         """Refuse a row near the end that is the sum or the mean of those above, in every column.
 
-        With no `has_labels`, a mean may be the centre of a designed experiment, and is kept.
+        `has_labels` says that the table has a target or a column that was left out. Without either,
+        a mean may be the centre of a designed experiment, and is kept.
         """
         first = max(len(values) - len(self.last), _LEAST_SUMMED)
         total, sample = values[:first].sum(axis=0), values[: first : 1 + first // 1000]
@@ -262,7 +301,7 @@ class _Columns:
                 raise LineError(self.last[count - len(values)][0], f"{problem} {_NOT_DATA}")
             total = total + row
 
-    def _refusal(self, line: Line, column: int) -> LineError:
+    def _bad_cell_error(self, line: Line, column: int) -> LineError:
         """Return the error for a cell that is no finite number, in a column of numbers."""
         cells = split(line, self.layout.delimiter)
         if column >= len(cells):
@@ -273,9 +312,9 @@ class _Columns:
         found = meaning(cell.translate(SWAPPED_MARKS) if self.mark == "," else cell)
         if not cell:
             return LineError(line[0], f"{where} is empty. Fill it in, or remove the row.")
-        if found is Kind.TEXT:
+        if found is CellKind.TEXT:
             fix = f". Correct it, or remove a column that is not data. {_NOT_DATA}"
-        elif found is Kind.FAULTY and is_number(cell):
+        elif found is CellKind.FAULTY and is_number(cell):
             fix = f" with the decimal mark {self.mark!r}. Use one mark, and name it with --decimal."
         elif cell.startswith("##"):
             fix = ". Widen the column in the spreadsheet, and save it again."

@@ -45,7 +45,7 @@ def graph(model: AbstractModel, *, ax: Axes | None = None) -> Axes:
         for x in (places, np.full(len(places), 1j) if is_chain else turns)
     )
     try:
-        sizes = {vertex: f"{float(size):.3g} × size" for vertex, size in model.sizes().items()}
+        sizes = {v: f"{float(np.asarray(n)):.3g} × size" for v, n in model.sizes().items()}
     except ValueError:  # It has no teacher, and the data will set the sizes.
         sizes = {}
     for (v, w), matrix in network.matrices.items():

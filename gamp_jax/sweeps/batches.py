@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from gamp_jax._backend import compiled, devices, result_shapes
 from gamp_jax._utils.numerics import any_in_batch
-from gamp_jax.sweeps.jobs import AbstractJob, RunInput, Values, TrialJob
+from gamp_jax.sweeps.jobs import AbstractJob, RunInput, TrialJob
 
 
 def run_batch(
@@ -52,7 +52,7 @@ def shapes_of_results(
 
 
 def _run(
-    job: AbstractJob, items: RunInput, seed: Values, together: int, is_spread: bool
+    job: AbstractJob, items: RunInput, seed: np.ndarray | Array, together: int, is_spread: bool
 ) -> dict[str, Array]:
     """Map `job` over a batch. This is the function that `run_batch` compiles.
 
@@ -72,11 +72,11 @@ def _run(
 
         return lax.map(run, items, batch_size=None if together == 1 else together)
 
-    if not is_spread:
-        return on_one_device(items, seed)
-    split = PartitionSpec(devices.AXIS)
-    specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
-    return jax.shard_map(on_one_device, mesh=devices.mesh(), check_vma=False, **specs)(items, seed)
+    split, program = PartitionSpec(devices.AXIS), on_one_device
+    if is_spread:
+        specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
+        program = jax.shard_map(on_one_device, mesh=devices.mesh(), check_vma=False, **specs)
+    return program(items, jnp.asarray(seed))
 
 
 def in_batches(indices: np.ndarray, length: int) -> Iterator[np.ndarray]:

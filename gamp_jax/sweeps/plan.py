@@ -91,7 +91,8 @@ class Plan:
             fingerprint.update(digest(model))
             counts, scale = {}, 0.0
             if has_trials:
-                shape = (size, *map(float, model.sizes().values())) if is_uniform else index
+                ratios = (float(np.asarray(ratio)) for ratio in model.sizes().values())
+                shape = (size, *ratios) if is_uniform else index
                 if shape not in dimensions:
                     like = first if is_uniform else with_array_ratios(model)
                     with grid.blaming(index):

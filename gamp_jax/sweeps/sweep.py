@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing
 from contextvars import copy_context
@@ -38,7 +38,7 @@ FinishedBatch = tuple[RunGroup, np.ndarray, dict[str, np.ndarray]]
 
 def sweep(
     build: Callable[..., AbstractModel],
-    grid: Mapping[str, ArrayLike],
+    grid: Mapping[str, ArrayLike | Sequence[object]],
     key: Array | None = None,
     *,
     size: int | None = None,

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import gamp_jax as gj
 from gamp_jax.cli import app
-from gamp_jax.cli.reading import read_problem
+from gamp_jax.cli.data_files import read_problem
 from tests.helpers import distance
 
 
@@ -158,6 +158,23 @@ def test_the_intercept_of_a_logistic_regression_is_not_penalised(folder):
     report = run(*write_table(matrix, y), "--model", model, "--json")
     np.testing.assert_allclose(report["estimate"], expected.coef_[0], atol=1e-6)
     np.testing.assert_allclose(report["intercept"], expected.intercept_[0], atol=1e-6)
+
+
+def test_the_sparsity_does_not_count_the_intercept(folder):
+    matrix, y = labelled()
+    model = "GLM(denoiser=L1(10), loss=Logistic())"
+    report = run(*write_table(matrix, y), "--model", model, "--json")
+    assert report["intercept"] != 0
+    assert np.count_nonzero(report["estimate"]) == 1
+    assert report["sparsity"] == pytest.approx(1 / 3)
+
+
+def test_the_sparsity_of_each_right_hand_side_leaves_out_its_intercept(folder):
+    matrix, y = labelled()
+    np.savez("data.npz", A=matrix, y=np.c_[y, np.arange(100) % 4 > 0])
+    model = "GLM(denoiser=L1(10), loss=Logistic())"
+    report = run("solve", "data.npz", "--model", model, "--intercept", "--json")
+    assert report["sparsity"] == pytest.approx([1 / 3, 0])
 
 
 def test_the_intercept_beside_a_prior_has_a_flat_one(folder):

@@ -201,7 +201,7 @@ def test_a_table_takes_a_few_times_the_memory_of_its_numbers(tmp_path):
 
 
 def test_pandas_is_imported_only_for_a_table():
-    code = "import sys, gamp_jax.cli.jobs; sys.exit('pandas' in sys.modules)"
+    code = "import sys, gamp_jax.cli.solving; sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

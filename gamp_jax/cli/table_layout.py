@@ -1,41 +1,64 @@
-"""What pandas must be told about a table: its delimiter, header, first row and decimal mark."""
+"""A table's delimiter, header, first row and decimal mark are inferred here, for pandas to use."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise, tee
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
-from gamp_jax.cli.cells import SWAPPED_MARKS, cleaned, is_number, is_text, number, places_of
+from gamp_jax.cli.names import matching_indices
+from gamp_jax.cli.table_cells import SWAPPED_MARKS, cleaned, is_number, is_text, number
 
 _DELIMITERS = ("\t", ";", "|", ",", " ")
+"""These delimiters are tried, and of two that fit equally well the earlier wins."""
 _SAMPLED_LINES, _SAMPLED_CHARACTERS, _SAMPLED_CELLS = (30, 1000), 2**18, 2**14
+"""The layout is inferred from a sample of the first lines, within these limits.
+
+The sample has up to 1000 lines, or as few as 30 once it has `_SAMPLED_CHARACTERS`. About
+`_SAMPLED_CELLS` of its cells decide which columns hold numbers.
+"""
 _MAYBE_GROUPED = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
+"""This matches a number such as 1,500, whose mark may set off a fraction or thousands."""
 _QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]|"")*"')
+"""This matches a cell in double quotes, which may span lines."""
 _YEAR = re.compile(r"(19|20)\d\d")
 _SAY_WHICH = "Pass --decimal , or --decimal . to name the decimal mark."
 
 Item = TypeVar("Item")
 Line = tuple[int, str]
-"""A line's number and its text."""
+"""A line is a pair of its number in the file, from 1, and its text."""
 
 
 class Row(NamedTuple):
+    """A `Row` holds a line's number and text, and the cells into which it splits."""
+
     line: int
     text: str
     cells: list[str]
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
+    """A `TableLayout` says how a text file splits into cells, and where its data start."""
+
     delimiter: str
-    """A space stands for any run of spaces and tabs."""
+    """This character separates cells. A space stands for any run of spaces and tabs."""
     width: int
+    """The table has this many columns."""
     numeric: list[int]
-    """The columns that hold numbers in the first rows."""
+    """These columns hold numbers in the first rows."""
     header: Row | None
+    """This row holds the names of the columns, if any row does."""
     start: int
-    """The line of the first row of data."""
+    """The first row of data is on the line with this number."""
+
+
+class Dialect(TypedDict):
+    """A `Dialect` holds the arguments that `csv.reader` and `pandas.read_csv` share."""
+
+    delimiter: str
+    skipinitialspace: bool
+    escapechar: str | None
 
 
 class LineError(ValueError):
@@ -46,6 +69,7 @@ class LineError(ValueError):
 
 
 def split(line: Line, delimiter: str) -> list[str]:
+    """Return the cells of a line, without their quotes and the spaces around them."""
     text = line[1].replace("\t", " ").strip() if delimiter == " " else line[1]
     try:
         return [cleaned(cell) for cell in next(csv.reader([text], **dialect(delimiter)))]
@@ -53,7 +77,7 @@ def split(line: Line, delimiter: str) -> list[str]:
         return [text]
 
 
-def dialect(delimiter: str) -> dict[str, Any]:
+def dialect(delimiter: str) -> Dialect:
     """Return the arguments of a CSV reader. R's write.table puts a backslash before a quote."""
     escape = "\\" if delimiter == " " else None
     return {"delimiter": delimiter, "skipinitialspace": True, "escapechar": escape}
@@ -66,7 +90,7 @@ def records(lines: Iterable[Line], delimiter: str) -> Iterator[Line]:
         if "\0" in text:
             raise UnicodeError
         if text.count('"') % 2 and not text.startswith("#"):
-            text = _closed(line, text, lines, delimiter)
+            text = _with_quote_closed(line, text, lines, delimiter)
         if text.strip(blank) or text.strip() == '""':  # So pandas writes a gap in a lone column.
             yield line, text.rstrip("\n")
 
@@ -88,16 +112,20 @@ def is_comment(line: Line, delimiter: str, width: int) -> bool:
     return delimiter == " " or not any(map(is_number, rest))
 
 
-def layout_of(
+def infer_layout(
     lines: Iterable[Line], decimal: str | None, header: bool | None, target: str | None
-) -> Layout:
-    """Work out the layout from the first lines. The arguments are those of `read_table`."""
+) -> TableLayout:
+    """Return the layout that a table's first lines show. `read_table` explains the options."""
     ahead, lines = tee(lines)
-    delimiter = _delimiter(list(_first(line for line in ahead if line[1].strip())), decimal)
-    found = list(_first(records(lines, delimiter)))
+    delimiter = _infer_delimiter(
+        list(_opening_lines(line for line in ahead if line[1].strip())), decimal
+    )
+    found = list(_opening_lines(records(lines, delimiter)))
     rows = [Row(*line, split(line, delimiter)) for line in found]
     plain = [row.cells for row in rows if row.cells and not row.cells[0].startswith("#")]
-    if not (tail := _tail([c for c in plain or (r.cells for r in rows) if any(map(is_number, c))])):
+    if not (
+        tail := _last_rows([c for c in plain or (r.cells for r in rows) if any(map(is_number, c))])
+    ):
         raise ValueError("holds no numbers.")
     late, overall = Counter(map(len, tail)), Counter(map(len, plain))
     width = max(late, key=lambda count: (late[count], overall[count], count))
@@ -110,19 +138,23 @@ def layout_of(
         row for row in rows if row.line not in comments and (any(row.cells) or row.text == '""')
     ]
     first = next((i for i, row in enumerate(rows) if _is_data(row.cells, numeric)), len(rows))
-    names, start = _header(rows, first, numeric, width, header, target)
+    names, start = _find_header(rows, first, numeric, width, header, target)
     if start == len(rows):
         raise ValueError("holds no numbers below its header.")
     if names is None and (above := [line for line in comments if line < rows[start].line]):
         words = split((0, comments[above[-1]].lstrip("# \t")), delimiter)  # As NumPy writes them.
         if len(words) == width and all(words) and any(map(is_text, words)):
             names = Row(above[-1], "", words)
-    width = max(width, _filled(names.cells)) if names else width
-    return Layout(delimiter, width, numeric, names, rows[start].line)
+    width = max(width, _filled_width(names.cells)) if names else width
+    return TableLayout(delimiter, width, numeric, names, rows[start].line)
 
 
-def decimal_mark(body: Iterable[Line], layout: Layout) -> str:
-    """Return the mark of the first number that shows it, and refuse a table where none does."""
+def decimal_mark(body: Iterable[Line], layout: TableLayout) -> str:
+    """Return the table's decimal mark, from the first number in the lines of data that shows it.
+
+    If no number does, the mark is a point, unless some number could be read in two ways. That
+    raises a `LineError`.
+    """
     doubt, delimiter = None, layout.delimiter
     # Under a title such as "Price, EUR", a column of decimal commas looks like two columns.
     is_named = layout.header is not None and ", " not in layout.header.text
@@ -148,12 +180,12 @@ def decimal_mark(body: Iterable[Line], layout: Layout) -> str:
     return "."
 
 
-def counts(cells: list[str]) -> bool:
-    """Return whether the cells run 0, 1, 2, … or 1, 2, 3, …."""
+def are_consecutive(cells: list[str]) -> bool:
+    """Return whether there are at least two cells, and they run 0, 1, 2, … or 1, 2, 3, …."""
     return len(cells) > 1 and any(cells == list(map(str, range(k, k + len(cells)))) for k in (0, 1))
 
 
-def _closed(line: int, text: str, lines: Iterator[Line], delimiter: str) -> str:
+def _with_quote_closed(line: int, text: str, lines: Iterator[Line], delimiter: str) -> str:
     """Return `text` with as many further lines as it takes to close its quoted cell."""
     taken = [text]
 
@@ -170,8 +202,8 @@ def _closed(line: int, text: str, lines: Iterator[Line], delimiter: str) -> str:
     return "".join(taken)
 
 
-def _first(lines: Iterable[Line]) -> Iterator[Line]:
-    """Yield enough lines to get past any titles and opening comments."""
+def _opening_lines(lines: Iterable[Line]) -> Iterator[Line]:
+    """Yield the first lines of a file, enough to get past any titles and opening comments."""
     count = size = 0
     for line in lines:
         yield line
@@ -180,17 +212,21 @@ def _first(lines: Iterable[Line]) -> Iterator[Line]:
             return
 
 
-def _tail(rows: list[Item]) -> list[Item]:
-    """Return some of the last rows, which are past any titles."""
+def _last_rows(rows: list[Item]) -> list[Item]:
+    """Return the later half of the rows, but from 2 to 20 of them, which are past any titles."""
     return rows[-min(max(len(rows) // 2, 2), 20) :]
 
 
-def _delimiter(sample: list[Line], decimal: str | None) -> str:
-    """Return the delimiter that best cuts numbers out of the last lines."""
+def _infer_delimiter(sample: list[Line], decimal: str | None) -> str:
+    """Return the delimiter that best cuts numbers out of the last lines of the sample.
+
+    A delimiter is preferred if it leaves most rows with no text, then if it is rare in text, then
+    if it gives the most rows of one width. A single column gets a tab.
+    """
     text = _QUOTED.sub(lambda cell: cell[0].replace("\n", " "), "".join(t for _, t in sample))
     lines = list(enumerate(line[:4000].strip(" ") for line in text.split("\n")))
     lines = [line for line in lines if not line[1].startswith("#") and line[1]] or lines
-    tail = _tail([line for line in lines if re.search(r"(?i)\d|true|false", line[1])])
+    tail = _last_rows([line for line in lines if re.search(r"(?i)\d|true|false", line[1])])
     rows = {d: [split(line, d) for line in tail] for d in _DELIMITERS if d != decimal}
     hits = {d: sum(len(c) > 1 and any(map(is_number, c)) for c in rows[d]) for d in rows}
     whole = sum(
@@ -209,24 +245,28 @@ def _delimiter(sample: list[Line], decimal: str | None) -> str:
 
 
 def _holds_numbers(cells: list[str]) -> bool:
+    """Return whether the cells hold at least one number, and no more words than numbers."""
     others = [cell for cell in cells if not is_number(cell)]
     return len(cells) - len(others) >= max(1, sum(map(is_text, others)))
 
 
-def _filled(cells: list[str]) -> int:
+def _filled_width(cells: list[str]) -> int:
     """Return the number of cells, without the empty ones at the end."""
     return next((len(cells) - k for k, cell in enumerate(reversed(cells)) if cell), 0)
 
 
 def _is_data(cells: list[str], numeric: list[int]) -> bool:
-    """Return whether the row cannot be a title or a header of words."""
+    """Return whether a row is data, and not a title, a lone year or a header of words.
+
+    `numeric` lists the columns in which the data have numbers.
+    """
     values = [cells[k] for k in numeric if k < len(cells) and cells[k]]
     if any(map(is_text, cells)):
         return len(values) == len(numeric) and not any(map(is_text, values))
-    return not (_filled(cells) == 1 <= numeric[-1] and _YEAR.fullmatch(cells[0]))
+    return not (_filled_width(cells) == 1 <= numeric[-1] and _YEAR.fullmatch(cells[0]))
 
 
-def _header(
+def _find_header(
     rows: list[Row],
     first: int,
     numeric: list[int],
@@ -241,12 +281,12 @@ def _header(
     """
 
     def has_target(row: Row) -> bool:
-        return bool(target and is_text(target) and places_of(target, row.cells))
+        return bool(target and is_text(target) and matching_indices(target, row.cells))
 
     def is_wide(row: Row) -> bool:
         named = sum(map(bool, row.cells))
-        is_full = _filled(row.cells) > numeric[-1] or 2 * named > width
-        return len(row.cells) > numeric[-1] and is_full and _filled(row.cells) <= longest
+        is_full = _filled_width(row.cells) > numeric[-1] or 2 * named > width
+        return len(row.cells) > numeric[-1] and is_full and _filled_width(row.cells) <= longest
 
     below, above = rows[first:], rows[:first]
     longest = max([width, *(len(row.cells) for row in below)])
@@ -281,14 +321,17 @@ def _header(
     values = [rows[top].cells[k] for k in numeric if k < len(rows[top].cells)]
     if _holds_numbers(values) and not (header or has_target(rows[top])):
         if header is None:
-            raise _names_or_data(rows[top])
+            raise _ambiguous_header_error(rows[top])
         return None, top
     start = next((i for i in range(top + 1, first) if not _are_units(rows[i].cells)), first)
     return rows[top], start
 
 
 def _are_units(cells: list[str]) -> bool:
-    """Return whether no cell is a number, or has one among its words as a mistyped value does."""
+    """Return whether a row may give the columns' units.
+
+    No cell of such a row is a number, or has one among its words as a mistyped value does.
+    """
     return not any(is_number(cell) or re.search(r"(^|\s)[-+<>~]?\d(?!/)", cell) for cell in cells)
 
 
@@ -297,20 +340,26 @@ def _lacks_name_of_index(row: Row, below: list[Row], width: int) -> bool:
     if not below or len(row.cells) != width - 1 or not all(row.cells):
         return False
     leading, is_quoted = [r.cells[0] for r in below], all(r.text[0] == '"' for r in (row, below[0]))
-    return is_quoted or (width > 2 and (counts(leading) or all(map(is_text, leading))))
+    return is_quoted or (width > 2 and (are_consecutive(leading) or all(map(is_text, leading))))
 
 
 def _is_cut_short(cells: list[str], numeric: list[int]) -> bool:
-    """Return whether a row with words has them only where the data have words too."""
+    """Return whether a row with words is data that lack some values, and not a title.
+
+    Such a row has some value, and no word, in the `numeric` columns.
+    """
     values = [cells[k] for k in numeric if k < len(cells) and cells[k]]
     return any(map(is_text, cells)) and bool(values) and not any(map(is_text, values))
 
 
 def _holds_names(rows: list[Row], has_target: bool) -> bool:
-    """Return whether a first row of numbers is a header, and refuse one that may be either."""
+    """Return whether `rows[0]`, a row of numbers, is a header, and refuse one that may be either.
+
+    `has_target` says that the row holds the name of the target column, which settles the matter.
+    """
     cells, leading = rows[0].cells, [row.cells[0] for row in rows[1:]]
-    has_index = counts(leading) or (bool(leading) and all(map(is_text, leading)))
-    if has_target or (not cells[0] and (has_index or counts(cells[1:]))):
+    has_index = are_consecutive(leading) or (bool(leading) and all(map(is_text, leading)))
+    if has_target or (not cells[0] and (has_index or are_consecutive(cells[1:]))):
         return True
 
     def form(row: Row, k: int) -> str:
@@ -318,12 +367,13 @@ def _holds_names(rows: list[Row], has_target: bool) -> bool:
 
     words = [k for k, cell in enumerate(cells) if is_text(cell)]
     is_unlike = any(all(form(row, k) != form(rows[0], k) for row in rows[1:]) for k in words)
-    if counts(cells[: _filled(cells)]) or is_unlike:
-        raise _names_or_data(rows[0])
+    if are_consecutive(cells[: _filled_width(cells)]) or is_unlike:
+        raise _ambiguous_header_error(rows[0])
     return False
 
 
-def _names_or_data(row: Row) -> LineError:
+def _ambiguous_header_error(row: Row) -> LineError:
+    """Return the error for a row that could be either the header or data."""
     return LineError(
         row.line,
         f"{', '.join(row.cells[:4]):.80}… may be the columns' names or data. Pass --header or "

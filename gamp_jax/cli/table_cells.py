@@ -1,32 +1,34 @@
-"""The cells of a table that pandas does not take for numbers, such as TRUE, 1+2i, 12% and NA."""
+"""These functions read the cells that pandas takes for text, such as TRUE, 1+2i, 12% and NA."""
 
-import difflib
 import re
-import unicodedata
-from collections.abc import Sequence
 from enum import Enum, auto
 
 SWAPPED_MARKS = str.maketrans(",.", ".,")
+"""This table for `str.translate` exchanges commas and points, so that 1.000,5 becomes 1,000.5."""
 
 _UNSIGNED = r"(?:[1-9]\d{0,2}(?:[,\s'’]\d{3})+(?:\.\d*)?|\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
+"""This matches a number with a decimal point, and perhaps thousands marks and an exponent."""
 _REAL = re.compile(rf"([-+]?)({_UNSIGNED})\s?(%?)")
 _COMPLEX = re.compile(rf"(?:([-+]?{_UNSIGNED})\s*(?=[-+]))?(?:\+(?=-))?([-+]?\s*{_UNSIGNED})[ij]")
 _CURRENCY = re.compile(r"\s?[$€£¥₹]\s?")
 _GROUP_MARKS = re.compile(r"[,\s'’]")
 _MISSING = re.compile(r"<?n/?a>?|[-+]?nan|null|none|missing|[-–—?.]|#n/?[a-z]")
+"""This matches the ways in which programs and people write a missing value."""
 _FAULTY = re.compile(r"#{2,}|#\S+[!?]|err:\d+|[-+]?inf(inity)?|.*(nan|inf)[ij]\)?")
+"""This matches a spreadsheet's errors, such as #DIV/0!, and numbers that are not finite."""
 _TRUTHS = dict.fromkeys(["true", "wahr", "vrai", "verdadero"], 1.0) | dict.fromkeys(
     ["false", "falsch", "faux", "falso"], 0.0
 )
+"""Spreadsheets write true and false with these words, in English, German, French and Spanish."""
 
 
-class Kind(Enum):
-    """The kind of a cell that holds no usable number."""
+class CellKind(Enum):
+    """A `CellKind` says why a cell holds no usable number."""
 
     BLANK = auto()
     MISSING = auto()
     FAULTY = auto()
-    """A spreadsheet's error, an infinity, or a number with the other decimal mark."""
+    """The cell is a spreadsheet's error or an infinity, or has the other decimal mark."""
     TEXT = auto()
 
 
@@ -36,7 +38,11 @@ def cleaned(cell: str) -> str:
 
 
 def number(cell: str) -> float | complex | None:
-    """Return the number that a cell with a decimal point holds, or None if it holds none."""
+    """Return the number in a cell, or None if it holds none. The decimal mark must be a point.
+
+    The cell may have thousands marks, a currency or percent sign, or brackets for a negative value.
+    It may also be complex, or a word for true (1) or false (0).
+    """
     text = _CURRENCY.sub("", cleaned(cell).lower().replace("−", "-"), count=1)
     is_bracketed = text[:1] == "(" and text[-1:] == ")"
     text = text[1:-1] if is_bracketed else text
@@ -49,15 +55,15 @@ def number(cell: str) -> float | complex | None:
     return _TRUTHS.get(text)
 
 
-def meaning(cell: str) -> float | complex | Kind:
-    """Return the number that a cell with a decimal point holds, or else its kind."""
+def meaning(cell: str) -> float | complex | CellKind:
+    """Return the `number` in a cell, or else the `CellKind` that says why it holds none."""
     if (value := number(cell)) is not None:
         return value
     if not (text := cleaned(cell).lower()):
-        return Kind.BLANK
+        return CellKind.BLANK
     if _MISSING.fullmatch(text):
-        return Kind.MISSING
-    return Kind.FAULTY if _FAULTY.fullmatch(text) or is_number(cell) else Kind.TEXT
+        return CellKind.MISSING
+    return CellKind.FAULTY if _FAULTY.fullmatch(text) or is_number(cell) else CellKind.TEXT
 
 
 def is_number(cell: str) -> bool:
@@ -68,20 +74,5 @@ def is_number(cell: str) -> bool:
 
 
 def is_text(cell: str) -> bool:
-    return not is_number(cell) and meaning(cell) is Kind.TEXT
-
-
-def places_of(name: str, names: Sequence[str]) -> list[int]:
-    """Return where `name` is among `names`: as it is spelled, or else in any case and spacing."""
-
-    def folded(text: str) -> list[str]:
-        return unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split()
-
-    exact, wanted = [place for place, other in enumerate(names) if other == name], folded(name)
-    return exact or [place for place, other in enumerate(names) if folded(other) == wanted]
-
-
-def suggestion(name: str, names: Sequence[str]) -> str:
-    """Return a sentence that offers the nearest of `names`, or else lists them."""
-    close = difflib.get_close_matches(name, names, 1)
-    return f"Did you mean {close[0]}?" if close else f"There are {', '.join(names):.300}."
+    """Return whether the cell holds words, and not a number, a gap or a spreadsheet's error."""
+    return not is_number(cell) and meaning(cell) is CellKind.TEXT
