@@ -1,7 +1,6 @@
-"""Training an image denoiser on patches of photographs."""
+"""This module trains an image denoiser on patches of photographs."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -12,11 +11,14 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax._utils import checks
 from gamp_jax.learning.tuning import Tuned, adam, tune
 
-_SIDE, _BATCH, _PATCHES = 40, 8, 8192
+_SIDE = 40
+"""A patch is a square with this many pixels a side."""
+_BATCH, _PATCHES = 8, 8192
+"""Each iteration draws a batch of the first size from a stock of the second."""
 
 
 def tune_on_images(
-    denoiser: Any,
+    denoiser: Callable[[Array, Array], Array],
     images: Sequence[ArrayLike],
     *,
     noise: tuple[float, float] = (0.02, 0.6),
@@ -24,13 +26,23 @@ def tune_on_images(
     key: Array | None = None,
     progress: bool | None = None,
 ) -> Tuned:
-    """Train `denoiser` to remove white noise from patches of grey `images`, of any sizes.
+    """Train `denoiser` to remove white noise from patches of grey images.
 
-    Within AMP a denoiser sees just that, so a better one at every level of noise makes a better
-    run. This costs far less than tuning through all the steps. The history is in dB.
+    Within AMP a denoiser sees just such noise, so a better one at every level of noise makes a
+    better run. This costs far less than tuning through all the steps.
 
     Args:
-        noise: the least and the greatest deviation. The default suits pixels from 0 to 1.
+        denoiser: a Module that maps (noisy image, noise variance) to an estimate, such as
+            `denoisers.Convolutional`. All of its parameters are trained.
+        images: two-dimensional arrays of any sizes, with at least 40 pixels a side.
+        noise: the least and the greatest standard deviation of the noise. The default suits pixels
+            from 0 to 1.
+        iterations: the number of updates by Adam.
+        key: draws the batches and the noise. By default it is a fixed one.
+        progress: whether to show a bar. By default one shows on a terminal or in a notebook.
+
+    Returns:
+        A `Tuned`, whose model is the trained denoiser and whose history is in dB.
     """
     key = jax.random.key(0) if key is None else checks.key(key)
     levels = checks.increasing("noise", checks.vector("noise", noise, 2), 2)
@@ -38,7 +50,7 @@ def tune_on_images(
     return tune(
         denoiser,
         lambda whole: whole,
-        through=_Denoising(jnp.asarray(_patches(images), float), jnp.log(levels)),
+        through=_DenoisingLoss(jnp.asarray(_patches(images), float), jnp.log(levels)),
         optimiser=adam(5e-3, checks.count("iterations", iterations)),
         iterations=iterations,
         key=key,
@@ -46,11 +58,17 @@ def tune_on_images(
     )
 
 
-class _Denoising(eqx.Module):
+class _DenoisingLoss(eqx.Module):
+    """A `_DenoisingLoss` scores a denoiser on a random batch of noisy patches.
+
+    The loss is the mean over patches of the error relative to the noise, in dB.
+    """
+
     patches: Array
     log_noise: Array
+    """The logarithm of the noise's deviation is uniform between these two values."""
 
-    def __call__(self, denoiser: Any, key: Array) -> Array:
+    def __call__(self, denoiser: Callable[[Array, Array], Array], key: Array) -> Array:
         keys, dtype = jax.random.split(key, 3), self.patches.dtype
         clean = jax.random.choice(keys[0], self.patches, (_BATCH,))
         deviations = jnp.exp(jax.random.uniform(keys[1], (_BATCH,), dtype, *self.log_noise))
@@ -61,7 +79,7 @@ class _Denoising(eqx.Module):
 
 
 def _patches(images: Sequence[ArrayLike]) -> np.ndarray:
-    """Drawn from each image at up to three scales, turned and mirrored at random."""
+    """Return random patches of the images at up to three scales, turned and mirrored at random."""
     checks.count("The number of images", len(images))
     sources = []
     for index, values in enumerate(images):
@@ -79,7 +97,7 @@ def _patches(images: Sequence[ArrayLike]) -> np.ndarray:
 
 
 def shrunk(image: np.ndarray, factor: int) -> np.ndarray:
-    """The means of squares of `factor` pixels a side."""
+    """Return the image made `factor` times smaller, by averaging over squares of pixels."""
     rows, columns = (side // factor for side in image.shape)
     squares = image[: rows * factor, : columns * factor].reshape(rows, factor, columns, factor)
     return squares.mean(axis=(1, 3))

@@ -1,6 +1,4 @@
-"""What `learn` and `recover` return."""
-
-from typing import Any
+"""This module defines the result of `learn` and `recover`."""
 
 import equinox as eqx
 import numpy as np
@@ -11,23 +9,33 @@ from gamp_jax.run.results import Solution
 
 
 class Learned(eqx.Module):
-    """A learned model and its estimate, both in the units of the matrix as it was given."""
+    """A `Learned` holds a fitted model and its estimate, in the units of the matrix as given."""
 
     model: GLM
-    """The learned prior and channel. Those of a table summarise its fit."""
+    """This model has the learned prior and channel. For a table they summarise the fit."""
     solution: Solution
-    """The estimate, with its status and the method that gave it."""
+    """This holds the estimate, with its status and the method that gave it."""
     history: np.ndarray
-    """The log-likelihood in nats that each iteration of EM gained. For a table it is that of
-    held-out rows, gained by the best convex fit over no fit, and by the final fit over that."""
+    """Each iteration of EM gained this log-likelihood, in nats. A table has two entries, both on
+    held-out rows: the gain of the best convex fit over no fit, and that of the final fit over the
+    convex one."""
     converged: bool = eqx.field(static=True)
-    """Whether the fit settled, and passed the check of its error on new rows."""
-    intercept: Any = None
-    """The constant b of y = A x + b, or one for each right-hand side. None if none was fitted."""
-    test_error: Any = None
-    """The estimated mean squared error in y on new rows, for each right-hand side. None unless
-    the channel is Gaussian."""
+    """This is True if the fit converged, and passed the check of its error on new rows."""
+    intercept: np.ndarray | np.number | None = None
+    """This is the constant b of y = A x + b, for each right-hand side, or None if none was fitted.
+    """
+    test_error: np.ndarray | np.floating | None = None
+    """This estimates the mean squared error in y on new rows, for each right-hand side. It is None
+    unless the channel is Gaussian."""
 
     @property
     def estimate(self) -> Array:
+        """Return the estimate of the signal, which is that of `solution`."""
         return self.solution.estimate
+
+
+def predicts_better(first: Learned, second: Learned) -> bool:
+    """Return whether `first` is estimated to have the lower error on new rows, over all of y."""
+    if first.test_error is None or second.test_error is None:
+        return False
+    return bool(np.sum(first.test_error - second.test_error) < 0)

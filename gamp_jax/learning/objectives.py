@@ -1,7 +1,8 @@
-"""The losses that `tune` can descend: each is a function of a model and a random key."""
+"""This module turns runs of a model into a loss that `tune` can descend."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,25 +11,35 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax._utils import checks
-from gamp_jax.models.base import Problem
+from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.run.results import AbstractResult, FixedPoint
 from gamp_jax.run.simulation import simulate, state_evolution
 from gamp_jax.solvers.solve import solve
 from gamp_jax.theory.fixed_points import fixed_point
 
 Objective = str | Callable[[Any], Array] | None
+"""An objective is a metric's name, a function of one run's result, or None for the default."""
 
 
-class Runs(eqx.Module):
-    """The objective of some runs of a model. Returns the loss to descend, and the value to show."""
+class RunLoss(eqx.Module):
+    """A `RunLoss` maps a model and a random key to the loss to descend, and the value to show.
 
-    through: Any
+    For a metric, the loss is the mean over runs of its logarithm (of 1 − overlap for `overlap`),
+    and the value is its median. For a function of the result, both are the function's mean.
+    """
+
+    through: Problem | str
+    """The runs solve this problem, or are `"state_evolution"`, `"fixed_point"` or `"simulation"`.
+    """
     objective: Objective
     options: dict[str, Any]
+    """Each run gets these keyword arguments."""
     trials: int
+    """One call takes this many simulations, or at most this many right-hand sides of a problem."""
 
-    def __call__(self, model: Any, key: Array) -> tuple[Array, Array]:
+    def __call__(self, model: AbstractModel, key: Array) -> tuple[Array, Array]:
         if isinstance(self.through, Problem):
-            values = self._solve(model, key)
+            values = self._solve(replace(self.through, model=model), key)
         elif self.through == "simulation":
             values = jax.vmap(self._value)(simulate(model, key, trials=self.trials, **self.options))
         elif self.through == "fixed_point":
@@ -45,17 +56,17 @@ class Runs(eqx.Module):
         logs = jnp.sign(errors) * (jnp.log(jnp.abs(errors) + tiny) - jnp.log(tiny))
         return jnp.mean(logs), jnp.median(values)
 
-    def _solve(self, model: Any, key: Array) -> Array:
-        problem = replace(self.through, model=model)
+    def _solve(self, problem: Problem, key: Array) -> Array:
+        """Return the objective after all the steps, for a random batch of the right-hand sides."""
         if (problem.count or 0) > self.trials:
             chosen = jax.random.choice(key, problem.count, (self.trials,), replace=False)
             instance = jax.tree.map(lambda x: x[chosen], problem.instance)
             problem = replace(problem, instance=instance, count=self.trials)
-        return problem.for_each(
-            lambda one: self._value(solve(one, key=key, tolerance=0, **self.options))
-        )
+        run = partial(solve, key=key, tolerance=0, gradient="unrolled", **self.options)
+        return problem.for_each(lambda one: self._value(run(one)))
 
-    def _value(self, result: Any) -> Array:
+    def _value(self, result: AbstractResult | FixedPoint) -> Array:
+        """Return the objective of one run: the user's function of it, or a metric at its last step."""
         if callable(self.objective):
             value = jnp.asarray(self.objective(result))
             checks.shape("What objective returns, one number,", value, ())

@@ -1,4 +1,4 @@
-"""`recover`: one self-tuning linear fit, which picks the route that suits its matrix."""
+"""This module holds `recover`, a self-tuning linear fit that picks the method for its matrix."""
 
 import math
 from typing import Any
@@ -12,10 +12,11 @@ from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.mixture import MOST_COMPONENTS
 from gamp_jax.learning.evidence import expect_and_maximise, parameters_of, reported
-from gamp_jax.learning.guesses import Stated, first_guess, observed
-from gamp_jax.learning.learned import Learned
+from gamp_jax.learning.learned import Learned, predicts_better
+from gamp_jax.learning.linear_problem import LinearProblem, initial_model, least_squares_problem
 from gamp_jax.learning.parameters import Where
-from gamp_jax.learning.tables import fit_table, is_affordable
+from gamp_jax.learning.standardised import Entries
+from gamp_jax.learning.tables.fit import fit_table, is_affordable
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.operators.centred import CentredArray
@@ -23,12 +24,13 @@ from gamp_jax.operators.design import DOUBTS, design_of
 from gamp_jax.run.results import ConvergenceWarning
 
 _SMALL_ENTRIES = 2**20
+"""An operator with at most this many entries is made dense if it does not suit AMP."""
 _WORTH_COMPILING = 500
 """With more unknowns than this, AMP on an independent matrix repays its compilation."""
 
 
 def recover(
-    matrix: Any,
+    matrix: object,
     y: ArrayLike,
     *,
     intercept: bool = False,
@@ -38,22 +40,27 @@ def recover(
     throw: bool = True,
     progress: bool | None = None,
 ) -> Learned:
-    """Fit y = A x + noise, knowing neither the law of x nor the noise.
+    """Fit y = A x + noise, knowing neither the law of x nor the level of the noise.
 
     A large matrix of independent entries, or an operator, is solved by AMP or VAMP within EM. Any
     other matrix is taken for a table: its columns are standardised, and ridge regression, the LASSO
     and the posterior mean under a sparse prior are weighed by their errors on held-out rows.
 
     Args:
-        matrix: anything that `GLM.observe` takes.
-        y: [n], or [n, k] for k right-hand sides.
+        matrix: the n×d matrix A, in any form that `GLM.observe` takes.
+        y: the observations, of shape [n], or [n, k] for k right-hand sides.
         intercept: whether to fit a constant b as well, so that y = A x + b + noise.
-        components: the Gaussians in the `SparseMixture` prior. Complex data have
-            `ComplexGaussBernoulli`.
-        where: picks the parts of that model to learn by EM, as in `learn`.
-        iterations: the most of EM, or the sweeps of each fold's Gibbs sampler.
+        components: the number of Gaussians in the `SparseMixture` prior. Complex data get a
+            `ComplexGaussBernoulli` prior, which has one.
+        where: a function that picks the parts of that model to learn, as in `learn`. With it, EM
+            runs on any matrix.
+        iterations: the most iterations of EM or, for a table, the passes of each fold's Gibbs
+            sampler.
         throw: whether a fit that fails its check warns or raises.
-        progress: whether to show a bar. By default, on a terminal or in a notebook.
+        progress: whether to show a bar. By default one shows on a terminal or in a notebook.
+
+    Returns:
+        A `Learned`, with the estimate of x, the fitted model and its estimated error on new rows.
     """
     settings = intercept, components, iterations, where, progress
     return self_tuned(matrix, y, None, *settings, throw=throw)[0]
@@ -61,7 +68,7 @@ def recover(
 
 def self_tuned(
     matrix: Any,
-    y: Any,
+    y: ArrayLike,
     weights: np.ndarray | None,
     intercept: bool,
     components: int,
@@ -73,7 +80,8 @@ def self_tuned(
 ) -> tuple[Learned, AbstractPrior]:
     """Return `recover`'s result, and the prior of the slopes times their columns' deviations.
 
-    The rows of an array may have `weights`, of which only the ratios matter.
+    The arguments are those of `recover`. Besides, the rows of an array may have `weights`, of which
+    only the ratios matter.
     """
     checks.instance("intercept", intercept, bool | np.bool_, "a boolean")
     checks.count("iterations", iterations)
@@ -83,32 +91,32 @@ def self_tuned(
     weights = np.ones(y.shape[:1]) if weights is None else weights
     is_stored = sparse.issparse(matrix) or hasattr(matrix, "__array__") or isinstance(matrix, list)
     if not is_stored and not where:
-        matrix = _written_out_if_table(matrix, y)
+        matrix = _dense_if_table(matrix, y)
         is_stored = isinstance(matrix, np.ndarray)
     if is_stored:
         matrix = _checked(matrix, y)
-    passed = None
-    if where or not is_stored or _suits_passing(matrix, y, weights, intercept):
-        stated = Stated(matrix, y, weights, intercept)
-        problem, guess = stated.problem, first_guess(stated.problem, components)
-        learned = expect_and_maximise(problem, parameters_of(guess, where), iterations, progress)
-        passed = stated.restored(learned)
-        is_affordable_table = is_affordable(stated.shape, isinstance(matrix, np.ndarray))
+    by_em = None
+    if where or not is_stored or _should_try_em(matrix, y, weights, intercept):
+        linear = LinearProblem(matrix, y, weights, intercept)
+        problem, model = linear.problem, initial_model(linear.problem, components)
+        learned = expect_and_maximise(problem, parameters_of(model, where), iterations, progress)
+        by_em = linear.restored(learned)
+        is_affordable_table = is_affordable(linear.shape, isinstance(matrix, np.ndarray))
         if where or not is_affordable_table or _is_final(problem, learned, iterations):
-            return (reported(passed[0], problem) if throw else passed[0]), passed[1]
-        matrix = matrix if is_stored else np.asarray(observed(matrix, y).matrix)
+            return (reported(by_em[0], problem) if throw else by_em[0]), by_em[1]
+        matrix = matrix if is_stored else np.asarray(least_squares_problem(matrix, y).matrix)
     matrix = matrix if isinstance(matrix, np.ndarray) else sparse.csr_array(matrix).toarray()
     learned, prior = fit_table(matrix, y, weights, intercept, components, iterations, progress)
-    if passed and passed[0].converged and np.sum(passed[0].test_error - learned.test_error) < 0:
-        return passed
+    if by_em and by_em[0].converged and predicts_better(by_em[0], learned):
+        return by_em
     if throw and not learned.converged:
         message = "The fit cannot be checked, as there are too few distinct rows to hold any out."
         checks.warn(message, ConvergenceWarning)
     return learned, prior
 
 
-def _checked(matrix: Any, y: np.ndarray) -> Any:
-    """Return an array or a sparse matrix of finite floats, with a row for each row of `y`."""
+def _checked(matrix: Any, y: np.ndarray) -> Entries:
+    """Return the matrix as a dense or sparse array of finite floats, or raise if it does not fit y."""
     if sparse.issparse(matrix):
         checks.shape("The matrix", jax.ShapeDtypeStruct(matrix.shape, float), (None, None))
         matrix = sparse.csr_array(matrix)
@@ -125,8 +133,12 @@ def _checked(matrix: Any, y: np.ndarray) -> Any:
     return matrix
 
 
-def _suits_passing(matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: bool) -> bool:
-    """Say whether to try the library's solvers before the fit to a table."""
+def _should_try_em(matrix: Entries, y: np.ndarray, weights: np.ndarray, intercept: bool) -> bool:
+    """Return whether to try EM with the library's solvers before the fit to a table.
+
+    That is so for complex data, for a matrix too large for the table's fit, and for many unknowns
+    behind a matrix of independent entries whose rows have equal weights.
+    """
     is_array = isinstance(matrix, np.ndarray)
     if np.iscomplexobj(matrix) or np.iscomplexobj(y) or not is_affordable(matrix.shape, is_array):
         return True
@@ -138,17 +150,24 @@ def _suits_passing(matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: b
 
 
 def _is_final(problem: Problem, learned: Learned, iterations: int) -> bool:
-    """Say whether EM ran on a matrix that suits it, and passed or merely needs more iterations."""
+    """Return whether EM's result stands, so that the fit to a table need not be tried.
+
+    It does if the matrix suits EM, and EM passed its check or merely needs more iterations.
+    """
     is_short = len(learned.history) == iterations and np.all(learned.solution.converged)
     return _is_suited(problem) and (learned.converged or bool(is_short))
 
 
 def _is_suited(problem: Problem) -> bool:
+    """Return whether the matrix suits message passing: it looks iid, or is a fast transform."""
     return problem.design not in DOUBTS or problem.design == "transform"
 
 
-def _written_out_if_table(operator: Any, y: np.ndarray) -> Any:
-    """Return the entries of a small operator that does not suit message passing."""
-    problem = observed(operator, y)
+def _dense_if_table(operator: object, y: np.ndarray) -> object:
+    """Return the operator as a dense array if it is small and does not suit message passing.
+
+    Any other operator comes back as it is.
+    """
+    problem = least_squares_problem(operator, y)
     is_small = math.prod(problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape) <= _SMALL_ENTRIES
     return np.asarray(problem.matrix) if is_small and not _is_suited(problem) else operator

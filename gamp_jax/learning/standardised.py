@@ -1,19 +1,24 @@
-"""A user's table in the form that the self-tuning fit works on, and the way back to its units."""
-
-from typing import Any
+"""This module standardises a user's table for the self-tuning fit, and restores its units."""
 
 import numpy as np
 from scipy import sparse
 
-from gamp_jax.learning.folds import Regression
+from gamp_jax.learning.tables.cross_validation import Regression
+
+Entries = np.ndarray | sparse.csr_array
+"""A matrix whose entries are at hand is a dense array or a SciPy sparse one."""
 
 
-def merged_copies(matrix: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows to use, in an order that ignores the given one, and their weights.
+def merged_copies(
+    matrix: Entries, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of the distinct samples, and their weights, scaled to a mean of 1.
+
+    The order of the indices is random, and ignores the given one. Rows of weight 0 are left out.
 
     A copy of a sample is no new evidence, so it only adds to that sample's weight. Equal samples
     are not taken for copies where chance explains them: if equal features also occur with unequal
-    targets, or no feature has more than two values. The weights are scaled to a mean of 1.
+    targets, or no feature has more than two values.
     """
     used, targets = np.flatnonzero(weights), y.reshape(len(y), -1)
     matrix, targets = (
@@ -21,11 +26,11 @@ def merged_copies(matrix: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.n
         for part in (matrix, targets)
     )
     probe = np.random.default_rng(0).uniform(1, 2, matrix.shape[1])
-    if sparse.issparse(matrix):
-        keys = matrix @ probe
-    else:
+    if isinstance(matrix, np.ndarray):
         ranges = np.ptp(matrix, axis=0)  # Unlike BLAS, einsum rounds equal rows alike.
         keys = np.einsum("ij,j->i", matrix, probe / np.where(ranges > 0, ranges, np.inf))
+    else:
+        keys = matrix @ probe
     _, first, groups = np.unique(
         np.column_stack([targets, keys])[used], axis=0, return_index=True, return_inverse=True
     )
@@ -41,18 +46,19 @@ def merged_copies(matrix: Any, y: np.ndarray, weights: np.ndarray) -> tuple[np.n
     return rows[order], weights[order] / weights.mean()
 
 
-def _is_binary(matrix: Any) -> bool:
-    """Say whether no column takes more than two values."""
-    if sparse.issparse(matrix):
+def _is_binary(matrix: Entries) -> bool:
+    """Return whether no column takes more than two values."""
+    if not isinstance(matrix, np.ndarray):
         return len(np.unique(matrix.data)) <= 1
     return bool(np.all((matrix == matrix.max(axis=0)) | (matrix == matrix.min(axis=0))))
 
 
 class Table:
-    """The rows of y = A x + b, weighted, with standardised columns and with b eliminated.
+    """A `Table` holds y = A x + b with weighted rows, standardised columns and b eliminated.
 
-    The constant b is free if `intercept` is set, or if a column is constant and so can stand for
-    it. A complex table becomes a real one of twice the size.
+    The result is the `Regression` in `data`, which leaves out constant columns. The constant b is
+    free if `intercept` is set, or if a column is constant and so can stand for it. A complex table
+    becomes a real one of twice the size.
     """
 
     def __init__(
@@ -86,7 +92,7 @@ class Table:
             both = np.delete(both, pivot, axis=0)
         self._used = np.flatnonzero(varies)
         self.scales, self.units = (spreads * units)[self._used], (spreads * units)[self._size :]
-        """The deviations of the columns that vary, and those of the right-hand sides."""
+        """These are the deviations of the columns that vary, and of the right-hand sides."""
         matrix, targets = both[:, self._used], both[:, self._size :]
         if self.is_complex:
             real, imaginary = np.real(matrix), np.imag(matrix)
@@ -95,7 +101,10 @@ class Table:
         self.data = Regression(matrix, targets)
 
     def by_column(self, values: np.ndarray) -> np.ndarray:
-        """Spread values for the columns of `data` over those of the matrix, with 0 for the rest."""
+        """Return values for the columns of `data` at their places in the user's matrix.
+
+        Constant columns get 0, and real and imaginary parts are joined again.
+        """
         if self.is_complex:
             values = values[: len(self._used)] + 1j * values[len(self._used) :]
         spread = np.zeros((self._size, *values.shape[1:]), values.dtype)
@@ -103,7 +112,11 @@ class Table:
         return spread
 
     def completed(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the slopes and the intercepts. A constant column takes b if there are none."""
+        """Return the slopes, and the intercepts b that go with them, or None if none were asked
+        for.
+
+        In that case a constant column, if there is one, takes b as its slope in `slopes`.
+        """
         levels = self._means[self._size :] - self._means[: self._size] @ slopes
         if self._constant is not None:
             slopes[self._constant] = levels / self._means[self._constant]

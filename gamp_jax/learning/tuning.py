@@ -1,4 +1,4 @@
-"""`tune`: descend a loss in the chosen parameters of a model."""
+"""This module holds `tune`, which descends a loss in the chosen parameters of a model."""
 
 import signal
 import threading
@@ -15,41 +15,53 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
+from tqdm import tqdm
 
 from gamp_jax._backend import compiled, functions_held
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, working_dtype
 from gamp_jax._utils.progress import progress_bar
 from gamp_jax.autodiff.discontinuities import with_plain_refusals
-from gamp_jax.learning.objectives import Objective, Runs
+from gamp_jax.learning.objectives import Objective, RunLoss
 from gamp_jax.learning.parameters import Parameters, Where
 from gamp_jax.models.base import Problem
 from gamp_jax.run.results import ConvergenceWarning
 
 _SOURCES = ("state_evolution", "fixed_point", "simulation")
+"""`through=` may name one of these. The first is the default."""
 _UNUSED = {
     "a problem": ("size", "samples"),
     "a function": ("objective", "size", "samples", "damping"),
     "simulation": ("samples",),
 }
+"""Each way of tuning refuses these arguments of `tune`, which it would ignore."""
+Loss = Callable[[PyTree, Array], tuple[Array, Array]]
+"""A `Loss` maps a model and a random key to the number to descend, and the one to show."""
 _DIRECTION = optax.chain(optax.clip_by_global_norm(10.0), optax.scale_by_adam(b2=0.99))
+"""This gives the direction of the default optimiser: Adam's, from a clipped gradient."""
 
 
 class Tuned(eqx.Module):
-    model: Any
-    """After the last update or, if the loss was not finite, the last for which it was, if any."""
+    """A `Tuned` holds the result of `tune`."""
+
+    model: PyTree
+    """This is the model after the last update. If the loss stopped being finite, it is the last
+    model whose loss was finite, if there was one."""
     history: np.ndarray
-    """The objective before each update; of several runs, the median metric."""
+    """The objective had these values before each update. For a metric of several runs, each value
+    is their median."""
     status: Literal["finished", "not finite", "interrupted"] = eqx.field(static=True)
+    """The tuning ended in this way."""
     message: str = eqx.field(static=True)
+    """This sentence says why the tuning ended, and what to try if it failed."""
 
 
 def tune(
-    model: Any,
+    model: PyTree,
     where: Where | None = None,
     *,
-    through: str | Callable[[Any, Array], Array] | None = None,
+    through: str | Callable[[PyTree, Array], Array] | None = None,
     objective: Objective = None,
     optimiser: optax.GradientTransformation | optax.MultiSteps | None = None,
     iterations: int = 300,
@@ -61,24 +73,33 @@ def tune(
     key: Array | None = None,
     progress: bool | None = None,
 ) -> Tuned:
-    """Tune some of a model's parameters by gradient, keeping each within its range.
+    """Tune some of a model's parameters by gradient descent, keeping each within its range.
 
     Ctrl-C ends the tuning after the current iteration, with the status `"interrupted"`. During the
     first iteration it raises `KeyboardInterrupt`, since there is no tuned model to return.
 
     Args:
-        model: a model, or a problem from `observe`, which is then tuned on its own data: on
-            batches of its columns if it has many, and by the metric `sure` if it has no truth.
-        where: picks the parts to tune, such as `lambda m: m.denoiser.lam`. By default the denoiser.
-        through: `"state_evolution"`, the default, `"fixed_point"`, `"simulation"`, or a function
-            `(model, key) -> loss`. Each iteration has fresh samples or matrices.
+        model: a model, or a problem from `observe`. A problem is tuned on its own data: on batches
+            of its right-hand sides if it has many, and by the metric `sure` if it has no truth.
+        where: a function that picks the parts to tune, such as `lambda m: m.denoiser.lam`. By
+            default the whole denoiser is tuned.
+        through: the source of the loss. It is `"state_evolution"` (the default), `"fixed_point"`,
+            `"simulation"`, or a function `(model, key) -> loss`. Each iteration has fresh samples
+            or matrices.
         objective: the name of a metric, whose logarithm at the last step is descended, or a
-            function of one run's result. By default `mse`, or else `test_error` or `sure`.
-        optimiser: from optax. By default Adam, with a rate that falls from 0.03 to 0.
-        iterations: of the optimiser.
-        steps, size, samples, damping: of each run. State evolution takes 4096 samples by default.
-        trials: the simulations, or vectors of data, in each iteration.
-        progress: whether to show a bar. By default, on a terminal or in a notebook.
+            function of one run's result. By default it is `mse`, or else `test_error` or `sure`.
+        optimiser: an optax optimiser. By default it is Adam, with a rate that falls from 0.03 to 0.
+        iterations: the number of updates by the optimiser.
+        steps: the number of steps of AMP in each run.
+        trials: the number of simulations, or of right-hand sides, in each iteration.
+        size: the dimension of each run, as in `simulate` and `state_evolution`.
+        samples: the number of samples for each vertex. State evolution takes 4096 by default.
+        damping: the share of its old value that each variable keeps in a step of a run.
+        key: draws the samples, matrices and batches. By default it is a fixed one.
+        progress: whether to show a bar. By default one shows on a terminal or in a notebook.
+
+    Returns:
+        A `Tuned`, with the tuned model and the history of the objective.
     """
     iterations, trials = checks.count("iterations", iterations), checks.count("trials", trials)
     optimiser = adam(0.03, iterations) if optimiser is None else optimiser
@@ -97,9 +118,9 @@ def tune(
         if through is not None:
             raise TypeError("A problem is tuned through its own data, so leave out through=.")
         problem = cast(replace(model, model=None), model.dtype)
-        model, loss = model.model, Runs(problem, objective, options, trials)
+        model, loss = model.model, RunLoss(problem, objective, options, trials)
     elif callable(through):
-        loss = _Own(through)
+        loss = _UsersLoss(through)
     else:
         through = through or _SOURCES[0]
         checks.choice("through, unless it is a function,", through, _SOURCES)
@@ -107,28 +128,34 @@ def tune(
             options["samples"] = 4096 if samples is None else samples
         elif through == "fixed_point":
             options["samples"] = samples
-        loss = Runs(through, objective, options | {"size": size}, trials)
+        loss = RunLoss(through, objective, options | {"size": size}, trials)
     parameters = Parameters(model, where or (lambda m: getattr(m, "denoiser", None)))
     key = jax.random.key(0) if key is None else checks.key(key)
     with progress_bar(progress, desc="Tuning", total=iterations) as bar, functions_held():
         tuned = _descend(parameters, loss, optimiser, iterations, key, bar)
-    if isinstance(loss, Runs) and not callable(objective) and np.any(tuned.history[-1:] < 0):
+    if isinstance(loss, RunLoss) and not callable(objective) and np.any(tuned.history[-1:] < 0):
         message = "The risk estimate is below 0: the denoiser fits the noise. Tune less of it."
         checks.warn(message, ConvergenceWarning)
     return tuned
 
 
 def adam(rate: float, iterations: int) -> optax.GradientTransformation:
-    """With a short warm-up and a cosine decay. Its settings are state, so all share one program."""
+    """Return Adam with a short warm-up to `rate`, and a cosine decay to 0 over `iterations`.
 
-    def init(params: Any) -> Any:
+    Both settings are kept in the optimiser's state, so that all values share one compiled program.
+    """
+
+    def init(params: optax.Params) -> optax.OptState:
         dtype = working_dtype(params)
         return _DIRECTION.init(params), *(jnp.asarray(x, dtype) for x in (rate, iterations, 0))
 
-    return optax.GradientTransformation(init, _scheduled)
+    return optax.GradientTransformation(init, _adam_update)
 
 
-def _scheduled(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+def _adam_update(
+    updates: optax.Updates, state: PyTree, params: optax.Params | None = None
+) -> tuple[optax.Updates, optax.OptState]:
+    """Return the updates and the next state of the optimiser that `adam` makes."""
     inner, rate, iterations, count = state
     updates, inner = _DIRECTION.update(updates, inner)
     share = jnp.minimum(
@@ -137,20 +164,31 @@ def _scheduled(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
     return optax.tree.scale(-rate * share, updates), (inner, rate, iterations, count + 1)
 
 
-class _Own(eqx.Module):
-    function: Callable[[Any, Array], Array]
+class _UsersLoss(eqx.Module):
+    """A `_UsersLoss` makes a `Loss` of the user's function, whose value is descended and shown."""
 
-    def __call__(self, model: Any, key: Array) -> tuple[Array, Array]:
+    function: Callable[[PyTree, Array], Array]
+
+    def __call__(self, model: PyTree, key: Array) -> tuple[Array, Array]:
         loss = self.function(model, key)
         return loss, loss
 
 
 def _descend(
-    parameters: Parameters, loss: Any, optimiser: Any, iterations: int, key: Array, bar: Any
+    parameters: Parameters,
+    loss: Loss,
+    optimiser: optax.GradientTransformation,
+    iterations: int,
+    key: Array,
+    bar: tqdm,
 ) -> Tuned:
+    """Run the optimiser on the parameters, and show its progress on `bar`.
+
+    It stops after `iterations` updates, at a value that is not finite, or at Ctrl-C.
+    """
     last = free = parameters.start(working_dtype(parameters.model))
     state, history = optimiser.init(free), []
-    optimiser = optimiser.__class__(None, optimiser.update)  # A new `init` need not compile again.
+    optimiser = optimiser._replace(init=None)  # A new `init` need not compile again.
     status, message = "finished", f"Took {iterations} iterations."
     try:
         with _deferred_interrupt() as presses:
@@ -205,33 +243,40 @@ def _deferred_interrupt() -> Iterator[list[int]]:
 
 
 def _losses(
-    parameters: Parameters, loss: Any, key: Array, free: list[Array]
+    parameters: Parameters, loss: Loss, key: Array, free: list[Array]
 ) -> tuple[Array, Array]:
     """Return the loss at the `free` coordinates, and the objective that the history shows."""
     return loss(parameters.at(free), key)
 
 
-def _value(*parts: Any) -> Array:
-    return _losses(*parts)[0]
+def _value(parameters: Parameters, loss: Loss, key: Array, free: list[Array]) -> Array:
+    """Return the loss alone at the `free` coordinates, for an optimiser with a line search."""
+    return _losses(parameters, loss, key, free)[0]
 
 
 @compiled
 def _update(
     parameters: Parameters,
-    loss: Any,
-    optimiser: Any,
+    loss: Loss,
+    optimiser: optax.GradientTransformation,
     free: list[Array],
-    state: Any,
+    state: optax.OptState,
     key: Array,
-    count: Any,
-) -> tuple[list[Array], Any, Array, Array]:
+    count: np.ndarray,
+) -> tuple[list[Array], optax.OptState, Array, Array]:
+    """Take update number `count` of the optimiser, from the `free` coordinates and its `state`.
+
+    Returns:
+        The new coordinates, the new state, the objective to show from before the update, and
+            whether the loss, its gradient and the new parameters are all finite.
+    """
     given = parameters, loss, jax.random.fold_in(key, count)
     (value, shown), gradient = jax.value_and_grad(partial(_losses, *given), has_aux=True)(free)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         updates, state = optax.with_extra_args_support(optimiser).update(
             gradient, state, free, value=value, grad=gradient, value_fn=Partial(_value, *given)
         )
-    new: Any = optax.apply_updates(free, updates)
+    new: PyTree = optax.apply_updates(free, updates)
     moved = jax.tree.leaves(parameters.at(new))
     watched = value, *gradient, *(moved[index] for index in parameters.chosen)
     is_finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in watched]))

@@ -1,18 +1,20 @@
-"""State evolution by quadrature, for any Bayes-optimal chain of scalar variables.
+"""This module computes state evolution by quadrature for a Bayes-optimal chain of scalars.
 
-There the estimate is the posterior mean, so a message is described by two numbers a block: its
-power q and its error E, which sum to the truth's power. The unknowns are log(E/q), which resolves
-both a faint overlap and exact recovery. Each of q and E is summed directly, never as a difference.
+There the estimate is the posterior mean, so two numbers for each block of rows describe a message:
+its power q and its mean squared error E, which sum to the truth's power. The map acts on a "point",
+the vector of the values of log(E/q), which resolves both a faint overlap and exact recovery. Each
+of q and E is integrated directly, and never found as a difference.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.nn import sigmoid
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from gamp_jax._utils.numerics import cast, contract
@@ -29,25 +31,35 @@ from gamp_jax.theory.nodes import (
 )
 
 
-class Estimate(NamedTuple):
+class Moments(NamedTuple):
+    """`Moments` describe a posterior mean x̂ by its power q = E[x̂²] and error E = E[(x − x̂)²]."""
+
     power: Float[Array, " blocks"]
     error: Float[Array, " blocks"]
 
     @property
     def total(self) -> Float[Array, " blocks"]:
-        """The truth's power."""
+        """Return the power of the truth, q + E."""
         return self.power + self.error
 
 
-class Sweep(NamedTuple):
-    estimates: dict[Vertex, Estimate]
+class BayesStep(NamedTuple):
+    """A `BayesStep` holds what one step of Bayes-optimal state evolution computes."""
+
+    estimates: dict[Vertex, Moments]
+    """Each unknown has these moments after the step."""
     free_energy: Array
+    """The replica-symmetric potential has this value. It is stationary at a fixed point."""
     energy_above: Array
-    """The terms of the free energy that belong to the observations and their matrix."""
+    """The observations and their matrix contribute this part of `free_energy`."""
 
 
 def _has_scalar_blocks(network: Network) -> bool:
-    """Whether each vertex splits into blocks of alike scalars, the same for all its edges."""
+    """Return whether each vertex splits into blocks of identically distributed real scalars.
+
+    Every matrix must have independent entries, whose variances cut a vertex into the same number of
+    blocks on all of its edges.
+    """
     blocks: dict[Vertex, int] = {}
     for edge, matrix in network.matrices.items():
         if type(matrix.ensemble) not in (Independent, Profile):
@@ -59,6 +71,7 @@ def _has_scalar_blocks(network: Network) -> bool:
 
 
 def has_bayes_map(model: AbstractModel) -> bool:
+    """Return whether a `BayesMap` can describe the model: a Bayes-optimal chain of real scalars."""
     if not model.is_bayes_optimal:
         return False
     network = model.outline()
@@ -66,7 +79,10 @@ def has_bayes_map(model: AbstractModel) -> bool:
 
 
 def is_chain(network: Network) -> bool:
-    """Whether, besides its parent, each unknown has one neighbour, and each observation none."""
+    """Return whether the graph is a chain.
+
+    In a chain each unknown has one neighbour besides its parent, and each observation has none.
+    """
     return all(
         sum(v == teacher_step.vertex and w != teacher_step.parent for v, w in network.edges)
         == (not teacher_step.observed)
@@ -74,13 +90,20 @@ def is_chain(network: Network) -> bool:
     )
 
 
-def bayes_map(model: AbstractModel, dtype: Any, fineness: int = 1) -> "BayesMap":
+def bayes_map(model: AbstractModel, dtype: DTypeLike, fineness: int = 1) -> "BayesMap":
+    """Return the model's state evolution as a `BayesMap` in `dtype`.
+
+    Each variable gets `fineness` times the usual number of quadrature nodes.
+    """
     model = cast(model, dtype)
     return BayesMap(model.network(), model.sizes(), dtype, fineness)
 
 
-def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Array]:
-    """The information in a spiked matrix for each unit of error on the spike's entries."""
+def spike_weights(network: Network, sizes: dict[Vertex, Array]) -> dict[Edge, Array]:
+    """Return, for each spiked matrix, the information per unit of error on the spike's entries.
+
+    For an edge (v, w) that is spike²/variance · size(v) · size(w)/2, and half as much if v = w.
+    """
     return {
         (v, w): matrix.spike**2 / matrix.variance * sizes[v] * sizes[w] / (4 if v == w else 2)
         for (v, w), matrix in network.matrices.items()
@@ -89,67 +112,82 @@ def spike_weights(network: Network, sizes: dict[Vertex, Any]) -> dict[Edge, Arra
 
 
 class BayesMap(eqx.Module):
+    """A `BayesMap` is one step of Bayes-optimal state evolution, as a map from point to point.
+
+    A point holds log(E/q) for each block of each unknown in `tracked()`.
+    """
+
     network: Network
-    sizes: dict[Vertex, Any]
-    priors: dict[Vertex, Estimate]
-    """The estimate of each unknown before any data."""
+    sizes: dict[Vertex, Array]
+    """Each vertex has this dimension, as a multiple of the problem's size."""
+    priors: dict[Vertex, Moments]
+    """The estimate of each unknown has these moments before any data are seen."""
     fineness: int = eqx.field(static=True)
-    """How many times the usual nodes each variable gets."""
+    """Each variable gets this many times the usual number of quadrature nodes."""
 
     def __init__(
-        self, network: Network, sizes: dict[Vertex, Any], dtype: Any, fineness: int = 1
+        self, network: Network, sizes: dict[Vertex, Array], dtype: DTypeLike, fineness: int = 1
     ) -> None:
         self.network, self.sizes, self.fineness, priors = network, sizes, fineness, {}
         for teacher_step in network.teacher:
-            if teacher_step.parent is None:
-                blocks = self._mixing(
-                    (teacher_step.vertex, self._child(teacher_step.vertex))
-                ).shape[1]
+            vertex, parent = teacher_step.vertex, teacher_step.parent
+            if parent is None:
+                blocks = self._block_variances((vertex, self._child(vertex))).shape[1]
                 mean, variance = (jnp.full(blocks, x, dtype) for x in teacher_step.law.moments())
             elif not teacher_step.observed:
-                power = self._carry(
-                    (teacher_step.parent, teacher_step.vertex), priors[teacher_step.parent].total
-                )
+                power = self._field_variance((parent, vertex), priors[parent].total)
                 mean, variance, _ = teacher_step.law.layer(0 * power, 0 * power, 0 * power, power)
             else:
                 continue
-            priors[teacher_step.vertex] = Estimate(mean**2, variance)
+            priors[vertex] = Moments(mean**2, variance)
         self.priors = priors
 
     @property
     def bounds(self) -> tuple[float, float]:
+        """Return the least and the greatest value of a point's entries that the precision resolves."""
         return log_ratio_bounds(self.start(False).dtype)
 
     @property
     def middle(self) -> int:
-        """The index of one unknown that stands for all: the first estimate's central block."""
-        return len(self.priors[self.carried()[0]].error) // 2
+        """Return the index of the entry that stands for a whole point.
+
+        It is the central block of the first tracked unknown.
+        """
+        return len(self.priors[self.tracked()[0]].error) // 2
 
     def start(self, informed: Array | bool) -> Array:
-        """From a faint overlap or the priors' means, or from the truth."""
-        blind = jnp.concatenate([log_ratio(*self.priors[v][::-1]) for v in self.carried()])
+        """Return the point at which state evolution starts.
+
+        If `informed` it is the truth. Otherwise it is the priors' means, with an overlap of at
+        least q/E = e⁻⁹ to break any symmetry.
+        """
+        blind = jnp.concatenate([log_ratio(*self.priors[v][::-1]) for v in self.tracked()])
         return jnp.where(informed, log_ratio_bounds(blind.dtype)[0], jnp.minimum(blind, 9))
 
     def update(self, point: Array) -> Array:
-        estimates = self.sweep(point).estimates
-        return jnp.concatenate([log_ratio(*estimates[v][::-1]) for v in self.carried()])
+        """Return the point that one step of state evolution makes of `point`."""
+        estimates = self.step(point).estimates
+        return jnp.concatenate([log_ratio(*estimates[v][::-1]) for v in self.tracked()])
 
-    def sweep(self, point: Array) -> Sweep:
-        """Visit the vertices from the observations back to the signal."""
-        ratios = ravel_pytree([self.priors[v].error for v in self.carried()])[1](point)
+    def step(self, point: Array) -> BayesStep:
+        """Take one step of state evolution from `point`, and compute the free energy on the way.
+
+        The step visits the vertices from the observations back to the signal.
+        """
+        ratios = ravel_pytree([self.priors[v].error for v in self.tracked()])[1](point)
         known = {
-            v: Estimate(
+            v: Moments(
                 self.priors[v].total * sigmoid(-ratio), self.priors[v].total * sigmoid(ratio)
             )
-            for v, ratio in zip(self.carried(), ratios, strict=True)
+            for v, ratio in zip(self.tracked(), ratios, strict=True)
         }
         given = dict(known)
         precisions, energy, above = {}, jnp.zeros((), point.dtype), jnp.zeros((), point.dtype)
         for teacher_step in reversed(self.network.teacher):
             vertex, parent, inputs = teacher_step.vertex, teacher_step.parent, {}
             if parent is not None:
-                inputs["forward"] = Estimate(
-                    *(self._carry((parent, vertex), x) for x in known[parent])
+                inputs["forward"] = Moments(
+                    *(self._field_variance((parent, vertex), x) for x in known[parent])
                 )
             if not teacher_step.observed:
                 child = self._child(vertex)
@@ -157,11 +195,11 @@ class BayesMap(eqx.Module):
                     precisions[vertex] = strength * self.sizes[child] * known[child].power
                 inputs["noise"] = resolvable_noise(precisions[vertex], self.priors[vertex].total)
             estimate, score_power, entropy = jax.vmap(
-                partial(_integrate, teacher_step, self.fineness)
+                partial(_integrate_block, teacher_step, self.fineness)
             )(**inputs)
             energy += self.sizes[vertex] * entropy.mean()
             if parent is not None and score_power is not None:
-                precisions[parent] = self._carry((vertex, parent), score_power)
+                precisions[parent] = self._field_variance((vertex, parent), score_power)
                 energy -= (
                     self.sizes[parent] * jnp.mean(precisions[parent] * known[parent].error) / 2
                 )
@@ -170,21 +208,21 @@ class BayesMap(eqx.Module):
             else:
                 known[vertex] = estimate
         for (v, w), weight in spike_weights(self.network, self.sizes).items():
-            # With the estimates that the sweep read, the energy is stationary at a fixed point.
+            # With the estimates that the step read, the energy is stationary at a fixed point.
             left, right = ((known | given)[end].error for end in (v, w))
             errors = left * right - self.priors[v].total * self.priors[w].total
             energy += weight * errors.mean()
-        return Sweep(known, energy, above)
+        return BayesStep(known, energy, above)
 
     def potentials(self, point: Array) -> tuple[Array, Array]:
-        """The free energy and the mutual information that this fixed point stands for.
+        """Return the free energy and the mutual information at the fixed point `point`.
 
-        They are NaN if noise is too faint to resolve. Noiseless data that determine the last
-        unknown have free energy −∞, and the information that all the unknowns hold.
+        Both are NaN if the noise is too faint to resolve. Noiseless data that determine the last
+        unknown have free energy −∞, and their information is all that the unknowns hold.
         """
         at_floor = point <= self.bounds[0] + 1e-3
-        sweeps = jax.vmap(self.sweep)(jnp.stack([point, jnp.where(at_floor, point + 2, point)]))
-        energy, below = sweeps.free_energy, sweeps.free_energy - sweeps.energy_above
+        steps = jax.vmap(self.step)(jnp.stack([point, jnp.where(at_floor, point + 2, point)]))
+        energy, below = steps.free_energy, steps.free_energy - steps.energy_above
         slack = 3 * jnp.finfo(point.dtype).eps ** 0.4
         offset = self._information_offset()
         is_noiseless, is_exact = jnp.isposinf(offset), at_floor[self.middle]
@@ -196,71 +234,85 @@ class BayesMap(eqx.Module):
         )
 
     def _information_offset(self) -> Array:
-        """The mutual information less the free energy."""
+        """Return the mutual information minus the free energy, which does not depend on the point.
+
+        It is minus the entropy of the observations' noise, plus a term for each spike.
+        """
         offset = 0
         for teacher_step in self.network.teacher:
             if teacher_step.observed and teacher_step.parent is not None:
-                power = self._carry(
-                    (teacher_step.parent, teacher_step.vertex),
-                    self.priors[teacher_step.parent].total,
-                )
+                vertex, parent = teacher_step.vertex, teacher_step.parent
+                power = self._field_variance((parent, vertex), self.priors[parent].total)
                 offset -= (
-                    self.sizes[teacher_step.vertex]
-                    * jax.vmap(teacher_step.law.noise_entropy)(power).mean()
+                    self.sizes[vertex] * jax.vmap(teacher_step.law.noise_entropy)(power).mean()
                 )
         for (v, w), weight in spike_weights(self.network, self.sizes).items():
             offset += weight * jnp.mean(self.priors[v].total * self.priors[w].total)
         return jnp.asarray(offset)
 
     def _child(self, vertex: Vertex) -> Vertex:
-        """The neighbour to which `vertex` sends its estimate."""
-        parent = next(
-            teacher_step.parent
-            for teacher_step in self.network.teacher
-            if teacher_step.vertex == vertex
-        )
+        """Return the neighbour to which `vertex` sends its estimate."""
+        parent = next(each.parent for each in self.network.teacher if each.vertex == vertex)
         return next(w for v, w in self.network.edges if v == vertex and w != parent)
 
-    def carried(self) -> list[Vertex]:
-        """The unknowns whose estimates a sweep reads before it has renewed them."""
-        renewed, carried = set(), []
+    def tracked(self) -> list[Vertex]:
+        """Return the unknowns that make up a point.
+
+        They are those whose estimates a step reads before it has renewed them.
+        """
+        renewed, tracked = set(), []
         for teacher_step in reversed(self.network.teacher):
             reads = [] if teacher_step.parent is None else [teacher_step.parent]
             if not teacher_step.observed:
                 child = self._child(teacher_step.vertex)
                 if self.network.matrix((teacher_step.vertex, child)).spike is not None:
                     reads.insert(0, child)
-            carried += [vertex for vertex in reads if vertex not in renewed]
+            tracked += [vertex for vertex in reads if vertex not in renewed]
             renewed.add(teacher_step.vertex)
-        return carried
+        return tracked
 
     def _spike_strength(self, edge: Edge) -> Array | None:
+        """Return the signal-to-noise ratio spike²/variance of the edge, or None with no spike."""
         matrix = self.network.matrix(edge)
         return None if matrix.spike is None else matrix.spike**2 / matrix.variance
 
-    def _mixing(self, edge: Edge) -> Array:
-        """The variances of the edge's blocks, [target, source]."""
+    def _block_variances(self, edge: Edge) -> Array:
+        """Return the relative variance of each block of the edge's matrix, as [target, source]."""
         if edge not in self.network.matrices:
-            return self._mixing(reverse(edge)).T
+            return self._block_variances(reverse(edge)).T
         ensemble = self.network.matrices[edge].ensemble
         return ensemble.variances if isinstance(ensemble, Profile) else jnp.ones((1, 1))
 
-    def _carry(self, edge: Edge, powers: Array) -> Array:
-        """The variance in each block of the matrix times a message with these block powers."""
+    def _field_variance(self, edge: Edge, powers: Array) -> Array:
+        """Return the variance of A m in each block of the edge's target.
+
+        A is the edge's matrix, and the message m has these `powers` in the blocks of the source.
+        """
         gain = self.network.matrix(edge).variance * self.sizes[edge[0]]
-        return gain * contract(self._mixing(edge).astype(powers.dtype), powers) / len(powers)
+        return (
+            gain * contract(self._block_variances(edge).astype(powers.dtype), powers) / len(powers)
+        )
 
 
-def _integrate(
+def _integrate_block(
     teacher_step: TeacherStep,
     split: int,
-    forward: Estimate | None = None,
+    forward: Moments | None = None,
     noise: Array | None = None,
-) -> tuple[Estimate | None, Array | None, Array]:
-    """One block of a vertex: its estimate, its score's power, and its term of the free energy.
+) -> tuple[Moments | None, Array | None, Array]:
+    """Integrate over one block of a vertex by quadrature.
 
-    `forward` gives ω's power and z's variance about it. `noise` is that with which the vertices
-    above observe this one.
+    Args:
+        teacher_step: gives the vertex's prior or channel.
+        split: multiplies the number of nodes.
+        forward: the power of the mean ω that arrives from the parent, and the variance of z about
+            it. It is None for a vertex with no parent.
+        noise: the variance of the Gaussian noise through which the later vertices observe this one.
+            It is None for an observed vertex.
+
+    Returns:
+        The moments of the estimate (None if the vertex is observed), the power E[g²] of the score
+            (None if it has no parent), and the block's term of the free energy.
     """
     law = teacher_step.law
     if forward is None:
@@ -287,4 +339,4 @@ def _integrate(
 
     information = -average(logs + jnp.log(2 * jnp.pi * jnp.e * noise) / 2)
     score_power = None if score is None else average(score**2)
-    return Estimate(average(mean**2), average(variance)), score_power, information
+    return Moments(average(mean**2), average(variance)), score_power, information

@@ -1,12 +1,16 @@
-"""`fixed_point`, `free_energy` and `mutual_information`."""
+"""This module holds `fixed_point`, `free_energy` and `mutual_information`.
+
+Each chooses between quadrature, where the model allows it, and samples.
+"""
 
 import math
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import compiled, in_double_precision
@@ -24,13 +28,14 @@ from gamp_jax.run.results import FixedPoint
 from gamp_jax.run.trajectory import damping_for
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map, is_chain
 from gamp_jax.theory.mismatched import MismatchedMap, is_one_scalar_edge
+from gamp_jax.theory.newton import implicit_fixed_point
 from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
-from gamp_jax.theory.settle import settle_implicitly
 from gamp_jax.transports import resources
 
 Origin = Literal["uninformed", "informed"]
-_NODES = 2**22
-"""The samples that quadrature is worth, for the step of a difference."""
+"""State evolution starts either with no knowledge of the signal, or at the truth."""
+_QUADRATURE_SAMPLES = 2**22
+"""Quadrature counts as this many samples when the step of a finite difference is chosen."""
 _USUAL_SAMPLES = 2**16
 """The usual nodes are more accurate than this many samples, even for a rule that jumps."""
 
@@ -44,20 +49,27 @@ def fixed_point(
     samples: int | None = None,
     size: int | None = None,
 ) -> FixedPoint:
-    """Find where state evolution ends.
+    """Return the fixed point at which state evolution ends, with the model's metrics there.
 
-    Models of scalar variables with row-wise rules are integrated by quadrature. Others are
-    sampled, and are less accurate. The status is `converged` only if state evolution comes to rest
-    at the point. It is `unstable` for a fixed point that the iteration swings around or leaves.
+    Models of scalar variables with row-wise rules are integrated by quadrature. Others are sampled,
+    and are less accurate.
 
     Args:
-        start: `"uninformed"` is what AMP reaches, from an infinitesimal overlap if symmetry
-            needs one. `"informed"` starts at the truth; it differs in a hard phase.
-        damping: that of the iteration, by default the model's own. It moves no fixed point, but
-            decides whether one is stable.
-        tolerance: the relative change at which to stop, if above the least that can be resolved.
-        samples: for each vertex. Quadrature refines its nodes for more than 2¹⁶.
-        size: for rules that need whole vectors of a given length, as in `state_evolution`.
+        model: a model with its teacher and its sizes, or a `Graph`.
+        start: `"uninformed"` gives the fixed point that AMP reaches, from an infinitesimal overlap
+            if symmetry needs one. `"informed"` starts at the truth, and differs in a hard phase.
+        damping: the share of its old value that each variable keeps in a step, by default the
+            model's own. It moves no fixed point, but decides whether one is stable.
+        tolerance: the search stops once the relative change is below this, or below the least that
+            can be resolved.
+        samples: the number of samples for each vertex. Quadrature refines its nodes if more than
+            2¹⁶ are asked for.
+        size: the dimension of the problem, for rules that need whole vectors of a given length, as
+            in `state_evolution`.
+
+    Returns:
+        A `FixedPoint`. Its status is `converged` only if state evolution comes to rest at the
+            point, and `unstable` if the iteration swings around the point or leaves it.
     """
     checks.instance("model", model, AbstractModel, "a model or a Graph")
     whole = sampling.whole_counts(model, size)
@@ -72,7 +84,10 @@ def find_fixed_point(
     samples: int | None,
     whole: dict[Vertex, int],
 ) -> FixedPoint:
-    """Do the work of `fixed_point`, given the rows of each vertex that needs whole vectors."""
+    """Return what `fixed_point` does, with `whole` in place of its `size`.
+
+    `whole` gives the number of rows of each vertex whose rules need whole vectors.
+    """
     model, informed = _checked(model), _is_informed(start)
     if informed and model.signal is None and not model.is_convex:
         raise ValueError(
@@ -93,38 +108,58 @@ def find_fixed_point(
     else:
         integrate = partial(_mismatched_fixed_point, model, informed, kept.share)
     integrate = partial(integrate, tolerance, fineness)
-    return with_right_gradients(lambda: in_double_precision(integrate, dtype), model, _NODES)
+    return with_right_gradients(
+        lambda: in_double_precision(integrate, dtype), model, _QUADRATURE_SAMPLES
+    )
 
 
 def has_quadrature(model: AbstractModel) -> bool:
-    """Say whether the model's fixed point is found by quadrature, and not from samples."""
+    """Return whether the model's fixed point is found by quadrature, and not from samples."""
     return has_bayes_map(model) or is_one_scalar_edge(model.outline())
 
 
 def free_energy(model: AbstractModel, *, start: Origin | None = None) -> Array:
-    """−E log P(data | matrices), divided by `size`; for a spike, relative to pure noise.
+    """Return the free energy −E log P(data | matrices) in nats, divided by the problem's size.
 
-    It is the lower of the values at the two fixed points, unless `start` picks one.
+    For a spiked matrix it is relative to that of pure noise.
+
+    Args:
+        model: a real Bayes-optimal model whose graph is a chain.
+        start: `"uninformed"` or `"informed"` picks the fixed point at which the potential is taken,
+            as in `fixed_point`. By default the lower of the two values is returned.
     """
     return _potentials(model, start)[0]
 
 
 def mutual_information(model: AbstractModel) -> Array:
-    """Between the unknowns and the data, in nats, divided by `size`. It may be infinite."""
+    """Return the mutual information of the unknowns and the data in nats, divided by the size.
+
+    It may be infinite, as when noiseless data determine a continuous signal.
+
+    Args:
+        model: a real Bayes-optimal model whose graph is a chain.
+    """
     return _potentials(model, None)[1]
 
 
 def _checked(model: AbstractModel) -> AbstractModel:
+    """Check that `model` is a model, and return it with its ratios of sizes as arrays."""
     checks.instance("model", model, AbstractModel, "a model or a Graph")
     return sampling.with_traced_ratios(model)
 
 
 def _is_informed(start: Origin) -> bool:
+    """Check the argument `start`, and return whether it asks to start at the truth."""
     checks.choice("start", start, get_args(Origin))
     return start == "informed"
 
 
 def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Array]:
+    """Return the free energy and the mutual information at the fixed point reached from `start`.
+
+    With no `start`, each is the lower of its values from both starts. If state evolution does not
+    converge this raises a `ValueError`, or under a transform returns NaN.
+    """
     model, starts = _checked(model), [False, True] if start is None else [_is_informed(start)]
     network = model.outline()
     if not model.is_bayes_optimal:
@@ -158,25 +193,32 @@ def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Arra
     return spoil(~settled.all(), energies.min()), spoil(~settled.all(), informations.min())
 
 
-def _result(status: Status, steps: Array, metrics: dict[str, Array], layers: Any) -> FixedPoint:
+def _result(
+    status: Status, steps: Array, metrics: dict[str, Array], layers: tuple[dict[str, Array], ...]
+) -> FixedPoint:
+    """Return a `FixedPoint` with these parts, whose metrics are NaN if the search diverged."""
     metrics, layers = jax.tree.map(partial(spoil, status == Status.diverged), (metrics, layers))
     return FixedPoint(metrics=metrics, layers=layers, covariance=None, status=status, steps=steps)
 
 
 @compiled
 def _bayes_fixed_point(
-    model: AbstractModel, informed: Any, tolerance: Array, fineness: int, dtype: Any
+    model: AbstractModel, informed: np.ndarray, tolerance: Array, fineness: int, dtype: DTypeLike
 ) -> FixedPoint:
+    """Return the fixed point of a Bayes-optimal chain, by quadrature in `dtype`.
+
+    `informed` is a boolean array, so that both starts share one compiled program.
+    """
     bayes, tolerance = bayes_map(model, dtype, fineness), cast(tolerance, dtype)
-    settled = settle_implicitly(
+    settled = implicit_fixed_point(
         bayes.update, bayes.start(informed), *bayes.bounds, tolerance=tolerance
     )
     # This map is monotone, so the point is stable under any damping.
     status = Status.where(settled.converged, Status.converged, Status.out_of_steps)
     status = Status.where(jnp.all(jnp.isfinite(settled.point)), status, Status.diverged)
-    # An overlap at its lower bound is really 0, or faint enough to follow from 0 in one sweep.
+    # An overlap at its lower bound is really 0, or faint enough to follow from 0 in one step.
     point = jnp.where(settled.point >= bayes.bounds[1] - 1e-3, 2 * bayes.bounds[1], settled.point)
-    estimates, layers = bayes.sweep(point).estimates, {}
+    estimates, layers = bayes.step(point).estimates, {}
     for teacher_step in bayes.network.teacher:
         if not teacher_step.observed:
             power, error = (x.mean() for x in estimates[teacher_step.vertex])
@@ -196,11 +238,17 @@ def _bayes_fixed_point(
 
 
 @compiled
-def _bayes_potentials(model: AbstractModel, informed: Any, dtype: Any) -> tuple[Array, ...]:
+def _bayes_potentials(
+    model: AbstractModel, informed: np.ndarray, dtype: DTypeLike
+) -> tuple[Array, ...]:
+    """Return the free energy, the mutual information and whether the search converged.
+
+    Each is an array with one entry for each start in `informed`, a vector of booleans.
+    """
     bayes = bayes_map(model, dtype)
 
     def at_fixed_point(informed: Array) -> tuple[Array, ...]:
-        settled = settle_implicitly(bayes.update, bayes.start(informed), *bayes.bounds)
+        settled = implicit_fixed_point(bayes.update, bayes.start(informed), *bayes.bounds)
         return *bayes.potentials(settled.point), settled.converged
 
     return jax.lax.map(at_fixed_point, informed)
@@ -213,15 +261,18 @@ def _mismatched_fixed_point(
     damping: Array | None,
     tolerance: Array,
     fineness: int,
-    dtype: Any,
+    dtype: DTypeLike,
 ) -> FixedPoint:
+    """Return the fixed point of a scalar GLM with any student, by quadrature in `dtype`."""
     model, damping, tolerance = cast((model, damping, tolerance), dtype)
     mismatched = MismatchedMap(drawn_network(model), model.sizes(), fineness)
     share = jnp.zeros((), dtype) if damping is None else damping
-    settled, status = mismatched.settle(informed, share, tolerance)
-    view = mismatched.sweep(settled.point, fine=True)[1]
+    settled, status = mismatched.fixed_point(informed, share, tolerance)
+    view = mismatched.step(settled.point, fine=True)[1]
     if damping is not None and not model.is_convex:
         # Damping averages the iterates, which keeps their law only if they come to rest.
-        is_restless = (damping > 0) & (without_gradient(lambda: mismatched.chaos(view)) > 1)
-        status = Status.where(is_restless & (status == Status.converged), Status.unstable, status)
+        is_chaotic = (damping > 0) & (
+            without_gradient(lambda: mismatched.separation_rate(view)) > 1
+        )
+        status = Status.where(is_chaotic & (status == Status.converged), Status.unstable, status)
     return _result(status, settled.steps, *model.metrics(view))

@@ -1,12 +1,17 @@
-"""State evolution by quadrature, for any row-wise rules on one teacher edge.
+"""This module computes state evolution by quadrature for a scalar GLM with any row-wise student.
 
-The estimate is described by its power q, its slope V, and the share of the truth's power that it
-does not explain. The unknowns are logarithms of these. That of q is in units of the typical error,
-since near exact recovery a change of q by that much is a large one.
+Three numbers describe the estimate: its power q, its mean derivative V, and the part of the truth's
+power that its best multiple leaves unexplained. The map acts on a "point" with the entries
+
+    0: log(unexplained power / explained power),
+    1: log(q / the truth's power), in the units of `_power_unit` and compressed by arcsinh,
+    2: log V.
+
+The unit of entry 1 follows the typical error, since near exact recovery a change of q by that much
+is a large one.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -22,6 +27,12 @@ from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
 from gamp_jax.factors.label_channels import AbstractFinite
+from gamp_jax.theory.newton import (
+    NewtonResult,
+    implicit_fixed_point,
+    iterate_plainly,
+    spectral_radius,
+)
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -29,10 +40,9 @@ from gamp_jax.theory.nodes import (
     observation_nodes,
     resolvable_noise,
 )
-from gamp_jax.theory.settle import Settled, approach, settle_implicitly, spectral_radius
 
 _LINEAR = 8
-"""Up to this many units, the second unknown is about proportional to log q."""
+"""Up to this size, entry 1 of a point is about proportional to log q."""
 _PATIENCE = 150
 """Newton's method crosses the whole range of three unknowns in fewer steps than this."""
 _RUNAWAY = 5
@@ -40,6 +50,11 @@ _RUNAWAY = 5
 
 
 def is_one_scalar_edge(network: Network) -> bool:
+    """Return whether a `MismatchedMap` can describe the network.
+
+    That needs one signal and one output, both real scalars with row-wise rules and no weights,
+    joined by a matrix with iid entries and no spike.
+    """
     plain = all(m.ensemble.is_iid and m.spike is None for m in network.matrices.values())
     rowwise = all(rule.rowwise for rule in network.rules.values())
     is_scalar = not (network.columns or network.is_complex or network.weighted)
@@ -47,23 +62,29 @@ def is_one_scalar_edge(network: Network) -> bool:
 
 
 class MismatchedMap(eqx.Module):
+    """A `MismatchedMap` is one step of a scalar GLM's state evolution, from point to point."""
+
     network: Network
-    sizes: dict[Vertex, Any]
+    sizes: dict[Vertex, Array]
+    """Each vertex has this dimension, as a multiple of the problem's size."""
     fineness: int = eqx.field(static=True, default=1)
-    """How many times the usual nodes each variable gets."""
+    """Each variable gets this many times the usual number of quadrature nodes."""
 
     @property
     def power(self) -> Array:
+        """Return the power E[x²] of the true signal."""
         mean, variance = self.network.teacher[0].law.moments()
         return mean**2 + variance
 
     @property
     def bounds(self) -> tuple[Array, Array]:
+        """Return the least and the greatest value of each entry of a point."""
         low, high = log_ratio_bounds(self.power.dtype)
         lows, highs = [low, 5 * low, 2 * low], [high, -5 * low, -2 * low]
         return jnp.array(lows, self.power.dtype), jnp.array(highs, self.power.dtype)
 
     def start(self, informed: bool) -> Array:
+        """Return the first point: close to the truth if `informed`, and otherwise far from it."""
         (first,) = self.network.first_messages.values()
         slope = jnp.log(jnp.where(first.slope > 0, first.slope, 1)).astype(self.power.dtype)
         point = jnp.array([-12.0, 0.0, -12.0] if informed else [3.0, -3.0, 0.0], slope.dtype)
@@ -71,37 +92,55 @@ class MismatchedMap(eqx.Module):
 
     def log_power(self, point: Array) -> Array:
         """Return log(q / the truth's power) at `point`."""
-        unit, most = _unit(point[0]), -log_ratio_bounds(point.dtype)[0]
+        unit, most = _power_unit(point[0]), -log_ratio_bounds(point.dtype)[0]
         return jnp.clip(unit * jnp.sinh(point[1] / _LINEAR), -most, most)
 
-    def blur(self, point: Array) -> Array:
+    def rounding_error(self, point: Array) -> Array:
         """Return the rounding error of a step close to exact recovery, and 0 elsewhere.
 
-        It is infinite once the error is too small to follow any further.
+        It is infinite once the estimate's error is too small to follow any further.
         """
         precision = jnp.finfo(point.dtype).eps
         error = sigmoid(point[0]) + self.log_power(point) ** 2 / 4
         is_exact = jnp.log(error) < 0.8 * log_ratio_bounds(point.dtype)[0]
-        blur = jnp.where(is_exact, jnp.inf, precision**0.7 / jnp.sqrt(error))
-        return jnp.where(error < precision**0.575, blur, 0)
+        rounding = jnp.where(is_exact, jnp.inf, precision**0.7 / jnp.sqrt(error))
+        return jnp.where(error < precision**0.575, rounding, 0)
 
-    def settle(self, informed: bool, damping: Array, tolerance: Array) -> tuple[Settled, Status]:
-        """Find the fixed point, and say whether state evolution comes to rest there."""
+    def fixed_point(
+        self, informed: bool, damping: Array, tolerance: Array
+    ) -> tuple[NewtonResult, Status]:
+        """Return the fixed point, and a status that says whether state evolution comes to rest
+        there.
+
+        Plain iteration with this `damping` picks the basin, and Newton's method finishes.
+        """
         start, bounds = self.start(informed), self.bounds
 
         def update(point: Array) -> Array:
             return jnp.clip(self.update(point), *bounds)
 
         near, cycles = without_gradient(
-            lambda: approach(update, start, damping, lambda point: self.blur(point) > 0)
+            lambda: iterate_plainly(
+                update, start, damping, lambda point: self.rounding_error(point) > 0
+            )
         )
         start = jnp.where(cycles | jnp.any(jnp.isnan(near)), start, near)
-        settled = settle_implicitly(
-            self.update, start, *bounds, tolerance=tolerance, blur=self.blur, patience=_PATIENCE
+        settled = implicit_fixed_point(
+            self.update,
+            start,
+            *bounds,
+            tolerance=tolerance,
+            rounding_error=self.rounding_error,
+            patience=_PATIENCE,
         )
         return settled, self._status(settled, damping, cycles)
 
-    def _status(self, settled: Settled, damping: Array, cycles: Array) -> Status:
+    def _status(self, settled: NewtonResult, damping: Array, cycles: Array) -> Status:
+        """Return the status of a search, from the point at which it ended and the Jacobian there.
+
+        `cycles` says whether plain iteration was caught in a cycle, which makes the point
+        `unstable`.
+        """
         point, precision = settled.point, jnp.finfo(settled.point.dtype).eps
         # A drift that only slows down, as when V grows by 1 a step, ends where rounding hides it.
         is_stable = spectral_radius(settled.jacobian, damping) < 1 - 30 * precision ** (2 / 3)
@@ -113,8 +152,12 @@ class MismatchedMap(eqx.Module):
         status = Status.where(settled.converged, status, Status.out_of_steps)
         return Status.where(runs_off | ~jnp.all(jnp.isfinite(point)), Status.diverged, status)
 
-    def chaos(self, view: dict[Vertex, At]) -> Array:
-        """Return the factor by which a step multiplies the distance² between two close runs."""
+    def separation_rate(self, view: dict[Vertex, At]) -> Array:
+        """Return the factor by which a step multiplies the squared distance between two close runs.
+
+        It is the product of gain · E[f′²] over both rules f, at the vertices in `view`. Above 1 the
+        iteration is chaotic. It is infinite if a rule is discontinuous.
+        """
         factor = jnp.ones_like(self.power)
         for edge, rule in self.network.rules.items():
             if rule.regularity == "jumps":
@@ -125,22 +168,27 @@ class MismatchedMap(eqx.Module):
         return factor
 
     def update(self, point: Array) -> Array:
-        # Short strides: far from the fixed point, a threshold can silence the whole estimate.
-        def stride(point: Array) -> Array:
-            return point + 3 * jnp.tanh((self.sweep(point, fine=False)[0] - point) / 3)
+        """Return the point after one step from `point`, with each entry's move limited to 3."""
+
+        # Steps are kept short: far from the fixed point, a threshold can silence the whole estimate.
+        def short_step(point: Array) -> Array:
+            return point + 3 * jnp.tanh((self.step(point, fine=False)[0] - point) / 3)
 
         if any(rule.regularity == "jumps" for rule in self.network.rules.values()):
-            return with_differenced_jacobian(stride, point)
-        return stride(point)
+            return with_differenced_jacobian(short_step, point)
+        return short_step(point)
 
-    def sweep(self, point: Array, fine: bool) -> tuple[Array, dict[Vertex, At]]:
-        """The next point and both vertices. `fine` resolves metrics that are step functions."""
+    def step(self, point: Array, fine: bool) -> tuple[Array, dict[Vertex, At]]:
+        """Return the point after one step of state evolution, and what arrived at both vertices.
+
+        With `fine` the quadrature has enough nodes to resolve metrics that are step functions.
+        """
         source, output = self.network.teacher
         forward, backward = (source.vertex, output.vertex), (output.vertex, source.vertex)
         gain, back_gain = (self.network.matrix(forward).variance * self.sizes[v] for v in forward)
         power, slope = self.power * jnp.exp(self.log_power(point)), jnp.exp(point[2])
         explained, unexplained = (gain * self.power * sigmoid(t) for t in (-point[0], point[0]))
-        stretch = jnp.sqrt(gain * power / explained)
+        dilation = jnp.sqrt(gain * power / explained)
 
         # The output: z has mean `centre` given ω, which is a multiple of it.
         rule, channel = self.network.rules[backward], output.law
@@ -153,24 +201,24 @@ class MismatchedMap(eqx.Module):
             x.ravel()
             for x in (jnp.broadcast_to(centre[:, None], y.shape), y, weights[:, None] * chances)
         )
-        top = _at(source.vertex, stretch * centre, gain * slope, gain * power, weights, y)
+        top = _vertex_at(source.vertex, dilation * centre, gain * slope, gain * power, weights, y)
         score, slopes = _with_slopes(rule, top)
         score_slope = top.mean(slopes)
         signal = top.mean(score * jnp.where(weights > 0, channel.score(y, centre, unexplained), 0))
         if rule.regularity != "smooth":  # Stein's identity has a continuous integrand.
-            by_parts = (top.mean(score * centre) / explained - signal) / stretch
+            by_parts = (top.mean(score * centre) / explained - signal) / dilation
             score_slope = jnp.where(self.log_power(point) > -10, by_parts, score_slope)
         signal, variance = back_gain * signal, back_gain * top.mean(score**2)
 
         # The source: its field is `signal` times the truth, plus noise.
         rule, prior = self.network.rules[forward], source.law
         noise = resolvable_noise(signal * (signal / variance), self.power)
-        coarse, finest = (2, 16) if rule.regularity == "smooth" else (32, 4096)
-        split = (finest if fine else coarse) * self.fineness
+        usual, finest = (2, 16) if rule.regularity == "smooth" else (32, 4096)
+        split = (finest if fine else usual) * self.fineness
         observed, weights, _ = observation_nodes(prior, noise, split)
         tilt = observed / noise, 1 / noise
-        truth, doubt = prior.posterior(*tilt)
-        bottom = _at(
+        truth, posterior_variance = prior.posterior(*tilt)
+        bottom = _vertex_at(
             output.vertex, signal * observed, back_gain * score_slope, variance, weights, None
         )
         if rule.regularity == "smooth":
@@ -181,19 +229,23 @@ class MismatchedMap(eqx.Module):
             slope = bottom.mean(estimate * prior.residual(*tilt)) / signal
         power = bottom.mean(estimate**2)
         fit = divide(bottom.mean(estimate * truth), power)
-        unexplained = bottom.mean((truth - fit * estimate) ** 2 + doubt)
+        unexplained = bottom.mean((truth - fit * estimate) ** 2 + posterior_variance)
         low, high = log_ratio_bounds(power.dtype)
         error = jnp.clip(log_ratio(unexplained, fit**2 * power), low, high)
         # The truth's power as these nodes see it, or their error would pass for a bias.
-        size = jnp.clip(log_ratio(power, unexplained + fit**2 * power), low, -low) / _unit(error)
+        size = jnp.clip(log_ratio(power, unexplained + fit**2 * power), low, -low) / _power_unit(
+            error
+        )
         new = [error, _LINEAR * jnp.arcsinh(size), log_ratio(slope, jnp.ones_like(slope))]
 
         # Metrics are quadratic in the truth, so two points a node represent its posterior.
         # An index and not a tile: see `compiled`.
         index = jnp.arange(2 * len(weights), dtype=jnp.int32) % len(weights)
         field, onsager = (signal * observed)[index], back_gain * score_slope
-        bottom = _at(output.vertex, field, onsager, variance, weights[index], None)
-        truths = jnp.concatenate([truth - safe_sqrt(doubt), truth + safe_sqrt(doubt)])
+        bottom = _vertex_at(output.vertex, field, onsager, variance, weights[index], None)
+        truths = jnp.concatenate(
+            [truth - safe_sqrt(posterior_variance), truth + safe_sqrt(posterior_variance)]
+        )
         view = {
             source.vertex: replace(bottom, message={output.vertex: estimate[index]}, truth=truths),
             output.vertex: replace(top, message={source.vertex: score}),
@@ -201,20 +253,24 @@ class MismatchedMap(eqx.Module):
         return jnp.stack(new), view
 
 
-def _unit(error: Array) -> Array:
-    """Return the scale of log q that matters at this log(unexplained / explained)."""
+def _power_unit(error: Array) -> Array:
+    """Return the size of a change of log q that matters, if entry 0 of the point is `error`."""
     return _LINEAR * jnp.sqrt(sigmoid(error) + jnp.finfo(error.dtype).eps ** 0.7)
 
 
-def _at(
-    neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Any
+def _vertex_at(
+    neighbour: Vertex, x: Array, onsager: Array, variance: Array, weights: Array, data: Array | None
 ) -> At:
+    """Return what a rule sees at a vertex whose rows are quadrature nodes with these `weights`."""
     rows = Rows(len(x), weights / weights.mean(), is_exact=True)
     return At.of_one(neighbour, x, onsager, variance, rows, data)
 
 
 def _message(rule: Rule, at: At) -> Array:
-    """By way of the engine, which marks any jump for the sake of gradients."""
+    """Return the rule's message at the vertex `at`.
+
+    It is computed by the engine, which marks any discontinuity for the sake of gradients.
+    """
     ((neighbour, x),) = at.x.items()
 
     def function(x: Array, marker: Array | None) -> Array:
@@ -225,6 +281,7 @@ def _message(rule: Rule, at: At) -> Array:
 
 
 def _with_slopes(rule: Rule, at: At) -> tuple[Array, Array]:
+    """Return a row-wise rule's message at the vertex `at`, and its derivative in each row."""
     primals = at.x, jnp.ones((), next(iter(at.x.values())).dtype)
     return jax.jvp(
         lambda x, marker: rule.function(replace(at, x=x, marker=marker)),

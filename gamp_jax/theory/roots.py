@@ -1,41 +1,54 @@
-"""A root within a bracket, of a function that is dear to compile and can use a warm start."""
+"""This module finds a root in a bracket, for a function that is costly and can use a warm start.
+
+SciPy's root finders cannot run under `jit` or `vmap`. Optimistix's `Bisection` takes about twice as
+long and compiles more slowly. It also passes no warm start from one call to the next, and raises on
+a bracket with no root, which is a normal outcome here.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils.numerics import divide
 
 _NARROW = 1e-4
-"""Within a bracket this narrow a NaN does no harm. At a transition itself nothing settles."""
+"""A NaN does no harm in a bracket this narrow. It is expected at a transition itself."""
 _HALF = 0.499
-"""Not quite a half, so that no probe hits a round root in the middle of a round bracket."""
+"""Bisection cuts at not quite a half, so that it never hits a round root in a round bracket."""
 
 
 class Root(NamedTuple):
+    """A `Root` holds the outcome of a search for a zero of f between the positions 0 and 1."""
+
     position: Array
-    """NaN if the function has one sign at both ends."""
-    first: Array
-    """The function at position 0."""
+    """The zero lies here. This is NaN if f has the same sign at both ends."""
+    at_zero: Array
+    """This is f(0)."""
     fall: Array
-    """That, less the function at position 1."""
+    """This is f(0) − f(1)."""
     is_sound: Array
-    """Whether the function had a value, and not NaN, at every probe that matters."""
+    """This is False if f was NaN at a probe that matters."""
 
 
 def find_root(
-    function: Callable[[Array, Any], tuple[Array, Any]],
-    dtype: Any,
-    guess: Any = None,
+    function: Callable[[Array, PyTree], tuple[Array, PyTree]],
+    dtype: DTypeLike,
+    warm_start: PyTree = None,
     is_sign: bool = False,
 ) -> Root:
-    """Search 0 to 1 by the Illinois method, or by halving if `function` gives only a sign.
+    """Find a zero of `function` between 0 and 1 by the Illinois method, a form of regula falsi.
 
-    `function(position, guess)` also returns the guess for its next call. The ends are probed in
-    the same loop, so that it is compiled once.
+    The ends are probed in the same loop as the interior, so that `function` is compiled once.
+
+    Args:
+        function: maps (position, warm start) to its value and the warm start for its next call.
+        dtype: the type of the positions.
+        warm_start: goes to the first call.
+        is_sign: whether `function` gives only a sign, so that the search must bisect.
     """
     precision = jnp.finfo(dtype).eps
     least_width = max(1e-7, precision) if is_sign else 4 * precision
@@ -47,7 +60,7 @@ def find_root(
             is_sign | (count % 4 == 1), _HALF, divide(values[0], values[0] - values[1])
         )
         position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
-        value, guess = function(position, search.guess)
+        value, warm_start = function(position, search.warm_start)
         side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
         replaced = jnp.array([False, True]) == side
         kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
@@ -55,7 +68,7 @@ def find_root(
         outer = jnp.where(count < 2, values, search.outer)
         ends = jnp.where(replaced, position, search.ends)
         is_sound = search.is_sound & (~jnp.isnan(value) | (count >= 2) & (high - low < _NARROW))
-        return _Search(ends, values, outer, side, count + 1, guess, is_sound)
+        return _Search(ends, values, outer, side, count + 1, warm_start, is_sound)
 
     def is_bracketed(search: _Search) -> Array:
         return (search.outer[0] > 0) != (search.outer[1] > 0)
@@ -69,19 +82,24 @@ def find_root(
     search = lax.while_loop(
         is_open,
         probe,
-        _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), guess, jnp.array(True)),
+        _Search(zeros, zeros, zeros, jnp.array(False), jnp.int32(0), warm_start, jnp.array(True)),
     )
     position = jnp.where(is_bracketed(search), search.ends[search.side.astype(jnp.int32)], jnp.nan)
     return Root(position, search.outer[0], search.outer[0] - search.outer[1], search.is_sound)
 
 
 class _Search(NamedTuple):
+    """A `_Search` is the state of the loop in `find_root`."""
+
     ends: Array
+    """The bracket has this lower and this upper end."""
     values: Array
+    """The function has these values at the ends. That of an end which stays put is halved."""
     outer: Array
-    """The values at 0 and 1."""
+    """The function has these values at 0 and 1."""
     side: Array
-    """Whether the last probe replaced the upper end."""
-    count: Any
-    guess: Any
+    """This is True if the last probe replaced the upper end."""
+    count: Array
+    """This many probes have been made."""
+    warm_start: PyTree
     is_sound: Array

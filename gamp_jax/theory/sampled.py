@@ -1,15 +1,18 @@
-"""Fixed points that quadrature cannot reach: state evolution on one fixed set of samples."""
+"""This module finds the fixed points that quadrature cannot reach.
+
+It runs the engine's state evolution on one fixed set of samples, until nothing moves.
+"""
 
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import compiled, is_transforming
 from gamp_jax._utils.numerics import (
@@ -36,36 +39,47 @@ from gamp_jax.run import sampling
 from gamp_jax.run.results import FixedPoint
 from gamp_jax.run.trajectory import damping_for, may_stop, settled_state
 from gamp_jax.theory.bayes import spike_weights
-from gamp_jax.theory.motion import chaos, ignore_jitter
+from gamp_jax.theory.stability import ignore_jitter, separation_rate
 from gamp_jax.transports import resources
+from gamp_jax.transports.limit import MarginalLimit
 
 _MOST_STEPS = 1000
+"""An attempt to reach the fixed point takes at most this many steps."""
 _CLOSE = 1e-3
 """A run that still moves by less than this share is at rest, as far as samples can tell."""
 _GRADIENT_DAMPING = 0.2
 """The linearised iteration gets at least this much, so that modes which flip die out quickly."""
-_LAST_PASS = 16
-"""Training errors average a step function, so a last pass takes this many times the samples."""
+_LAST_STEP_FACTOR = 16
+"""Training errors average a step function, so a last step takes this many times the samples."""
 
 
 class _Plan(NamedTuple):
-    bits: Any
-    """For each replica."""
+    """A `_Plan` holds the settings of a sampled search, which are chosen before it is compiled."""
+
+    bits: Array | np.ndarray
+    """Each replica, an independent set of samples, is drawn from one row of these random bits."""
     counts: dict[Vertex, int]
-    damping: Any
-    tolerance: Any
+    """Each vertex has this many samples in one replica."""
+    damping: Array | np.ndarray
+    tolerance: ArrayLike
     may_be_chaotic: bool
+    """This is True if damping could hide chaos: the model is neither convex nor Bayes-optimal."""
     is_transformed: bool
+    """This is True under a JAX transform, where the fixed point needs its implicit gradient."""
 
 
 def sampled_fixed_point(
     model: AbstractModel,
     informed: bool,
     damping: Damping,
-    tolerance: Any,
+    tolerance: ArrayLike,
     samples: int | None,
     whole: dict[Vertex, int],
 ) -> FixedPoint:
+    """Return the fixed point of state evolution on samples.
+
+    The arguments are those of `find_fixed_point`, once they have been checked.
+    """
     plan = _plan(model, damping, tolerance, samples, whole)
     return with_right_gradients(
         lambda: _fixed_point(model, plan, informed),
@@ -75,8 +89,9 @@ def sampled_fixed_point(
 
 
 def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Array, Array]:
-    """Return the free energy of a Bayes-optimal model with columns, the mutual information, and
-    whether their fixed point converged.
+    """Return the free energy, the mutual information, and whether their fixed point converged.
+
+    The model is Bayes-optimal and has columns. Its run starts at the truth if `informed`.
     """
     return _free_energy(model, _plan(model, damping_for(model, None), 0.0, None, {}), informed)
 
@@ -84,10 +99,14 @@ def sampled_free_energy(model: AbstractModel, informed: bool) -> tuple[Array, Ar
 def _plan(
     model: AbstractModel,
     damping: Damping,
-    tolerance: Any,
+    tolerance: ArrayLike,
     samples: int | None,
     whole: dict[Vertex, int],
 ) -> _Plan:
+    """Choose the numbers of samples and of replicas, and raise if they do not fit in memory.
+
+    If `whole` fixes the rows of some vertices, replicas make up the number of `samples`.
+    """
     network = model.outline()
     wanted = {vertex: samples or _usual_rows(network, vertex) for vertex in network.vertices}
     counts, replicas = {v: sampling.sample_counts(model, n)[v] for v, n in wanted.items()}, 1
@@ -107,7 +126,7 @@ def _plan(
 
 
 def _usual_rows(network: Network, vertex: Vertex) -> int:
-    """As many as keep a fixed point within seconds."""
+    """Return a vertex's default number of samples: as many as keep a fixed point within seconds."""
     columns = max(network.column_count(edge) for edge in network.edges)
     if any(
         isinstance(part, Full)
@@ -121,11 +140,16 @@ def _usual_rows(network: Network, vertex: Vertex) -> int:
 
 
 def _is_smooth(network: Network) -> bool:
+    """Return whether every rule of the network has a continuous derivative."""
     return all(rule.regularity == "smooth" for rule in network.rules.values())
 
 
-def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, Progress]:
-    """Run state evolution as it is. If it does not settle, find the point with more damping."""
+def _run_to_rest(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, Progress]:
+    """Run one replica's state evolution to its end, and return the iteration and its progress.
+
+    If the run does not converge, a second one with more damping finds the point. The status is then
+    `unstable` if the first run diverged or was still far from rest.
+    """
     iteration, memory, draws = sampling.limit_iteration(
         model, plan.bits, plan.counts, 1, False, Damping()
     )
@@ -165,8 +189,10 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
         swings = is_second & (first.diverged | (first.state.change > max(_CLOSE, 10 * least)))
         if plan.may_be_chaotic:
             # Damping averages the iterates, which keeps their law only if they come to rest.
-            is_restless = (plan.damping > 0) & (chaos(iteration, progress.state, filled) > 1)
-            swings |= is_restless & (progress.status == Status.converged)
+            is_chaotic = (plan.damping > 0) & (
+                separation_rate(iteration, progress.state, filled) > 1
+            )
+            swings |= is_chaotic & (progress.status == Status.converged)
         return progress, share, Status.where(swings, Status.unstable, progress.status)
 
     progress, share, status = without_gradient(run) if plan.is_transformed else run()
@@ -178,6 +204,7 @@ def _run(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Iteration, 
 
 @compiled
 def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
+    """Return the mean of the fixed points of the plan's replicas, with the worst of their statuses."""
     model, plan = cast((model, plan), working_dtype(model))
     if len(plan.bits) == 1:
         return _replica(model, plan._replace(bits=plan.bits[0]), informed)
@@ -195,11 +222,12 @@ def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoin
 
 
 def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
-    iteration, progress = _run(model, plan, informed)
+    """Return the fixed point on the one set of samples that `plan.bits` gives."""
+    iteration, progress = _run_to_rest(model, plan, informed)
     view = iteration.view(progress.state)
     metrics, layers = model.metrics(view)
     if "train_error" in metrics and iteration.network.replicated:
-        finer, state = _last_pass(model, plan, progress.state)
+        finer, state = _last_step(model, plan, progress.state)
         training = model.metrics(finer.view(state))[0]
         metrics |= {name: training[name] for name in ("train_error", "train_loss")}
     covariance = None
@@ -220,10 +248,13 @@ def _replica(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
     )
 
 
-def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Iteration, State]:
-    """Send the settled message once more, to many more rows."""
+def _last_step(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Iteration, State]:
+    """Send the converged message once more, to many more samples of the output.
+
+    Return the iteration on those samples, and its state after that step.
+    """
     ((edge, _),) = settled.pending.items()
-    counts = plan.counts | {edge[1]: plan.counts[edge[1]] * _LAST_PASS}
+    counts = plan.counts | {edge[1]: plan.counts[edge[1]] * _LAST_STEP_FACTOR}
     finer, memory, draws = sampling.limit_iteration(model, plan.bits, counts, 1, False, Damping())
     state = replace(begin(finer, memory, draws)[0], pending=settled.pending, step=settled.step)
     return finer, finer.step(state, memory)[0]
@@ -231,12 +262,15 @@ def _last_pass(model: AbstractModel, plan: _Plan, settled: State) -> tuple[Itera
 
 @compiled
 def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Array, Array, Array]:
-    """The terms of `BayesMap.sweep`, with q×q matrices in place of numbers."""
+    """Compute `sampled_free_energy` from the terms of `BayesMap.step`, with q×q matrices for
+    numbers.
+    """
     model, plan = cast((model, plan), working_dtype(model))
-    iteration, progress = _run(model, plan._replace(bits=plan.bits[0]), informed)
+    iteration, progress = _run_to_rest(model, plan._replace(bits=plan.bits[0]), informed)
     network, view, sizes = iteration.network, iteration.view(progress.state), model.sizes()
     energy = offset = jnp.zeros((), plan.damping.dtype)
     errors, powers = {}, {}
+    assert isinstance(iteration.transport, MarginalLimit)
     for teacher_step in network.teacher:
         at, size = view[teacher_step.vertex], sizes[teacher_step.vertex]
         (neighbour,) = at.x
@@ -251,16 +285,18 @@ def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Arr
         precision = -at.onsager[neighbour]
         if spike is not None:  # The estimate is aligned with the truth only up to symmetry.
             precision = (
-                spike**2 * sizes[neighbour] * _explained(view[neighbour], teacher_step.vertex)
+                spike**2
+                * sizes[neighbour]
+                * _explained_moment(view[neighbour], teacher_step.vertex)
             )
         floor = 1e-6 / jnp.trace(variance)
         noise = jnp.linalg.inv(add_to_diagonal((precision + precision.T) / 2, floor))
-        normals = iteration.transport.noise[neighbour, teacher_step.vertex][-len(noise) :].T  # pyright: ignore[reportAttributeAccessIssue]
+        normals = iteration.transport.noise[neighbour, teacher_step.vertex][-len(noise) :].T
         observed = truth + contract(normals, matrix_root(noise))
         own = normal_log_density(normals, 0.0, 1.0).sum(axis=1) - jnp.linalg.slogdet(noise)[1] / 2
         logs = teacher_step.law.log_density(observed, noise)
         energy += size * at.mean(own - logs)
-        errors[teacher_step.vertex] = powers[teacher_step.vertex] - _explained(at, neighbour)
+        errors[teacher_step.vertex] = powers[teacher_step.vertex] - _explained_moment(at, neighbour)
         if spike is None:
             energy -= size * jnp.sum(precision * view[neighbour].onsager[teacher_step.vertex]) / 2
     for (v, w), weight in spike_weights(network, sizes).items():
@@ -270,8 +306,11 @@ def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Arr
     return energy, energy + offset, progress.status == Status.converged
 
 
-def _explained(at: At, neighbour: Vertex) -> Array:
-    """The second moment of the best linear fit of the truth by the message to `neighbour`."""
+def _explained_moment(at: At, neighbour: Vertex) -> Array:
+    """Return the second moment of the best linear fit of the truth by the message to `neighbour`.
+
+    With a message m and truth x, that is E[x mᵀ] E[m mᵀ]⁺ E[m xᵀ].
+    """
     message = at.message[neighbour]
     overlap = at.rows.gram(message, jnp.asarray(at.truth))
     return contract(overlap.T, contract(jnp.linalg.pinv(at.rows.gram(message, message)), overlap))

@@ -1,17 +1,19 @@
-"""`threshold`: where a family of models changes phase.
+"""This module holds `threshold`, which finds where a family of models changes phase.
 
-Iterating at each parameter crawls near a transition, and cannot tell a jump from a steep slope.
-So the curve of fixed points is traced the other way round: for each error, the parameter at which
-that error is a fixed point. Transitions are the folds and the ends of this curve.
+Iterating at each parameter crawls near a transition, and cannot tell a jump from a steep slope. So
+the curve of fixed points is traced the other way round: for each error, the search finds the
+parameter at which that error is a fixed point. Transitions are the folds and the ends of this
+curve.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import as_pytree, compiled, in_double_precision, is_transforming
@@ -22,27 +24,32 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
+from gamp_jax.theory.newton import newton_fixed_point
 from gamp_jax.theory.nodes import log_ratio_bounds
 from gamp_jax.theory.roots import Root, find_root
-from gamp_jax.theory.settle import settle
 
 Kind = Literal["algorithmic", "information", "spinodal", "weak", "donoho_tanner"]
 Build = Callable[[Array], AbstractModel]
+"""A `Build` makes a model from the value of a parameter."""
 Family = Callable[[Array], BayesMap]
-"""From a position in the bracket, 0 to 1."""
+"""A `Family` gives the state evolution at a position in the bracket, from 0 to 1."""
 
 
 def threshold(
     build: Build, bracket: tuple[ArrayLike, ArrayLike], *, kind: Kind = "algorithmic"
 ) -> Array:
-    """The value of a parameter, within `bracket`, at which `build(parameter)` changes phase.
+    """Return the value of a parameter at which the model `build(parameter)` changes phase.
 
-    The parameter must make the problem steadily easier, or steadily harder. With no threshold in
-    the bracket this raises a `ValueError`; under a transform it returns NaN.
+    With no threshold in the bracket this raises a `ValueError`, or under a transform returns NaN.
 
     Args:
-        kind: `"algorithmic"`: AMP's error jumps, or reaches 0.
-            `"information"`: the best possible error does.
+        build: a function from a number to a model. The number must make the problem steadily
+            easier, or steadily harder. For every kind but the last, the model must be a
+            Bayes-optimal chain of real scalars.
+        bracket: the two values of the parameter between which to search.
+        kind: the transition to find.
+            `"algorithmic"`: AMP's error jumps, or reaches 0.
+            `"information"`: the best possible error jumps, or reaches 0.
             `"spinodal"`: the fixed point of low error appears.
             `"weak"`: AMP starts to do better than chance.
             `"donoho_tanner"`: L1 minimisation recovers a noiseless GLM's sparse signal.
@@ -55,7 +62,7 @@ def threshold(
         _check_model(build(end), kind)
     build = as_pytree(build)
 
-    def search(dtype: Any) -> Array:
+    def search(dtype: DTypeLike) -> Array:
         return _search(build, jnp.asarray(ends, dtype), kind)
 
     dtype = jax.dtypes.canonicalize_dtype(float)
@@ -78,6 +85,7 @@ def threshold(
 
 
 def _check_model(model: AbstractModel, kind: Kind) -> None:
+    """Raise unless this kind of threshold can be computed for the model."""
     checks.instance("What build returns", model, AbstractModel, "a model")
     model.sizes()
     if kind == "donoho_tanner":
@@ -97,10 +105,13 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
 
 @compiled
 def _search(build: Build, ends: Array, kind: Kind) -> Array:
-    """Return the threshold: NaN if there is none, and ∞ if it would rest on an unsettled point."""
+    """Return the threshold between the two `ends` of the bracket.
+
+    The result is NaN if there is none, and ∞ if it would rest on a search that did not converge.
+    """
 
     def parameter(position: Array) -> Array:
-        """Geometric if the bracket allows, since a noise level's may span decades."""
+        """Map 0 to 1 onto the bracket: geometrically if it can, as noise may span decades."""
         is_positive = jnp.all(ends > 0)
         low, high = jnp.where(is_positive, jnp.log(jnp.where(is_positive, ends, 1)), ends)
         value = low + position * (high - low)
@@ -110,14 +121,17 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
         return bayes_map(build(parameter(position)), ends.dtype)
 
     def margin(position: Array, _: None) -> tuple[Array, None]:
-        model: Any = cast(build(parameter(position)), ends.dtype)
+        model = cast(build(parameter(position)), ends.dtype)
+        assert isinstance(model, GLM)
+        assert model.prior is not None
+        assert model.alpha is not None
         return model.alpha - least_alpha(model.prior.non_zero_share(), model.is_complex), None
 
     if kind == "donoho_tanner":
         return parameter(find_root(margin, ends.dtype).position)
     low, high = log_ratio_bounds(ends.dtype)
     if kind == "weak":
-        root = _position(family, jnp.asarray(high - 2, ends.dtype))
+        root = _position_for_error(family, jnp.asarray(high - 2, ends.dtype))
         return jnp.where(root.is_sound, parameter(root.position), jnp.inf)
 
     # The curve, from no information to exact recovery, as ease: 0 at the hard end of the bracket.
@@ -133,7 +147,7 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
     def ease_of(roots: Root) -> Array:
         return jnp.where(
             jnp.isnan(roots.position),
-            (roots.first > 0).astype(ends.dtype),
+            (roots.at_zero > 0).astype(ends.dtype),
             oriented(roots.position),
         )
 
@@ -144,7 +158,7 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
     is_folded = drops[trough] > 10 * jnp.finfo(ends.dtype).eps ** 0.5
 
     if kind == "information":
-        root = _crossing(lambda s: family(oriented(s)), (ratios[peak] + ratios[trough]) / 2)
+        root = _energy_crossing(lambda s: family(oriented(s)), (ratios[peak] + ratios[trough]) / 2)
         folded, is_sound = root.position, root.is_sound
     else:
         index, sign = (peak, 1) if kind == "algorithmic" else (trough, -1)
@@ -166,15 +180,21 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
 
 
 def _either_side(values: Array, index: Array) -> Array:
+    """Return the two neighbours of `values[index]`. At an end, the value is its own neighbour."""
     return values[jnp.clip(index + jnp.array([-1, 1]), 0, len(values) - 1)]
 
 
 def _curve(family: Family, ratios: Array) -> Root:
-    return lax.map(lambda ratio: _position(family, ratio), ratios)
+    """Return the position in the bracket at which each of `ratios` is a fixed log(error/power)."""
+    return lax.map(lambda ratio: _position_for_error(family, ratio), ratios)
 
 
-def _position(family: Family, ratio: Array) -> Root:
-    """Where one unknown's log(error/power) stays at `ratio`, once the others have settled."""
+def _position_for_error(family: Family, ratio: Array) -> Root:
+    """Find the position in the bracket at which log(error/power) = `ratio` is a fixed point.
+
+    The entry `BayesMap.middle` is held at `ratio` while any others converge, and the root is where
+    a step would not move it.
+    """
 
     def drift(position: Array, others: Array) -> tuple[Array, Array]:
         bayes = family(position)
@@ -186,7 +206,7 @@ def _position(family: Family, ratio: Array) -> Root:
         if len(others) > 0:
             # A last Newton step of this length leaves about its square.
             length = jnp.finfo(ratio.dtype).eps ** 0.25
-            others, is_settled, *_ = settle(
+            others, is_settled, *_ = newton_fixed_point(
                 lambda x: jnp.delete(update(x), held), others, low, high + 4, length
             )
         return jnp.where(is_settled, update(others)[held] - ratio, jnp.nan), others
@@ -194,14 +214,19 @@ def _position(family: Family, ratio: Array) -> Root:
     return find_root(drift, ratio.dtype, jnp.full_like(family(0 * ratio).start(False)[1:], ratio))
 
 
-def _crossing(family: Family, divider: Array) -> Root:
-    """Where the fixed point beyond the fold, below `divider`, gets the lowest free energy."""
+def _energy_crossing(family: Family, divider: Array) -> Root:
+    """Find the position at which the fixed point of low error gets the lowest free energy.
+
+    A fixed point has low error if its log(error/power) is below `divider`.
+    """
 
     def is_good(ease: Array, _: None) -> tuple[Array, None]:
         bayes = family(ease)
 
         def branch(informed: Array) -> tuple[Array, Array, Array]:
-            point, is_settled, *_ = settle(bayes.update, bayes.start(informed), *bayes.bounds)
+            point, is_settled, *_ = newton_fixed_point(
+                bayes.update, bayes.start(informed), *bayes.bounds
+            )
             return point[bayes.middle] < divider, bayes.potentials(point)[0], is_settled
 
         beyond, energies, settled = lax.map(branch, jnp.array([False, True]))

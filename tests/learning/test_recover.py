@@ -12,9 +12,9 @@ from sklearn.linear_model import BayesianRidge
 import gamp_jax as gj
 from benchmarks import tables
 from gamp_jax import channels, models, priors
-from gamp_jax.learning import convex
-from gamp_jax.learning import tables as table_fits
-from gamp_jax.learning.folds import Regression
+from gamp_jax.learning.tables import convex
+from gamp_jax.learning.tables import fit as table_fits
+from gamp_jax.learning.tables.cross_validation import Regression
 from gamp_jax.sklearn import AutoLasso, BayesianSparseRegression
 from tests.helpers import distance
 
@@ -149,7 +149,7 @@ def test_the_held_out_residuals_of_ridge_are_those_of_refits():
     for row in range(3):
         rest, targets = np.delete(samples, row, 0), np.delete(y, row)
         weights = np.linalg.solve(rest.T @ rest + penalty * np.eye(30), targets @ rest)
-        np.testing.assert_allclose(fit.misses[row], y[row] - samples[row] @ weights)
+        np.testing.assert_allclose(fit.cv_residuals[row], y[row] - samples[row] @ weights)
 
 
 def test_columns_that_only_new_rows_tell_apart_share_their_weight():

@@ -13,7 +13,7 @@ from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, 
 from gamp_jax.engine.locality import ignores_weights, is_entrywise
 from gamp_jax.engine.vertex import At, Rows
 from gamp_jax.theory import sampled
-from gamp_jax.theory.settle import spectral_radius
+from gamp_jax.theory.newton import spectral_radius
 from tests.helpers import assert_follows, largest_deviation, sparse_recovery
 
 

@@ -1,8 +1,7 @@
-"""The audit of a run: whether its data have the law under which its variances hold."""
+"""This module audits a run: it checks that the data have the law under which its variances hold."""
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,35 +26,47 @@ from gamp_jax.operators.matrix import AbstractMatrix, Dense, check_unchanged
 from gamp_jax.run.audits import Audit, Backlog, Layer, Review
 from gamp_jax.run.results import Solution
 from gamp_jax.solvers.uncertainty.corrections import (
-    Solver,
-    allows_for_norms,
-    correct,
-    for_own_norms,
+    SolveFunction,
+    can_correct_for_norms,
+    corrected_variances,
+    errors_for_column_norms,
 )
 
 _LONG_RUN = 100
 """A spike that does not fit after this many steps is not going to."""
 _OF_DESIGN = {"small": Flaw.SMALL, "transform": Flaw.TRANSFORM}
+"""These designs imply a flaw, with no further look at the matrix."""
 
 _backlog = Backlog()
 
-Stated = list[tuple[AbstractMatrix, Independent]]
+StatedMatrices = list[tuple[AbstractMatrix, Independent]]
+"""Each matrix is paired with the ensemble from which the model says that it comes."""
 
 
-def audited(solution: Solution, problem: Problem, design: Design, solve: Solver) -> Solution:
-    """Return a run's result with its audit. With many right-hand sides, estimates are columns."""
+def audited(solution: Solution, problem: Problem, design: Design, solve: SolveFunction) -> Solution:
+    """Return the solution with an `Audit`, which decides whether its variances may be read.
+
+    The costly look at the matrices waits until then, except under a transform. A spiked model's
+    status is judged here too. With many right-hand sides, the estimates become columns.
+
+    Args:
+        solution: the solver's result for `problem`.
+        problem: the problem that was solved.
+        design: what `observe` found out about the matrix.
+        solve: the public `solve`, with which a correction may run the problem again.
+    """
     model, stated, found = problem.model, _stated_matrices(problem, design), 0
     if isinstance(model, Spiked):
-        solution, found = _judged_spike(solution, problem)
-    is_mended = False
+        solution, found = _judged_spike(solution, problem, model)
+    is_corrected = False
     if is_transforming() and solution.approximate_variance is not None:
-        flaw, is_mended = _worst_flaw(held(stated), design), allows_for_norms(problem)
-        if is_mended:
-            variances = for_own_norms(problem, solution), solution.approximate_variance
+        flaw, is_corrected = _worst_flaw(held(stated), design), can_correct_for_norms(problem)
+        if is_corrected:
+            variances = errors_for_column_norms(problem, solution), solution.approximate_variance
             solution = replace(
-                solution, approximate_variance=jnp.where(_is_of_norms(flaw), *variances)
+                solution, approximate_variance=jnp.where(_concerns_norms(flaw), *variances)
             )
-        found = jnp.maximum(found, _mended(flaw) if is_mended else flaw)
+        found = jnp.maximum(found, _flaw_after_correction(flaw) if is_corrected else flaw)
     xp = jnp if checks.is_traced((solution.status, found)) else np
     found = xp.where(solution.status == Status.ambiguous, int(Flaw.DEPENDENT), found)
     found = xp.where(solution.status == Status.misfit, int(Flaw.MISFIT), found).astype(np.int32)
@@ -64,11 +75,13 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
             np.transpose, (solution.estimate, solution.approximate_variance, found[:, None])
         )
         solution = replace(solution, estimate=estimate, approximate_variance=variance)
-    examine = partial(_examine, [] if checks.is_traced(stated) else stated, design, is_mended)
+    examine = partial(_examine, [] if checks.is_traced(stated) else stated, design, is_corrected)
     if is_transforming() or solution.approximate_variance is None:
         audit = Audit(found, Review(examine))
     else:
-        audit = Audit(found, Review(examine, partial(correct, problem, solution, solve)))
+        audit = Audit(
+            found, Review(examine, partial(corrected_variances, problem, solution, solve))
+        )
     if not is_transforming():
         _backlog.add(
             audit.review, [edge_matrix.matrix for edge_matrix in problem.edge_matrices.values()]
@@ -77,9 +90,11 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: Solver)
     return replace(solution, design=design, audit=audit, layers=layers)
 
 
-def _judged_spike(solution: Solution, problem: Problem) -> tuple[Solution, Array]:
-    """Return the result with the status that its fit deserves, and its flaw."""
-    model: Any = problem.model
+def _judged_spike(solution: Solution, problem: Problem, model: Spiked) -> tuple[Solution, Array]:
+    """Return a spiked model's solution with the status that its fit deserves, and its `Flaw`.
+
+    If the level of a symmetric matrix's noise was measured, the variances are widened for that.
+    """
     factors = [Readout(solution.estimate, solution.approximate_variance)]
     if model.left is not None:
         factors.append(Readout(solution.layers[-1]["estimate"], solution.layers[-1]["variance"]))
@@ -87,15 +102,14 @@ def _judged_spike(solution: Solution, problem: Problem) -> tuple[Solution, Array
     status, flaw = _spike_verdict(problem, *run)
     solution = replace(solution, status=status)
     if model.left is None and model.rank is None and problem.design != "independent":
-        variance: Any = solution.approximate_variance
-        variance = _with_unknown_noise(model.snr, solution.estimate, variance)
+        variance = _with_unknown_noise(model.snr, solution.estimate, solution.approximate_variance)
         solution = replace(solution, approximate_variance=variance)
     return solution, flaw
 
 
 @compiled
 def _with_unknown_noise(snr: Array, estimate: Array, variance: Array) -> Array:
-    """Return a symmetric spike's variances, given that the level of its noise was measured.
+    """Return a symmetric spike's variances, widened because the level of its noise was measured.
 
     That level has a relative error of 1/d, and the scale of v half of it. An entry follows the
     scale as far as its prior lets it, which is its precision times its variance.
@@ -106,20 +120,25 @@ def _with_unknown_noise(snr: Array, estimate: Array, variance: Array) -> Array:
 
 @compiled
 def _spike_verdict(
-    problem: Problem, status: Status, steps: Array, surprises: Array, factors: list[Readout]
+    problem: Problem, status: Status, steps: Array, residual_ratios: Array, factors: list[Readout]
 ) -> tuple[Status, Array]:
+    """Return the status and the `Flaw` of a spiked model's run, which ended on these `factors`.
+
+    The fit is a misfit if the last of the `residual_ratios` is above 1, or a spike was missed. The
+    status says so only if the run has converged, or has taken `_LONG_RUN` steps.
+    """
     problem, factors = held(cast((problem, factors), problem.dtype))
-    model: Any = problem.model
-    has_missed, is_rescaled = model.verdict(problem, factors)
+    assert isinstance(problem.model, Spiked)
+    has_missed, is_rescaled = problem.model.verdict(problem, factors)
     is_over = (status == Status.converged) | (status == Status.out_of_steps) & (steps >= _LONG_RUN)
-    is_misfit = (surprises[-1] > 1) | has_missed
+    is_misfit = (residual_ratios[-1] > 1) | has_missed
     flaw = jnp.where(is_misfit, int(Flaw.MISFIT), jnp.where(is_rescaled, int(Flaw.RESCALED), 0))
     return Status.where(is_misfit & is_over, Status.misfit, status), flaw.astype(jnp.int32)
 
 
-def _stated_matrices(problem: Problem, design: Design) -> Stated:
+def _stated_matrices(problem: Problem, design: Design) -> StatedMatrices:
     """Return the matrices that AMP takes for random, each with the ensemble that it should have."""
-    model: Any = problem.model
+    model = problem.model
     if isinstance(model, GLM):
         return [(problem.edge_matrices[SIGNAL, OUTPUT].matrix, model.ensemble)]
     if isinstance(model, Spiked | Multilayer):
@@ -134,28 +153,37 @@ def _stated_matrices(problem: Problem, design: Design) -> Stated:
 
 
 @keeping_precision
-def _examine(stated: Stated, design: Design, is_mended: bool) -> Flaw:
+def _examine(stated: StatedMatrices, design: Design, is_corrected: bool) -> Flaw:
+    """Return the worst flaw of the matrices, or raise if one has changed since it was observed.
+
+    `is_corrected` says that the variances already allow for the norms of the columns.
+    """
     check_unchanged(stated)
     flaw = _worst_flaw(stated, design)
-    return Flaw(int(_mended(flaw) if is_mended else flaw))
+    return Flaw(int(_flaw_after_correction(flaw) if is_corrected else flaw))
 
 
-def _is_of_norms(flaw: Any) -> Any:
+def _concerns_norms(flaw: Array) -> Array:
+    """Return whether the flaw is only that the columns differ in norm."""
     return (flaw == int(Flaw.OUTLYING)) | (flaw == int(Flaw.UNEVEN))
 
 
-def _mended(flaw: Any) -> Array:
-    """Return what is left of a flaw once the variances allow for the sizes of the columns."""
+def _flaw_after_correction(flaw: Array) -> Array:
+    """Return what is left of a flaw once the variances allow for the norms of the columns."""
     left = jnp.where(flaw == int(Flaw.UNEVEN), jnp.int32(Flaw.RESCALED), 0)
-    return jnp.where(_is_of_norms(flaw), left, flaw)
+    return jnp.where(_concerns_norms(flaw), left, flaw)
 
 
-def _worst_flaw(stated: Stated, design: Design) -> Any:
+def _worst_flaw(stated: StatedMatrices, design: Design) -> Array:
+    """Return the worst `Flaw` of the matrices, each judged against its stated ensemble.
+
+    Under a transform the look is less thorough, and costs about as much as a run.
+    """
     if design in _OF_DESIGN or not stated:
         return np.int32(_OF_DESIGN.get(design, Flaw.NONE))
     is_thorough = not is_transforming()
 
-    def examine(matrix: AbstractMatrix, ensemble: Independent) -> Any:
+    def examine(matrix: AbstractMatrix, ensemble: Independent) -> Array | np.int32:
         if isinstance(matrix, AbstractFast):
             return np.int32(Flaw.NONE if getattr(matrix, "is_scrambled", False) else Flaw.TRANSFORM)
         if ensemble.is_iid:

@@ -241,7 +241,7 @@ def test_intervals_on_independent_columns_are_almost_as_narrow_as_if_the_rest_we
 )
 def test_only_an_even_model_forgives_an_estimate_of_the_wrong_sign(prior, channel, miss):
     is_even = corrections._is_even(models.GLM(prior, channel), [channel])
-    np.testing.assert_array_equal(corrections._misses(np.ones(3), -np.ones(3), is_even), miss)
+    np.testing.assert_array_equal(corrections._differences(np.ones(3), -np.ones(3), is_even), miss)
 
 
 def test_an_even_layer_leaves_open_only_the_signs_before_it():

@@ -1,4 +1,4 @@
-"""A mixture of Gaussians for the non-zero weights, and EM's update of it, on the host."""
+"""This module fits a mixture of Gaussians, the slabs, to the non-zero weights by EM in NumPy."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,21 @@ import numpy as np
 from scipy import special
 
 from gamp_jax import priors
-from gamp_jax.learning.folds import Fit
+from gamp_jax.learning.tables.cross_validation import Fit
 
 MANY_WEIGHTS = 20
-"""From so many non-zeros on, the data can tell the shape of their law as well as its scale."""
-_ITERATIONS, _LEAST_INCLUSION, _TINY = 30, 1e-12, 1e-300
+"""With at least this many non-zeros, the data tell the shape of their law as well as its scale."""
+_ITERATIONS = 30
+"""EM takes this many steps to fit a prior to a posterior."""
+_LEAST_INCLUSION, _TINY = 1e-12, 1e-300
+"""These floors keep a weight's chance of not being 0, and a slab's share and variance, above 0."""
 
 
 class Slabs(NamedTuple):
-    """The Gaussian parts of a sparse prior, as columns. What `shares` leave of 1 belongs to 0."""
+    """`Slabs` are the Gaussian parts of a sparse prior. Each field has the shape [slabs, 1].
+
+    The probability that the `shares` leave of 1 is that of a weight being exactly 0.
+    """
 
     shares: np.ndarray
     means: np.ndarray
@@ -22,21 +28,28 @@ class Slabs(NamedTuple):
 
     @classmethod
     def spread(cls, rho: float, variance: float, components: int) -> "Slabs":
-        """Place equal slabs side by side, so that together they have this share and variance."""
+        """Return `components` equal slabs side by side, with total share `rho` and this variance."""
         places = np.arange(components)[:, None] - (components - 1) / 2
         means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
         return cls(rho / components + 0 * means, means, variance - means.var() + 0 * means)
 
     @classmethod
     def fitted(cls, shares: np.ndarray, means: np.ndarray, variances: np.ndarray) -> "Slabs":
-        """Take EM's step, given each weight's posterior share, mean and variance in each slab."""
+        """Return the slabs after EM's update from the posterior of the weights.
+
+        The arguments broadcast to [slabs, weights]. They give the probability that a weight belongs
+        to a slab, and its mean and variance if it does.
+        """
         totals = shares.sum(axis=1, keepdims=True) + _TINY
         centres = np.sum(shares * means, axis=1, keepdims=True) / totals
         spreads = np.sum(shares * ((means - centres) ** 2 + variances), axis=1, keepdims=True)
         return cls(totals / shares.shape[1], centres, spreads / totals + _TINY)
 
     def log_densities(self, values: np.ndarray, noise: float = 0.0) -> np.ndarray:
-        """Return log(share · density) of each slab plus noise at each value, up to a constant."""
+        """Return log(share · density) of each slab at each value, up to a constant.
+
+        The values are seen through Gaussian noise of variance `noise`.
+        """
         total = self.variances + noise
         return np.log(self.shares) - (np.log(total) + (values - self.means) ** 2 / total) / 2
 
@@ -47,8 +60,11 @@ class Slabs(NamedTuple):
         return priors.SparseMixture(rho, shares / shares.sum(), means * unit, variances * unit**2)
 
 
-def law_of(fits: list[Fit], components: int) -> priors.SparseMixture:
-    """Fit a sparse prior to the posterior of these weights, in whatever units they have."""
+def fitted_prior(fits: list[Fit], components: int) -> priors.SparseMixture:
+    """Return a sparse prior of `components` Gaussians, fitted to the weights of all `fits`.
+
+    It allows for their posterior uncertainty, and has whatever units the weights have.
+    """
     inclusion = np.concatenate([fit.inclusion for fit in fits]).clip(_LEAST_INCLUSION, 1)
     weights = np.concatenate([fit.weights for fit in fits])
     deviations = np.concatenate([fit.deviations for fit in fits])

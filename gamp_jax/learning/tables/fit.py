@@ -1,4 +1,4 @@
-"""From a table to what is learned from it, by fits on the host that compile no JAX program."""
+"""This module turns a table into a `Learned`, by fits in NumPy that compile no JAX program."""
 
 import math
 from functools import partial
@@ -12,11 +12,11 @@ from gamp_jax._utils.progress import progress_bar
 from gamp_jax.engine.status import Status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
-from gamp_jax.learning.blend import Blender
-from gamp_jax.learning.folds import Fit
 from gamp_jax.learning.learned import Learned
-from gamp_jax.learning.slabs import law_of
 from gamp_jax.learning.standardised import Table
+from gamp_jax.learning.tables.cross_validation import Fit
+from gamp_jax.learning.tables.slabs import fitted_prior
+from gamp_jax.learning.tables.stacking import StackedFitter
 from gamp_jax.models.glm import GLM
 from gamp_jax.operators.flaws import Flaw, flaw_of_array
 from gamp_jax.run.audits import Audit, Review
@@ -24,7 +24,10 @@ from gamp_jax.run.results import Solution
 from gamp_jax.solvers.convex.working_set import blas_threads
 from gamp_jax.transports import resources
 
-_MOST_FLOPS, _MOST_DENSIFIED = 2e11, 2**25
+_MOST_FLOPS = 2e11
+"""The fit's singular value decomposition may cost this much, counted as n · d · min(n, d)."""
+_MOST_DENSIFIED = 2**25
+"""A sparse matrix or an operator is made dense only if it has at most this many entries."""
 _COPIES = 6
 """The fit holds about this many copies of a table, beside the headroom that `resources` keeps."""
 _LEAST_ROWS = 3
@@ -32,7 +35,7 @@ _LEAST_ROWS = 3
 
 
 def is_affordable(shape: tuple[int, ...], is_dense: bool) -> bool:
-    """Say whether the host has the time to factorise such a matrix, and the room to copy it."""
+    """Return whether the host has the time to factorise such a matrix, and the room to copy it."""
     entries = math.prod(shape)
     is_quick = entries * min(shape) <= _MOST_FLOPS and (is_dense or entries <= _MOST_DENSIFIED)
     return is_quick and (entries < 2**16 or resources.fits(_COPIES * entries, float))
@@ -47,12 +50,20 @@ def fit_table(
     iterations: int,
     progress: bool | None = False,
 ) -> tuple[Learned, AbstractPrior]:
-    """Return what is learned, and the prior of the slopes times their columns' deviations."""
+    """Fit y = A x + b to a table, by the blend of methods that predicts held-out rows best.
+
+    Args:
+        matrix, y, intercept, components, iterations, progress: as in `recover`.
+        weights: the weight of each row, of which only the ratios matter.
+
+    Returns:
+        What is learned, and the prior of the slopes times their columns' standard deviations.
+    """
     table = Table(matrix, y.reshape(len(y), -1), weights, intercept)
     with blas_threads(matrix):
         fits, errors = _fits(table, components, iterations, progress)
-    standard = [fit.times(unit) for fit, unit in zip(fits, table.units, strict=True)]
-    given = [fit.times(1 / table.scales) for fit in standard]
+    standard = [fit.scaled(unit) for fit, unit in zip(fits, table.units, strict=True)]
+    given = [fit.scaled(1 / table.scales) for fit in standard]
     real = np.finfo(matrix.dtype).dtype
     dtype = np.result_type(real, np.complex64) if table.is_complex else real
     slopes = table.by_column(np.column_stack([fit.weights for fit in given])).astype(dtype)
@@ -98,15 +109,20 @@ def fit_table(
 def _fits(
     table: Table, components: int, iterations: int, progress: bool | None
 ) -> tuple[list[Fit], np.ndarray]:
-    """Return each right-hand side's fit, and its error with no fit, a convex one and the last."""
+    """Return the fit to each right-hand side, and their held-out errors as [right-hand sides, 3].
+
+    The three errors are those of predicting 0, of the best convex fit, and of the returned fit.
+    """
     (rows, size), fits, errors = table.data.matrix.shape, [], []
-    blender = Blender(table.data, table.scales, components, iterations) if size and rows else None
+    fitter = (
+        StackedFitter(table.data, table.scales, components, iterations) if size and rows else None
+    )
     columns = range(len(table.units))
     for column in progress_bar(progress, iterable=columns, desc="Learning", delay=1):
         y = table.data.targets[:, column]
         power = y @ y / max(rows, 1)
-        if blender and power and rows > 1:
-            fit, convex = blender(column)
+        if fitter and power and rows > 1:
+            fit, convex = fitter(column)
             errors.append([power, convex, fit.error])
         else:  # There is nothing to explain, or nothing to explain it with.
             fit = Fit("ridge", np.zeros(size), y, np.zeros(size), np.zeros(size), power)
@@ -117,11 +133,16 @@ def _fits(
 
 @keeping_precision
 def _flaw(matrix: np.ndarray) -> Flaw:
+    """Return the worst flaw of the matrix, examined in the matrix's own precision."""
     return flaw_of_array(matrix)
 
 
 def _prior(fits: list[Fit], components: int, is_complex: bool) -> AbstractPrior:
-    law: priors.SparseMixture = law_of(fits, components)
+    """Return the sparse prior that the weights of `fits` suggest.
+
+    If `is_complex`, the weights are real and imaginary parts, and the prior has one Gaussian.
+    """
+    law: priors.SparseMixture = fitted_prior(fits, components)
     if not is_complex:
         return law
     squares = law.slab.weights @ (law.slab.means**2 + law.slab.variances)

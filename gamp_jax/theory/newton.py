@@ -1,7 +1,12 @@
-"""The fixed point that plain iteration of a map would reach, found in far fewer steps."""
+"""This module finds the fixed point that plain iteration of a map reaches, in far fewer steps.
+
+The Newton solvers of optimistix and SciPy look for any root. State evolution often has three, and
+only the one in the basin of the start is the answer. Optimistix's also fails to converge from some
+starts near a transition, and is slower to compile and to run.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,49 +16,59 @@ from jaxtyping import Array, Bool, Float, Int
 from gamp_jax._utils.numerics import add_to_diagonal, select
 
 Map = Callable[[Float[Array, " n"]], Float[Array, " n"]]
+"""A `Map` takes a point of state evolution, in logarithmic coordinates, to the next one."""
 _MOST_STEPS = 2000
+"""No search takes more steps than this."""
 _TRUST = 0.5
-"""The longest extrapolation, in logarithmic coordinates. A map is convex over about this much."""
+"""An extrapolation may be this long, since a map is convex over about this distance."""
 _PLAIN_STEPS = 600
+"""Plain iteration hands over to Newton's method after at most this many steps."""
 _SHORT = 0.01
 """Plain iteration hands over to Newton's method once its steps are no longer than this."""
 
 
-class Settled(NamedTuple):
+class NewtonResult(NamedTuple):
+    """A `NewtonResult` holds the point at which a search for a fixed point ended."""
+
     point: Float[Array, " n"]
     converged: Bool[Array, ""]
-    """Whether the point is fixed. `spectral_radius` tells whether it is stable."""
+    """This is True if the point is fixed. `spectral_radius` tells whether it is stable."""
     steps: Int[Array, ""]
     jacobian: Float[Array, "n n"]
-    """The map's Jacobian at the point, by finite differences."""
+    """The map has this Jacobian at the point, by finite differences."""
 
 
-def settle(
+def newton_fixed_point(
     update: Map,
     start: Array,
     low: Array | float,
     high: Array | float,
-    tolerance: Any = None,
-    blur: Callable[[Array], Array] | None = None,
+    tolerance: Array | float | None = None,
+    rounding_error: Callable[[Array], Array] | None = None,
     patience: int = _MOST_STEPS,
-) -> Settled:
-    """Follow `update` from `start`, within bounds, by Newton steps that keep to its basin.
+) -> NewtonResult:
+    """Find the fixed point of `update` by Newton steps that keep to the basin of `start`.
 
-    Close to a transition plain iteration crawls, and a plain Newton step is drawn to unstable
-    fixed points too. Here a direction of steady growth is reflected, so the step leaves it, and no
-    step extrapolates far enough to jump over a pair of fixed points. So a monotone map ends at a
-    stable point. Another may end at one around which plain iteration oscillates.
+    Close to a transition plain iteration crawls, and a plain Newton step is drawn to unstable fixed
+    points too. Here a direction of steady growth is reflected, so the step leaves it, and no step
+    extrapolates far enough to jump over a pair of fixed points. So a monotone map ends at a stable
+    point. Another may end at one around which plain iteration oscillates.
 
-    Where `blur(point)` is positive, it is the map's rounding error, and too large for a Jacobian.
-    Steps are plain there, and end once they are shorter than that. Elsewhere the search gives up
-    after `patience` steps.
+    Args:
+        update: the map.
+        start: the first point.
+        low, high: the bounds to which every point is clipped.
+        tolerance: the search ends at a step shorter than this. It is at least 3√eps.
+        rounding_error: is positive at points where the map's rounding error is too large for a
+            Jacobian. Steps are plain there, and end once they are shorter than that error.
+        patience: the search gives up after this many steps, unless they are such plain ones.
     """
     precision = jnp.finfo(start.dtype).eps
     nudge, least = precision ** (1 / 3), 3 * precision**0.5
     tolerance = least if tolerance is None else jnp.maximum(tolerance, least)
     nudges = jnp.pad(nudge * jnp.eye(len(start), dtype=start.dtype), ((1, 0), (0, 0)))
 
-    def advance(state: Settled) -> Settled:
+    def advance(state: NewtonResult) -> NewtonResult:
         point = state.point
         images = jax.vmap(lambda x: jnp.clip(update(point + x), low, high))(nudges)
         gap, jacobian = images[0] - point, (images[1:] - images[:1]).T / nudge
@@ -76,30 +91,41 @@ def settle(
         # A steep map has short steps far from any fixed point.
         is_still = (jnp.abs(new - point).max() < tolerance) & (jnp.abs(gap).max() < tolerance**0.5)
         is_done = is_still | (jnp.abs(gap).max() < 16 * precision)
-        newton = Settled(new, is_done, state.steps + 1, jacobian)
-        if blur is None:
+        newton = NewtonResult(new, is_done, state.steps + 1, jacobian)
+        if rounding_error is None:
             return newton
-        is_done = jnp.abs(gap).max() < jnp.maximum(blur(point), tolerance)
-        plain = Settled(images[0], is_done, newton.steps, jnp.zeros_like(jacobian))
-        return select(blur(point) > 0, plain, newton)
+        is_done = jnp.abs(gap).max() < jnp.maximum(rounding_error(point), tolerance)
+        plain = NewtonResult(images[0], is_done, newton.steps, jnp.zeros_like(jacobian))
+        return select(rounding_error(point) > 0, plain, newton)
 
-    def is_running(state: Settled) -> Array:
+    def is_running(state: NewtonResult) -> Array:
         has_time = state.steps < patience
-        if blur is not None:
-            has_time |= (blur(state.point) > 0) & (state.steps < _MOST_STEPS)
+        if rounding_error is not None:
+            has_time |= (rounding_error(state.point) > 0) & (state.steps < _MOST_STEPS)
         return ~state.converged & has_time & jnp.all(jnp.isfinite(state.point))
 
-    first = Settled(jnp.clip(start, low, high), jnp.array(False), jnp.int32(0), 0 * nudges[1:])
+    first = NewtonResult(jnp.clip(start, low, high), jnp.array(False), jnp.int32(0), 0 * nudges[1:])
     return lax.while_loop(is_running, advance, first)
 
 
-def settle_implicitly(
-    update: Map, start: Array, low: Array | float, high: Array | float, **options: Any
-) -> Settled:
-    """`settle`, with the derivative that the implicit function theorem gives."""
+def implicit_fixed_point(
+    update: Map,
+    start: Array,
+    low: Array | float,
+    high: Array | float,
+    tolerance: Array | float | None = None,
+    rounding_error: Callable[[Array], Array] | None = None,
+    patience: int = _MOST_STEPS,
+) -> NewtonResult:
+    """Return the result of `newton_fixed_point`, with a point that can be differentiated.
+
+    The derivative is that of the implicit function theorem, in whatever `update` closes over.
+    """
 
     def solve(residual: Map, start: Array) -> tuple[Array, list[Array]]:
-        point, *report = settle(lambda x: x + residual(x), start, low, high, **options)
+        point, *report = newton_fixed_point(
+            lambda x: x + residual(x), start, low, high, tolerance, rounding_error, patience
+        )
         return point, [x.astype(start.dtype) for x in report]
 
     point, (converged, steps, jacobian) = lax.custom_root(
@@ -109,16 +135,19 @@ def settle_implicitly(
         lambda linear, b: jnp.linalg.solve(jax.jacfwd(linear)(b), b),
         has_aux=True,
     )
-    return Settled(point, converged > 0, steps.astype(jnp.int32), lax.stop_gradient(jacobian))
+    return NewtonResult(point, converged > 0, steps.astype(jnp.int32), lax.stop_gradient(jacobian))
 
 
-def approach(
+def iterate_plainly(
     update: Map, start: Array, damping: Array, is_near: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
-    """Iterate plainly until the steps are short or `is_near` holds. Return the point, and whether
-    the iteration is caught in a cycle, which can surround even a stable fixed point.
+    """Iterate `update` from `start` until the steps are short or `is_near(point)` holds.
 
-    Damping shortens each step, by enough to calm every oscillation that it calms in a real run.
+    `damping` shortens each step, by enough to calm every oscillation that it calms in a real run.
+
+    Returns:
+        The last point, and whether the iteration is caught in a cycle. A cycle can surround even a
+            stable fixed point.
     """
     share = ((1 - damping) / (1 + damping)) ** 2
 

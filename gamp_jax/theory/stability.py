@@ -1,12 +1,14 @@
-"""Whether a sampled iteration that still moves is at rest, and whether one at rest hides chaos."""
+"""This module judges whether state evolution on samples has really come to rest.
+
+A run that still moves may only jitter, and a damped run that stands still may hide chaos.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils.numerics import divide
 from gamp_jax.engine.iteration import Iteration, State
@@ -18,9 +20,10 @@ _TRANSIENT = 60
 
 
 def ignore_jitter(iteration: Iteration, largest: float, state: State, last: State) -> State:
-    """Count a late, small move as none if it turns back and is no shorter than the one before.
+    """Return `state`, with its `change` set to 0 if the move from `last` is only jitter.
 
-    Such moves come from samples that cross a kink, or from rounding in a nearly singular inverse.
+    Jitter is a late move, smaller than `largest`, that turns back and is no shorter than the one
+    before. It comes from samples that cross a kink, or from rounding in a nearly singular inverse.
     """
     agreement = 0
     for edge, message in last.pending.items():
@@ -32,10 +35,12 @@ def ignore_jitter(iteration: Iteration, largest: float, state: State, last: Stat
     return replace(state, change=jnp.where(is_jitter, 0, state.change))
 
 
-def chaos(iteration: Iteration, state: State, memory: Any) -> Array:
+def separation_rate(iteration: Iteration, state: State, memory: PyTree) -> Array:
     """Return the factor by which four steps multiply the squared distance between two close runs.
 
-    The two differ by noise that is independent of their fields. Power iteration finds its growth.
+    Above 1 the iteration is chaotic at `state`. The runs differ by noise that is independent of
+    their fields, and power iteration finds its growth. The factor is infinite if a rule is
+    discontinuous.
     """
     network, view, transport = iteration.network, iteration.view(state), iteration.transport
     assert isinstance(transport, MarginalLimit)

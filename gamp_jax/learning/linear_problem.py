@@ -1,4 +1,4 @@
-"""A linear model stated for the library's solvers, and the prior and noise that EM starts from."""
+"""This module prepares a user's linear model for EM with the library's solvers."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,8 @@ from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L2
 from gamp_jax.learning.learned import Learned
-from gamp_jax.learning.passing import first_slabs
 from gamp_jax.learning.standardised import merged_copies
+from gamp_jax.learning.tables.vamp import first_slabs
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.operators.centred import Centred
@@ -24,13 +24,18 @@ from gamp_jax.operators.design import SUITED, design_of
 from gamp_jax.operators.matrix import AbstractMatrix
 
 
-def observed(matrix: Any, y: np.ndarray) -> Problem:
-    """Check the data, and return them as a problem of least squares."""
+def least_squares_problem(matrix: object, y: np.ndarray) -> Problem:
+    """Check the data, and return them as a problem of least squares, which assumes no prior."""
     return GLM(denoiser=L2(checks.non_negative("lam", 0.0)), loss=Square()).observe(matrix, y)
 
 
-class Stated:
-    """`problem` is y = A x + b with b taken out, and with columns of one size if they were not."""
+class LinearProblem:
+    """A `LinearProblem` restates y = A x + b so that AMP or VAMP can solve it, as `problem`.
+
+    With `intercept`, y and the columns are centred. The columns of an array or a sparse matrix that
+    does not suit AMP are scaled to one size. An array also has its copied rows merged and its
+    `weights` applied. `matrix` is an array, a SciPy sparse array, or an operator.
+    """
 
     def __init__(self, matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: bool) -> None:
         self._scales, self._means = None, None
@@ -52,28 +57,33 @@ class Stated:
             norm = np.linalg.norm if is_array else sparse.linalg.norm
             self._scales = np.where((norms := norm(matrix, axis=0)) > 0, norms, 1) / len(y) ** 0.5
             matrix = matrix * (1 / self._scales)
-        self.problem = observed(matrix, y)
+        self.problem = least_squares_problem(matrix, y)
         given = self.problem.edge_matrices[SIGNAL, OUTPUT].matrix
         self.shape = given.shape
         if intercept and not is_array:
             centred = _centred(given)
             self._means = np.asarray(centred.shift) * (1 if self._scales is None else self._scales)
-            self.problem = observed(centred, y)
+            self.problem = least_squares_problem(centred, y)
 
     def restored(self, learned: Learned) -> tuple[Learned, AbstractPrior]:
-        """Return the result in the user's units, and the prior for standardised columns."""
+        """Return what was learned from `problem` in the user's units, with its intercept.
+
+        Also return the prior of the slopes times their columns' standard deviations.
+        """
         deviation = float(self.problem.edge_matrices[SIGNAL, OUTPUT].variance) ** 0.5
-        standard, solution = _times(learned.model.input, deviation or 1.0), learned.solution
+        standard, solution = _scaled_prior(learned.model.input, deviation or 1.0), learned.solution
         if self._scales is not None:
-            parts: Any = (solution.estimate, 1), (solution.approximate_variance, 2)
+            parts = map(np.asarray, (solution.estimate, solution.approximate_variance))
             estimate, variance = (
-                (np.asarray(part).T / self._scales**power).T.astype(part.dtype)
-                for part, power in parts
+                (part.T / self._scales**power).T.astype(part.dtype)
+                for power, part in enumerate(parts, start=1)
             )
             solution = replace(
                 solution, estimate=estimate, approximate_variance=variance, cavity=None
             )
-            prior = _times(learned.model.input, np.mean(self._scales.astype(float) ** -2) ** 0.5)
+            prior = _scaled_prior(
+                learned.model.input, np.mean(self._scales.astype(float) ** -2) ** 0.5
+            )
             learned = replace(learned, model=replace(learned.model, prior=prior), solution=solution)
         if self._means is not None:
             intercept = self._level - self._means @ np.asarray(solution.estimate)
@@ -81,15 +91,16 @@ class Stated:
         return learned, standard
 
 
-def first_guess(problem: Problem, components: int) -> GLM:
-    """Return a sparse prior that explains the power of y, with noise 20 dB below it."""
-    edge_matrix, observed = problem.edge_matrices[SIGNAL, OUTPUT], np.asarray(problem.y)
-    (rows, size), power = edge_matrix.matrix.shape, float(np.mean(np.abs(observed) ** 2)) or 1.0
-    square, channel = (
-        power / (float(edge_matrix.variance) * size or 1.0),
-        channels.Gaussian(power / 100),
-    )
-    if getattr(problem.model, "is_complex", False):
+def initial_model(problem: Problem, components: int) -> GLM:
+    """Return the model from which EM starts.
+
+    Its sparse prior of `components` Gaussians explains the power of y, with noise 20 dB below it.
+    """
+    edge_matrix, y = problem.edge_matrices[SIGNAL, OUTPUT], np.asarray(problem.y)
+    (rows, size), power = edge_matrix.matrix.shape, float(np.mean(np.abs(y) ** 2)) or 1.0
+    square = power / (float(edge_matrix.variance) * size or 1.0)
+    channel = channels.Gaussian(power / 100)
+    if isinstance(problem.model, GLM) and problem.model.is_complex:
         rho, _, variance = first_slabs(rows, size, square, 1)
         return GLM(ComplexGaussBernoulli(rho.item(), variance.item()), channel)
     return GLM(first_slabs(rows, size, square, components).prior(), channel)
@@ -98,13 +109,16 @@ def first_guess(problem: Problem, components: int) -> GLM:
 @keeping_precision
 @compiled
 def _centred(matrix: AbstractMatrix) -> Centred:
+    """Return an operator that acts as the matrix with each column's mean subtracted."""
     rows, size = matrix.shape
     ones = jnp.ones(rows, matrix.dtype)
     return Centred(matrix, ones, matrix.transpose_times(ones) / float(rows), size)
 
 
-def _times(prior: Any, factor: float) -> AbstractPrior:
-    """Return the law of `factor` times a draw from a `SparseMixture` or its complex relative."""
+def _scaled_prior(
+    prior: priors.SparseMixture | ComplexGaussBernoulli, factor: float
+) -> AbstractPrior:
+    """Return the law of `factor` times a draw from `prior`."""
     if isinstance(prior, ComplexGaussBernoulli):
         return ComplexGaussBernoulli(prior.rho, prior.variance * factor**2)
     slab = prior.slab
