@@ -229,7 +229,7 @@ _fitted = keeping_precision(compiled(lambda matrix, x: matrix.times(x)))
 
 @compiled
 def _maximise(
-    parameters: Parameters, cavity: Cavity, y: Array, dtype: DTypeLike
+    parameters: Parameters, cavity: Cavity | None, y: Array, dtype: DTypeLike
 ) -> tuple[GLM, Array]:
     """Return the model after one Fisher scoring step, and the log-likelihood that the step gains.
 

@@ -58,7 +58,7 @@ class RunLoss(eqx.Module):
 
     def _solve(self, problem: Problem, key: Array) -> Array:
         """Return the objective after all the steps, for a random batch of the right-hand sides."""
-        if (problem.count or 0) > self.trials:
+        if problem.count and problem.count > self.trials:
             chosen = jax.random.choice(key, problem.count, (self.trials,), replace=False)
             instance = jax.tree.map(lambda x: x[chosen], problem.instance)
             problem = replace(problem, instance=instance, count=self.trials)
@@ -66,7 +66,7 @@ class RunLoss(eqx.Module):
         return problem.for_each(lambda one: self._value(run(one)))
 
     def _value(self, result: AbstractResult | FixedPoint) -> Array:
-        """Return the objective of one run: the user's function of it, or a metric at its last step."""
+        """Return one run's objective: the user's function of it, or a metric at its last step."""
         if callable(self.objective):
             value = jnp.asarray(self.objective(result))
             checks.shape("What objective returns, one number,", value, ())

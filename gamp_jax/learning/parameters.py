@@ -48,7 +48,7 @@ class Parameters(eqx.Module):
             )
 
     def start(self, dtype: DTypeLike) -> list[Array]:
-        """Return the free coordinates of the model as it is, with one array for each chosen leaf."""
+        """Return the free coordinates of the model as it is: one array for each chosen leaf."""
         return [found.coordinates(jnp.asarray(value, dtype)) for value, found in self._chosen()]
 
     def at(self, free: list[Array]) -> PyTree:

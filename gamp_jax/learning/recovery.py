@@ -116,7 +116,7 @@ def self_tuned(
 
 
 def _checked(matrix: Any, y: np.ndarray) -> Entries:
-    """Return the matrix as a dense or sparse array of finite floats, or raise if it does not fit y."""
+    """Return the matrix as a dense or sparse array of finite floats, or raise unless it fits y."""
     if sparse.issparse(matrix):
         checks.shape("The matrix", jax.ShapeDtypeStruct(matrix.shape, float), (None, None))
         matrix = sparse.csr_array(matrix)

@@ -1,12 +1,14 @@
 """This module standardises a user's table for the self-tuning fit, and restores its units."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 from scipy import sparse
 
 from gamp_jax.learning.tables.cross_validation import Regression
 
-Entries = np.ndarray | sparse.csr_array
-"""A matrix whose entries are at hand is a dense array or a SciPy sparse one."""
+Entries: TypeAlias = Any
+"""A matrix whose entries are at hand is a NumPy array or a SciPy sparse one, which has no stubs."""
 
 
 def merged_copies(
@@ -26,11 +28,11 @@ def merged_copies(
         for part in (matrix, targets)
     )
     probe = np.random.default_rng(0).uniform(1, 2, matrix.shape[1])
-    if isinstance(matrix, np.ndarray):
+    if sparse.issparse(matrix):
+        keys = matrix @ probe
+    else:
         ranges = np.ptp(matrix, axis=0)  # Unlike BLAS, einsum rounds equal rows alike.
         keys = np.einsum("ij,j->i", matrix, probe / np.where(ranges > 0, ranges, np.inf))
-    else:
-        keys = matrix @ probe
     _, first, groups = np.unique(
         np.column_stack([targets, keys])[used], axis=0, return_index=True, return_inverse=True
     )
@@ -48,7 +50,7 @@ def merged_copies(
 
 def _is_binary(matrix: Entries) -> bool:
     """Return whether no column takes more than two values."""
-    if not isinstance(matrix, np.ndarray):
+    if sparse.issparse(matrix):
         return len(np.unique(matrix.data)) <= 1
     return bool(np.all((matrix == matrix.max(axis=0)) | (matrix == matrix.min(axis=0))))
 

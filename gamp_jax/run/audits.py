@@ -73,7 +73,7 @@ class Review:
             return jax.device_get(self._correct(self.flaw))
 
     def run_now(self) -> None:
-        """Run the checks and let go of the problem. Any error is raised when the outcome is read."""
+        """Run the checks and let go of the problem. An error waits until the outcome is read."""
         try:
             self._corrected  # noqa: B018
             self._examine = self._correct = _failing_with("The review has already run.")
@@ -139,7 +139,7 @@ class Backlog:
 
 
 class Audit(eqx.Module):
-    """An `Audit` holds the flaws found while a problem was solved, and the review that finds more."""
+    """An `Audit` holds the flaws that a run showed, and the review that finds more."""
 
     found: Int[Array | np.ndarray, "..."] | None = None
     """The run itself showed this `Flaw`. For k right-hand sides the shape is [1, k], which lines up

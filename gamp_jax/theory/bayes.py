@@ -144,7 +144,7 @@ class BayesMap(eqx.Module):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Return the least and the greatest value of a point's entries that the precision resolves."""
+        """Return the lowest and highest value of a point's entries that the precision resolves."""
         return log_ratio_bounds(self.start(False).dtype)
 
     @property

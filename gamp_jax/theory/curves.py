@@ -42,7 +42,7 @@ def _checked(model: AbstractModel, job: str) -> AbstractModel:
 
 @compiled
 def _landscape(model: AbstractModel, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Compute `landscape` in `dtype`, on 301 errors that crowd towards 0 and the prior's variance."""
+    """Compute `landscape` in `dtype`, on errors that crowd towards 0 and the prior's variance."""
     bayes = bayes_map(model, dtype)
     if len(bayes.start(False)) != 1 or bayes.tracked() != [model.signal]:
         raise ValueError("A landscape needs one unknown error: a GLM with no profile, or a spike.")

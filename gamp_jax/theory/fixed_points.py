@@ -211,7 +211,7 @@ def _bayes_fixed_point(
     """
     bayes, tolerance = bayes_map(model, dtype, fineness), cast(tolerance, dtype)
     settled = implicit_fixed_point(
-        bayes.update, bayes.start(informed), *bayes.bounds, tolerance=tolerance
+        bayes.update, bayes.start(jnp.asarray(informed)), *bayes.bounds, tolerance=tolerance
     )
     # This map is monotone, so the point is stable under any damping.
     status = Status.where(settled.converged, Status.converged, Status.out_of_steps)

@@ -170,7 +170,7 @@ class MismatchedMap(eqx.Module):
     def update(self, point: Array) -> Array:
         """Return the point after one step from `point`, with each entry's move limited to 3."""
 
-        # Steps are kept short: far from the fixed point, a threshold can silence the whole estimate.
+        # Steps are short, since far from the end a threshold can silence the whole estimate.
         def short_step(point: Array) -> Array:
             return point + 3 * jnp.tanh((self.step(point, fine=False)[0] - point) / 3)
 

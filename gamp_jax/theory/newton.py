@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gamp_jax._utils.numerics import add_to_diagonal, select
 
@@ -43,7 +43,7 @@ def newton_fixed_point(
     start: Array,
     low: Array | float,
     high: Array | float,
-    tolerance: Array | float | None = None,
+    tolerance: ArrayLike | None = None,
     rounding_error: Callable[[Array], Array] | None = None,
     patience: int = _MOST_STEPS,
 ) -> NewtonResult:
@@ -65,7 +65,7 @@ def newton_fixed_point(
     """
     precision = jnp.finfo(start.dtype).eps
     nudge, least = precision ** (1 / 3), 3 * precision**0.5
-    tolerance = least if tolerance is None else jnp.maximum(tolerance, least)
+    shortest = least if tolerance is None else jnp.maximum(tolerance, least)
     nudges = jnp.pad(nudge * jnp.eye(len(start), dtype=start.dtype), ((1, 0), (0, 0)))
 
     def advance(state: NewtonResult) -> NewtonResult:
@@ -89,12 +89,12 @@ def newton_fixed_point(
             step = jnp.where(is_short, step, jnp.linalg.solve(shorter, gap))
         new = jnp.clip(point + step / jnp.maximum(1, jnp.max(jnp.abs(step) / longest)), low, high)
         # A steep map has short steps far from any fixed point.
-        is_still = (jnp.abs(new - point).max() < tolerance) & (jnp.abs(gap).max() < tolerance**0.5)
+        is_still = (jnp.abs(new - point).max() < shortest) & (jnp.abs(gap).max() < shortest**0.5)
         is_done = is_still | (jnp.abs(gap).max() < 16 * precision)
         newton = NewtonResult(new, is_done, state.steps + 1, jacobian)
         if rounding_error is None:
             return newton
-        is_done = jnp.abs(gap).max() < jnp.maximum(rounding_error(point), tolerance)
+        is_done = jnp.abs(gap).max() < jnp.maximum(rounding_error(point), shortest)
         plain = NewtonResult(images[0], is_done, newton.steps, jnp.zeros_like(jacobian))
         return select(rounding_error(point) > 0, plain, newton)
 
@@ -113,7 +113,7 @@ def implicit_fixed_point(
     start: Array,
     low: Array | float,
     high: Array | float,
-    tolerance: Array | float | None = None,
+    tolerance: ArrayLike | None = None,
     rounding_error: Callable[[Array], Array] | None = None,
     patience: int = _MOST_STEPS,
 ) -> NewtonResult:

@@ -55,20 +55,20 @@ def find_root(
     tolerance = min(4 * precision**0.5, 3e-5)
 
     def probe(search: _Search) -> _Search:
-        (low, high), values, count = search.ends, search.values, search.count
+        (low, high), values, probes = search.ends, search.values, search.probes
         share = jnp.where(
-            is_sign | (count % 4 == 1), _HALF, divide(values[0], values[0] - values[1])
+            is_sign | (probes % 4 == 1), _HALF, divide(values[0], values[0] - values[1])
         )
-        position = jnp.where(count < 2, count.astype(dtype), low + share * (high - low))
+        position = jnp.where(probes < 2, probes.astype(dtype), low + share * (high - low))
         value, warm_start = function(position, search.warm_start)
-        side = jnp.where(count < 2, count == 1, (value > 0) != (values[0] > 0))
+        side = jnp.where(probes < 2, probes == 1, (value > 0) != (values[0] > 0))
         replaced = jnp.array([False, True]) == side
-        kept = jnp.where((count > 2) & (side == search.side), values / 2, values)
+        kept = jnp.where((probes > 2) & (side == search.side), values / 2, values)
         values = jnp.where(replaced, value, kept)
-        outer = jnp.where(count < 2, values, search.outer)
+        outer = jnp.where(probes < 2, values, search.outer)
         ends = jnp.where(replaced, position, search.ends)
-        is_sound = search.is_sound & (~jnp.isnan(value) | (count >= 2) & (high - low < _NARROW))
-        return _Search(ends, values, outer, side, count + 1, warm_start, is_sound)
+        is_sound = search.is_sound & (~jnp.isnan(value) | (probes >= 2) & (high - low < _NARROW))
+        return _Search(ends, values, outer, side, probes + 1, warm_start, is_sound)
 
     def is_bracketed(search: _Search) -> Array:
         return (search.outer[0] > 0) != (search.outer[1] > 0)
@@ -76,7 +76,7 @@ def find_root(
     def is_open(search: _Search) -> Array:
         is_wide = search.ends[1] - search.ends[0] > least_width
         is_far = jnp.abs(search.values[search.side.astype(jnp.int32)]) > tolerance
-        return (search.count < 2) | is_bracketed(search) & is_wide & is_far & (search.count < 80)
+        return (search.probes < 2) | is_bracketed(search) & is_wide & is_far & (search.probes < 80)
 
     zeros = jnp.zeros(2, dtype)
     search = lax.while_loop(
@@ -99,7 +99,7 @@ class _Search(NamedTuple):
     """The function has these values at 0 and 1."""
     side: Array
     """This is True if the last probe replaced the upper end."""
-    count: Array
+    probes: Array
     """This many probes have been made."""
     warm_start: PyTree
     is_sound: Array

@@ -56,7 +56,7 @@ _LAST_STEP_FACTOR = 16
 class _Plan(NamedTuple):
     """A `_Plan` holds the settings of a sampled search, which are chosen before it is compiled."""
 
-    bits: Array | np.ndarray
+    bits: Array
     """Each replica, an independent set of samples, is drawn from one row of these random bits."""
     counts: dict[Vertex, int]
     """Each vertex has this many samples in one replica."""
@@ -204,7 +204,7 @@ def _run_to_rest(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Ite
 
 @compiled
 def _fixed_point(model: AbstractModel, plan: _Plan, informed: bool) -> FixedPoint:
-    """Return the mean of the fixed points of the plan's replicas, with the worst of their statuses."""
+    """Return the mean of the replicas' fixed points, with the worst of their statuses."""
     model, plan = cast((model, plan), working_dtype(model))
     if len(plan.bits) == 1:
         return _replica(model, plan._replace(bits=plan.bits[0]), informed)

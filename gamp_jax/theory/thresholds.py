@@ -125,7 +125,8 @@ def _search(build: Build, ends: Array, kind: Kind) -> Array:
         assert isinstance(model, GLM)
         assert model.prior is not None
         assert model.alpha is not None
-        return model.alpha - least_alpha(model.prior.non_zero_share(), model.is_complex), None
+        needed = least_alpha(model.prior.non_zero_share(), model.is_complex)
+        return jnp.subtract(model.alpha, needed), None
 
     if kind == "donoho_tanner":
         return parameter(find_root(margin, ends.dtype).position)

@@ -77,7 +77,7 @@ class Regression:
         return design_of(self.matrix)
 
     def least_squares_residuals(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the residual of least squares on right-hand side `column`, and 1 − each leverage."""
+        """Return the least-squares residual of right-hand side `column`, and 1 − each leverage."""
         left, y = self.svd[0], self.targets[:, column]
         if left.shape[1] == len(y):
             return 0 * y, 0 * y

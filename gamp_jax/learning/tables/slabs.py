@@ -28,7 +28,7 @@ class Slabs(NamedTuple):
 
     @classmethod
     def spread(cls, rho: float, variance: float, components: int) -> "Slabs":
-        """Return `components` equal slabs side by side, with total share `rho` and this variance."""
+        """Return `components` equal slabs side by side, of total share `rho` and this variance."""
         places = np.arange(components)[:, None] - (components - 1) / 2
         means = places * (2 * variance) ** 0.5 / max(components - 1, 1)
         return cls(rho / components + 0 * means, means, variance - means.var() + 0 * means)

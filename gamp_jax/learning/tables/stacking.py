@@ -64,7 +64,7 @@ class StackedFitter:
 
 
 def _blended(fits: list[Fit], y: np.ndarray) -> Fit:
-    """Return the Gibbs sampler's fit to `y` if the data bear it out, or else a blend of all `fits`."""
+    """Return the Gibbs sampler's fit to `y` if the data bear it out, or else a blend of `fits`."""
     posteriors = [fit for fit in fits if fit.method == "gibbs"]
     posterior, dense = _best(posteriors), _best([fit for fit in fits if fit.method == "ridge"])
     shares = _stacking_shares(fits)

@@ -10,10 +10,10 @@ from jaxtyping import Array
 
 from gamp_jax._backend import compiled, is_transforming, keeping_precision
 from gamp_jax._utils import checks
-from gamp_jax._utils.numerics import cast, contract, divide, held
+from gamp_jax._utils.numerics import cast, held
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.status import Status
-from gamp_jax.engine.structure import Full
-from gamp_jax.ensembles.laws import Correlated, Independent
+from gamp_jax.ensembles.laws import Independent
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.multilayer import Multilayer
@@ -39,7 +39,7 @@ _OF_DESIGN = {"small": Flaw.SMALL, "transform": Flaw.TRANSFORM}
 
 _backlog = Backlog()
 
-StatedMatrices = list[tuple[AbstractMatrix, Independent]]
+StatedMatrices = list[tuple[AbstractMatrix, AbstractEnsemble]]
 """Each matrix is paired with the ensemble from which the model says that it comes."""
 
 
@@ -102,6 +102,7 @@ def _judged_spike(solution: Solution, problem: Problem, model: Spiked) -> tuple[
     status, flaw = _spike_verdict(problem, *run)
     solution = replace(solution, status=status)
     if model.left is None and model.rank is None and problem.design != "independent":
+        assert solution.approximate_variance is not None
         variance = _with_unknown_noise(model.snr, solution.estimate, solution.approximate_variance)
         solution = replace(solution, approximate_variance=variance)
     return solution, flaw
@@ -163,18 +164,18 @@ def _examine(stated: StatedMatrices, design: Design, is_corrected: bool) -> Flaw
     return Flaw(int(_flaw_after_correction(flaw) if is_corrected else flaw))
 
 
-def _concerns_norms(flaw: Array) -> Array:
+def _concerns_norms(flaw: Array | np.int32) -> Array | np.bool_:
     """Return whether the flaw is only that the columns differ in norm."""
     return (flaw == int(Flaw.OUTLYING)) | (flaw == int(Flaw.UNEVEN))
 
 
-def _flaw_after_correction(flaw: Array) -> Array:
+def _flaw_after_correction(flaw: Array | np.int32) -> Array:
     """Return what is left of a flaw once the variances allow for the norms of the columns."""
     left = jnp.where(flaw == int(Flaw.UNEVEN), jnp.int32(Flaw.RESCALED), 0)
     return jnp.where(_concerns_norms(flaw), left, flaw)
 
 
-def _worst_flaw(stated: StatedMatrices, design: Design) -> Array:
+def _worst_flaw(stated: StatedMatrices, design: Design) -> Array | np.int32:
     """Return the worst `Flaw` of the matrices, each judged against its stated ensemble.
 
     Under a transform the look is less thorough, and costs about as much as a run.
@@ -183,13 +184,14 @@ def _worst_flaw(stated: StatedMatrices, design: Design) -> Array:
         return np.int32(_OF_DESIGN.get(design, Flaw.NONE))
     is_thorough = not is_transforming()
 
-    def examine(matrix: AbstractMatrix, ensemble: Independent) -> Array | np.int32:
+    def examine(matrix: AbstractMatrix, ensemble: AbstractEnsemble) -> Array | np.int32:
         if isinstance(matrix, AbstractFast):
             return np.int32(Flaw.NONE if getattr(matrix, "is_scrambled", False) else Flaw.TRANSFORM)
         if ensemble.is_iid:
             return flaw_of(matrix, is_thorough)
         if is_affordable(matrix, is_thorough):
-            return flaw_of(_whitened(matrix, ensemble), is_thorough)
+            white = _whitened(matrix, ensemble)
+            return np.int32(Flaw.CORRELATED) if white is None else flaw_of(white, is_thorough)
         return np.int32(Flaw.NONE)
 
     flaws = [examine(*pair) for pair in stated]
@@ -197,24 +199,7 @@ def _worst_flaw(stated: StatedMatrices, design: Design) -> Array:
 
 
 @compiled
-def _whitened(matrix: AbstractMatrix, ensemble: Independent) -> Dense:
-    """Undo a stated structure, and put fresh noise where it allows no entries."""
-    values = matrix.to_array()
-    structure: Any = cast(ensemble, values.dtype).structure(None)
-    noise = jax.random.normal(jax.random.key(0), values.shape, values.dtype)
-    if not isinstance(ensemble, Correlated):
-        deviations = structure.colour(jnp.ones_like(values))
-        white, missing = divide(values, deviations), jnp.where(deviations > 0, 0, noise)
-        share = jnp.mean(deviations > 0, dtype=values.dtype)
-        return Dense(white + missing * jnp.sqrt(jnp.mean(white**2) / share))
-
-    def undo(side: Any, x: Array) -> Array:
-        if isinstance(side, Full):
-            return contract(jnp.linalg.pinv(side.roots[0], 1e-3, hermitian=True), x)
-        return divide(x, jnp.sqrt(side.by_row(len(x)).T))
-
-    white, kept = (
-        undo(structure.source, undo(structure.target, x).T).T
-        for x in (values, structure.colour(noise))
-    )
-    return Dense(white + (noise - kept) * jnp.sqrt(jnp.sum(white**2) / jnp.sum(kept**2)))
+def _whitened(matrix: AbstractMatrix, ensemble: AbstractEnsemble) -> Dense | None:
+    """Return the matrix with its ensemble's structure undone, or None if that cannot be done."""
+    white = ensemble.whiten(matrix.to_array())
+    return None if white is None else Dense(white)

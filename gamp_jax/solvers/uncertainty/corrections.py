@@ -123,7 +123,7 @@ def _layer_errors(
 
 
 def _is_even(model: GLM | Multilayer, later: Sequence[AbstractOutput]) -> bool:
-    """Return whether the data leave open the sign of the unknown that feeds the `later` channels."""
+    """Return whether data leave open the sign of the unknown that feeds the `later` channels."""
     if not any(isinstance(channel, AbstractChannel) and channel.may_be_even for channel in later):
         return False
     start = model.network().spectral
@@ -148,7 +148,7 @@ def _relative(squares: np.ndarray) -> np.ndarray:
 
 
 def can_correct_for_norms(problem: Problem) -> bool:
-    """Return whether `errors_for_column_norms` applies: to a GLM on a stored matrix stated as iid."""
+    """Return whether `errors_for_column_norms` applies: to a GLM on a stored iid matrix."""
     model = problem.model
     if not isinstance(model, GLM) or not model.ensemble.is_iid:
         return False
@@ -164,6 +164,7 @@ def errors_for_column_norms(problem: Problem, solution: Solution) -> Array:
     if solution.method != "amp" and not getattr(problem.model, "column_count", None):
         assert solution.approximate_variance is not None
         return solution.approximate_variance
+    assert solution.cavity is not None
     return _rescaled_errors(problem, solution.cavity)
 
 

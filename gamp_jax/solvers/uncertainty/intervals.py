@@ -115,7 +115,7 @@ def _dependence(matrix: np.ndarray) -> str | None:
 def _checked_minimiser(
     lam: float, matrix: np.ndarray, y: np.ndarray, solution: Solution
 ) -> np.ndarray:
-    """Return the estimate of `solution`, or raise unless it minimises the LASSO with penalty `lam`."""
+    """Return the estimate of `solution`, or raise unless it solves the LASSO at penalty `lam`."""
     checks.instance("solution", solution, Solution, "from solve(problem)")
     if not np.all(solution.converged):
         raise ValueError("Intervals need a solution that has converged.")
@@ -238,7 +238,7 @@ def _scores(
 
 
 def _least_squares(matrix: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return the estimate of least squares, its standard error, and the degrees of freedom n − d."""
+    """Return the least-squares estimate, its standard error, and the degrees of freedom n − d."""
     norms, freedom = np.linalg.norm(matrix, axis=0), len(y) - matrix.shape[1]
     left, singular, right = linalg.svd((matrix / norms).astype(float), full_matrices=False)
     if singular[-1] < 100 * np.finfo(matrix.dtype).eps * singular[0]:
@@ -272,7 +272,7 @@ def _z_scores(estimate: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 
 def _intervals(estimate: np.ndarray, error: np.ndarray, freedom: int, level: float) -> Intervals:
-    """Return intervals and p-values by Student's t with `freedom` degrees, at confidence `level`."""
+    """Return intervals and p-values by Student's t with `freedom` degrees, at this `level`."""
     reach = special.stdtrit(freedom, (1 + level) / 2) * error
     p_value = 2 * special.stdtr(freedom, -_z_scores(estimate, error))
     return Intervals(estimate, error, estimate - reach, estimate + reach, p_value)
