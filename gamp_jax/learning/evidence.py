@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax import channels
+
 from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide
@@ -132,6 +132,7 @@ def expect_and_maximise(
         if np.any(solution.diverged):
             solution, gains = None, [*gains, np.nan]
             break
+        assert solution.cavity is not None
         model, gain = _scoring_update(problem, parameters, model, solution.cavity)
         if _has_ended(gains := [*gains, gain]):
             break
@@ -139,7 +140,7 @@ def expect_and_maximise(
 
 
 def _scoring_update(
-    problem: Problem, parameters: Parameters, model: GLM, cavity: Cavity | None
+    problem: Problem, parameters: Parameters, model: GLM, cavity: Cavity
 ) -> tuple[GLM, float]:
     """Return `model` after one scoring step under this cavity, and the log-likelihood gained.
 
@@ -174,15 +175,15 @@ def _solved_and_checked(
     """
     solution = solve(problem.with_model(model), start=start, throw=False)
     is_good, error = bool(gains[-1] < _NEAR and np.all(solution.converged)), None
-    if isinstance(model.output, channels.Gaussian) and solution.cavity is not None:
+    if model.gaussian_noise is not None and solution.cavity is not None:
         y, matrix = np.asarray(problem.y), problem.edge_matrices[SIGNAL, OUTPUT].matrix
         guesses = np.asarray(solution.cavity.mean).T, _fitted(matrix, solution.estimate), 0
         with np.errstate(all="ignore"):
             held_out, training, power = (
                 np.mean(np.abs(y - np.asarray(guess)) ** 2, axis=0) for guess in guesses
             )
-        noise = float(model.output.variance)
-        noise *= noise != float(parameters.model.output.variance)
+        noise = float(model.gaussian_noise)
+        noise *= noise != float(parameters.model.gaussian_noise)
         exact = np.finfo(problem.dtype).eps ** 0.5 * power.mean()
         largest = max(training.mean(), noise, exact)
         is_good &= bool(largest <= _SLACK * max(held_out.mean(), exact) or not power.any())
@@ -196,7 +197,7 @@ def _is_table(problem: Problem, model: GLM) -> bool:
 
     That needs a real model with Gaussian noise, and an affordable matrix that does not suit AMP.
     """
-    is_linear = isinstance(model.output, channels.Gaussian) and not model.is_complex
+    is_linear = model.gaussian_noise is not None and not model.is_complex
     shape = problem.edge_matrices[SIGNAL, OUTPUT].matrix.shape
     return is_linear and problem.design not in SUITED and is_affordable(shape, is_dense=False)
 
@@ -229,7 +230,7 @@ _fitted = keeping_precision(compiled(lambda matrix, x: matrix.times(x)))
 
 @compiled
 def _maximise(
-    parameters: Parameters, cavity: Cavity | None, y: Array, dtype: DTypeLike
+    parameters: Parameters, cavity: Cavity, y: Array, dtype: DTypeLike
 ) -> tuple[GLM, Array]:
     """Return the model after one Fisher scoring step, and the log-likelihood that the step gains.
 

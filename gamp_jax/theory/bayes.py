@@ -17,10 +17,12 @@ from jax.nn import sigmoid
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from gamp_jax._backend import holds_users_code
 from gamp_jax._utils.numerics import cast, contract
+from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.network import Network, TeacherStep
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
-from gamp_jax.ensembles.laws import Independent, Profile
+
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.theory.nodes import (
     log_ratio,
@@ -54,6 +56,17 @@ class BayesStep(NamedTuple):
     """The observations and their matrix contribute this part of `free_energy`."""
 
 
+def _has_block_variances(ensemble: AbstractEnsemble) -> bool:
+    """Return whether the ensemble's entries are known to be independent, and alike within blocks.
+
+    A user's ensemble counts only if it declares `is_iid`, since it may have inherited the
+    `block_variances` of a law that it changes.
+    """
+    if ensemble.is_iid:
+        return True
+    return not holds_users_code(ensemble) and ensemble.block_variances() is not None
+
+
 def _has_scalar_blocks(network: Network) -> bool:
     """Return whether each vertex splits into blocks of identically distributed real scalars.
 
@@ -62,7 +75,7 @@ def _has_scalar_blocks(network: Network) -> bool:
     """
     blocks: dict[Vertex, int] = {}
     for edge, matrix in network.matrices.items():
-        if type(matrix.ensemble) not in (Independent, Profile):
+        if not _has_block_variances(matrix.ensemble):
             return False
         for vertex, count in zip(edge, matrix.ensemble.blocks(), strict=True):
             if blocks.setdefault(vertex, count) != count:
@@ -281,7 +294,8 @@ class BayesMap(eqx.Module):
         if edge not in self.network.matrices:
             return self._block_variances(reverse(edge)).T
         ensemble = self.network.matrices[edge].ensemble
-        return ensemble.variances if isinstance(ensemble, Profile) else jnp.ones((1, 1))
+        variances = None if ensemble.is_iid else ensemble.block_variances()
+        return jnp.ones((1, 1)) if variances is None else variances
 
     def _field_variance(self, edge: Edge, powers: Array) -> Array:
         """Return the variance of A m in each block of the edge's target.

@@ -128,10 +128,7 @@ def _plan(
 def _usual_rows(network: Network, vertex: Vertex) -> int:
     """Return a vertex's default number of samples: as many as keep a fixed point within seconds."""
     columns = max(network.column_count(edge) for edge in network.edges)
-    if any(
-        isinstance(part, Full)
-        for part in jax.tree.leaves(network.matrices, lambda x: isinstance(x, Full))
-    ):
+    if any(matrix.ensemble.mixes_rows for matrix in network.matrices.values()):
         return 2**14 if columns <= 4 else 2**13
     if vertex in network.replicated:
         # Noise that is matched to given coordinates needs few samples, unless a rule has kinks.
@@ -275,7 +272,9 @@ def _free_energy(model: AbstractModel, plan: _Plan, informed: bool) -> tuple[Arr
         at, size = view[teacher_step.vertex], sizes[teacher_step.vertex]
         (neighbour,) = at.x
         if teacher_step.observed:
-            total = add_to_diagonal(at.onsager[neighbour], teacher_step.law.variance)
+            if (channel_noise := teacher_step.law.gaussian_noise()) is None:
+                raise ValueError("With columns, a free energy needs a Gaussian channel.")
+            total = add_to_diagonal(at.onsager[neighbour], channel_noise)
             energy += size * jnp.linalg.slogdet(2 * jnp.pi * jnp.e * total)[1] / 2
             offset -= size * len(total) * teacher_step.law.noise_entropy(total[0, 0])
             continue

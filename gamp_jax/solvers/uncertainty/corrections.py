@@ -12,7 +12,7 @@ from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, squared
 from gamp_jax.ensembles.laws import Correlated
 from gamp_jax.factors import channels, priors
-from gamp_jax.factors.base import AbstractChannel, AbstractOutput
+from gamp_jax.factors.base import AbstractChannel, AbstractOutput, AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussian
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
@@ -28,6 +28,7 @@ from gamp_jax.solvers.sturdy import factorisation_flops
 _MOST_CORRECTION_FLOPS = 1e10
 """A step of expectation propagation (EP) may cost this much when it corrects a variance."""
 _LOG_CONCAVE = priors.Gaussian, priors.Laplace, priors.Exponential, priors.Uniform
+"""These priors have one mode however they are tilted. A subclass may have other formulas."""
 _MOST_CORRELATION = 0.5
 """If two columns are more correlated, a prior with several modes may let either explain y."""
 _MOST_ROW = 8.0
@@ -69,7 +70,7 @@ def _glm_errors(
     is exact if the model is Gaussian, AMP's own if only the columns' norms are flawed, and else
     EP's.
     """
-    is_gaussian = type(model.input) in (priors.Gaussian, ComplexGaussian)
+    is_gaussian = isinstance(model.input, AbstractPrior) and model.input.is_gaussian
     has_noise = model.gaussian_noise is not None and model.gaussian_noise > 0
     matrix, is_flawed = problem.edge_matrices[SIGNAL, OUTPUT].matrix, flaw in CAUSES
     if is_gaussian and has_noise and is_affordable(matrix, is_flawed):
@@ -240,8 +241,8 @@ def _largest_correlation(problem: Problem, model: GLM) -> float:
     values, prior = _double_matrix(problem), float(model.input.moments()[1])
     _, singular, right = linalg.svd(values, full_matrices=False)
     power = prior * np.sum(singular**2) / len(values)
-    is_gaussian = isinstance(model.output, channels.Gaussian)
-    noise = max(float(model.output.variance) if is_gaussian else 0.1 * power, 1e-12 * power)
+    stated = model.gaussian_noise
+    noise = max(0.1 * power if stated is None else float(stated), 1e-12 * power)
     half = right * (singular / np.sqrt(noise + prior * singular**2))[:, None]
     norms = np.linalg.norm(half, axis=0)
     half /= np.where(values.any(axis=0), norms, np.inf)

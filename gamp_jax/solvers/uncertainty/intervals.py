@@ -14,8 +14,7 @@ import numpy as np
 from scipy import linalg, special
 
 from gamp_jax._utils import checks
-from gamp_jax.factors.losses import Square
-from gamp_jax.factors.penalties import L1
+from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.operators.flaws import Flaw, flaw_of_array
@@ -100,10 +99,13 @@ def debias(problem: Problem, solution: Solution | None = None, level: float = 0.
 
 def _lasso_penalty(model: GLM) -> float | None:
     """Return λ if the model is the real LASSO ‖y − A w‖²/2 + λ ‖w‖₁, and otherwise None."""
-    is_lasso = type(model.input) is L1 and type(model.output) is Square
-    return (
-        None if not is_lasso or model.is_complex or model.column_count else float(model.input.lam)
-    )
+    penalty, loss = model.input, model.output
+    if not (isinstance(penalty, AbstractPenalty) and isinstance(loss, AbstractLoss)):
+        return None
+    if model.is_complex or model.column_count or loss.family != "gaussian":
+        return None
+    strengths = penalty.elastic_net()
+    return None if strengths is None or strengths[1] != 0 else float(strengths[0])
 
 
 def _dependence(matrix: np.ndarray) -> str | None:
