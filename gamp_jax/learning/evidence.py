@@ -16,7 +16,6 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
-
 from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide

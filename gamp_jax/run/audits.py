@@ -145,6 +145,8 @@ class Audit(eqx.Module):
     """The run itself showed this `Flaw`. For k right-hand sides the shape is [1, k], which lines up
     with the variances."""
     review: Review = eqx.field(static=True, default=Review(), repr=False)
+    cause: str | None = eqx.field(static=True, default=None)
+    """If the review's flaw was presumed and not found, a refusal gives this as its cause."""
 
     def flaw(self) -> Values:
         """Return the worst `Flaw` of the run and its review: for a batch, an array of them."""
@@ -169,7 +171,8 @@ class Audit(eqx.Module):
         is_wrong, xp = flaw >= int(min(CAUSES)), jnp if checks.is_traced((flaw, variance)) else np
         if not checks.is_traced(flaw):
             if np.all(is_wrong):
-                cause = CAUSES[Flaw(int(np.max(flaw)))]
+                worst = Flaw(int(np.max(flaw)))
+                cause = self.cause if self.cause and worst == self.review.flaw else CAUSES[worst]
                 raise ValueError(
                     f"Posterior variances do not hold here, since {cause}. "
                     "The solver's own figures are in approximate_variance."

@@ -22,7 +22,6 @@ from gamp_jax._utils.numerics import cast, contract
 from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.network import Network, TeacherStep
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
-
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.theory.nodes import (
     log_ratio,

@@ -32,7 +32,6 @@ from gamp_jax.engine.loop import Progress, iterate, spoil
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.status import Status, worst_status
-from gamp_jax.engine.structure import Full
 from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.run import sampling

@@ -14,7 +14,7 @@ from gamp_jax._utils.numerics import cast, held
 from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.status import Status
 from gamp_jax.ensembles.laws import Independent
-from gamp_jax.models.base import Problem
+from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.multilayer import Multilayer
 from gamp_jax.models.readouts import Readout
@@ -76,12 +76,13 @@ def audited(solution: Solution, problem: Problem, design: Design, solve: SolveFu
         )
         solution = replace(solution, estimate=estimate, approximate_variance=variance)
     examine = partial(_examine, [] if checks.is_traced(stated) else stated, design, is_corrected)
+    if (cause := _unknown_law(model)) is not None:
+        examine = partial(Flaw, Flaw.CORRELATED)
     if is_transforming() or solution.approximate_variance is None:
-        audit = Audit(found, Review(examine))
+        review = Review(examine)
     else:
-        audit = Audit(
-            found, Review(examine, partial(corrected_variances, problem, solution, solve))
-        )
+        review = Review(examine, partial(corrected_variances, problem, solution, solve))
+    audit = Audit(found, review, cause)
     if not is_transforming():
         _backlog.add(
             audit.review, [edge_matrix.matrix for edge_matrix in problem.edge_matrices.values()]
@@ -135,6 +136,21 @@ def _spike_verdict(
     is_misfit = (residual_ratios[-1] > 1) | has_missed
     flaw = jnp.where(is_misfit, int(Flaw.MISFIT), jnp.where(is_rescaled, int(Flaw.RESCALED), 0))
     return Status.where(is_misfit & is_over, Status.misfit, status), flaw.astype(jnp.int32)
+
+
+def _unknown_law(model: AbstractModel) -> str | None:
+    """Return why a matrix cannot be checked against the model's ensemble, or None if all can.
+
+    Such a matrix is treated as one with correlated columns, so AMP's own variances are withheld.
+    """
+    for part in jax.tree.leaves(model, lambda part: isinstance(part, AbstractEnsemble)):
+        is_structured = isinstance(part, AbstractEnsemble) and not part.is_iid
+        if is_structured and type(part).whiten is AbstractEnsemble.whiten:
+            return (
+                f"the ensemble {type(part).__name__} neither declares is_iid nor defines whiten, "
+                "and so its matrix cannot be checked"
+            )
+    return None
 
 
 def _stated_matrices(problem: Problem, design: Design) -> StatedMatrices:

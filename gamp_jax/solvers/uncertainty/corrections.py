@@ -11,9 +11,8 @@ from scipy import linalg
 from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, squared
 from gamp_jax.ensembles.laws import Correlated
-from gamp_jax.factors import channels, priors
+from gamp_jax.factors import priors
 from gamp_jax.factors.base import AbstractChannel, AbstractOutput, AbstractPrior
-from gamp_jax.factors.complex_factors import ComplexGaussian
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.multilayer import Multilayer
