@@ -295,3 +295,32 @@ def test_the_donoho_tanner_threshold_knows_the_matrix():
             (0.1, 1),
             kind="donoho_tanner",
         )
+
+
+class Unexplained(ensembles.AbstractEnsemble):
+    """This ensemble declares nothing about its law."""
+
+    def draw(self, key, shape, dtype):
+        return jax.random.normal(key, shape, dtype)
+
+
+class Declared(Unexplained):
+    is_iid = True
+
+
+@pytest.mark.parametrize(
+    "theory",
+    [gj.fixed_point, gj.free_energy, lambda model: gj.threshold(lambda _: model, (0.1, 1))],
+    ids=["fixed_point", "free_energy", "threshold"],
+)
+def test_an_ensemble_that_declares_nothing_has_no_theory(theory):
+    with pytest.raises(ValueError, match="Unexplained"):
+        theory(sparse_recovery(ensemble=Unexplained()))
+
+
+def test_an_ensemble_that_declares_iid_entries_has_the_usual_theory():
+    received, expected = (
+        gj.fixed_point(sparse_recovery(ensemble=law)).metrics["mse"]
+        for law in (Declared(), ensembles.Independent())
+    )
+    np.testing.assert_allclose(received, expected, rtol=1e-6)

@@ -256,3 +256,41 @@ def test_intervals_are_refused_for_coefficients_that_the_data_cannot_tell_apart(
     lasso = models.GLM(denoiser=penalties.L1(1.0), loss=losses.Square())
     with pytest.raises(ValueError, match="is a combination of others"):
         gj.debias(lasso.observe(*measured(kind)))
+
+
+class Unexplained(ensembles.AbstractEnsemble):
+    """This ensemble declares nothing about its law."""
+
+    def draw(self, key, shape, dtype):
+        return jax.random.normal(key, shape, dtype)
+
+
+def test_variances_are_withheld_under_an_ensemble_that_cannot_be_checked():
+    matrix = np.random.default_rng(0).standard_normal((120, 60)) / 60**0.5
+    y = matrix[:, 0] + matrix[:, 1]
+    model = models.GLM(SPARSE.prior, loss=losses.Square(), ensemble=Unexplained())
+    result = gj.solve(model.observe(matrix, y))
+    assert not result.state_evolution_applies
+    with pytest.raises(ValueError, match="Unexplained neither declares is_iid nor defines whiten"):
+        _ = result.variance
+
+
+class DoubledL1(penalties.L1):
+    def value(self, weights):
+        return 2 * super().value(weights)
+
+    def shrink(self, field, precision):
+        return penalties.L1(2 * self.lam).shrink(field, precision)
+
+
+def test_intervals_go_by_what_a_penalty_is_and_not_by_its_class():
+    data = measured("gaussian")
+
+    def intervals(penalty):
+        return gj.debias(models.GLM(denoiser=penalty, loss=losses.Square()).observe(*data))
+
+    expected = intervals(penalties.L1(0.1)).low
+    np.testing.assert_array_equal(intervals(penalties.ElasticNet(0.1, 0.0)).low, expected)
+    for penalty in (DoubledL1(0.1), penalties.ElasticNet(0.1, 0.1)):
+        with pytest.raises(ValueError, match="need a real LASSO"):
+            intervals(penalty)
