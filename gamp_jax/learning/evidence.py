@@ -209,7 +209,7 @@ def _learned_from_table(problem: Problem, parameters: Parameters, iterations: in
     """
     matrix, y = np.asarray(problem.matrix), np.asarray(problem.y)
     table = fit_table(matrix, y, np.ones(len(y)), False, 3, iterations)[0]
-    weights, noise = np.asarray(table.estimate).T, float(table.model.output.variance)
+    weights, noise = np.asarray(table.estimate).T, float(table.model.gaussian_noise or 0)
     residual, squares = y.T - weights @ matrix.T, np.sum(matrix**2, axis=0)
     field = (squares * weights + residual @ matrix) / noise
     mean = y.T - residual * (noise / (np.mean(residual**2) or 1.0)) ** 0.5

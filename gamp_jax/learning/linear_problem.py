@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from gamp_jax import channels, priors
+from gamp_jax import channels
 from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
@@ -71,7 +71,9 @@ class LinearProblem:
         Also return the prior of the slopes times their columns' standard deviations.
         """
         deviation = float(self.problem.edge_matrices[SIGNAL, OUTPUT].variance) ** 0.5
-        standard, solution = _scaled_prior(learned.model.input, deviation or 1.0), learned.solution
+        fitted, solution = learned.model.prior, learned.solution
+        assert fitted is not None
+        standard = fitted.scaled(deviation or 1.0)
         if self._scales is not None:
             parts = map(np.asarray, (solution.estimate, solution.approximate_variance))
             estimate, variance = (
@@ -81,9 +83,7 @@ class LinearProblem:
             solution = replace(
                 solution, estimate=estimate, approximate_variance=variance, cavity=None
             )
-            prior = _scaled_prior(
-                learned.model.input, np.mean(self._scales.astype(float) ** -2) ** 0.5
-            )
+            prior = fitted.scaled(np.mean(self._scales.astype(float) ** -2) ** 0.5)
             learned = replace(learned, model=replace(learned.model, prior=prior), solution=solution)
         if self._means is not None:
             intercept = self._level - self._means @ np.asarray(solution.estimate)
@@ -113,15 +113,3 @@ def _centred(matrix: AbstractMatrix) -> Centred:
     rows, size = matrix.shape
     ones = jnp.ones(rows, matrix.dtype)
     return Centred(matrix, ones, matrix.transpose_times(ones) / float(rows), size)
-
-
-def _scaled_prior(
-    prior: priors.SparseMixture | ComplexGaussBernoulli, factor: float
-) -> AbstractPrior:
-    """Return the law of `factor` times a draw from `prior`."""
-    if isinstance(prior, ComplexGaussBernoulli):
-        return ComplexGaussBernoulli(prior.rho, prior.variance * factor**2)
-    slab = prior.slab
-    return priors.SparseMixture(
-        prior.rho, slab.weights, slab.means * factor, slab.variances * factor**2
-    )

@@ -23,6 +23,8 @@ from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.network import Network, TeacherStep
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
 from gamp_jax.models.base import AbstractModel
+from gamp_jax.theory.ensembles import has_block_variances
+from gamp_jax.ranges import Ratio
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -55,15 +57,6 @@ class BayesStep(NamedTuple):
     """The observations and their matrix contribute this part of `free_energy`."""
 
 
-def _has_block_variances(ensemble: AbstractEnsemble) -> bool:
-    """Return whether the ensemble's entries are known to be independent, and alike within blocks.
-
-    A user's ensemble counts only if it declares `is_iid`, since it may have inherited the
-    `block_variances` of a law that it changes.
-    """
-    if ensemble.is_iid:
-        return True
-    return not holds_users_code(ensemble) and ensemble.block_variances() is not None
 
 
 def _has_scalar_blocks(network: Network) -> bool:
@@ -74,7 +67,7 @@ def _has_scalar_blocks(network: Network) -> bool:
     """
     blocks: dict[Vertex, int] = {}
     for edge, matrix in network.matrices.items():
-        if not _has_block_variances(matrix.ensemble):
+        if not has_block_variances(matrix.ensemble):
             return False
         for vertex, count in zip(edge, matrix.ensemble.blocks(), strict=True):
             if blocks.setdefault(vertex, count) != count:
@@ -111,7 +104,7 @@ def bayes_map(model: AbstractModel, dtype: DTypeLike, fineness: int = 1) -> "Bay
     return BayesMap(model.network(), model.sizes(), dtype, fineness)
 
 
-def spike_weights(network: Network, sizes: dict[Vertex, Array]) -> dict[Edge, Array]:
+def spike_weights(network: Network, sizes: dict[Vertex, Ratio]) -> dict[Edge, Array]:
     """Return, for each spiked matrix, the information per unit of error on the spike's entries.
 
     For an edge (v, w) that is spike²/variance · size(v) · size(w)/2, and half as much if v = w.
@@ -130,7 +123,7 @@ class BayesMap(eqx.Module):
     """
 
     network: Network
-    sizes: dict[Vertex, Array]
+    sizes: dict[Vertex, Ratio]
     """Each vertex has this dimension, as a multiple of the problem's size."""
     priors: dict[Vertex, Moments]
     """The estimate of each unknown has these moments before any data are seen."""
@@ -138,7 +131,7 @@ class BayesMap(eqx.Module):
     """Each variable gets this many times the usual number of quadrature nodes."""
 
     def __init__(
-        self, network: Network, sizes: dict[Vertex, Array], dtype: DTypeLike, fineness: int = 1
+        self, network: Network, sizes: dict[Vertex, Ratio], dtype: DTypeLike, fineness: int = 1
     ) -> None:
         self.network, self.sizes, self.fineness, priors = network, sizes, fineness, {}
         for teacher_step in network.teacher:

@@ -11,6 +11,7 @@ from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.run import sampling
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map
+from gamp_jax.theory.ensembles import ensemble_obstacle
 
 
 def landscape(model: AbstractModel) -> tuple[np.ndarray, np.ndarray]:
@@ -36,7 +37,7 @@ def _checked(model: AbstractModel, job: str) -> AbstractModel:
     checks.instance("model", model, AbstractModel, "a model")
     model = sampling.with_traced_ratios(model)
     if not has_bayes_map(model):
-        raise ValueError(f"{job} needs a Bayes-optimal chain of real scalars, with no covariances.")
+        raise ValueError(f"{job} needs a Bayes-optimal chain of real scalars, with no covariances." + ensemble_obstacle(model.outline()))
     return model
 
 

@@ -27,6 +27,7 @@ from gamp_jax.run import sampling
 from gamp_jax.run.results import FixedPoint
 from gamp_jax.run.trajectory import damping_for
 from gamp_jax.theory.bayes import bayes_map, has_bayes_map, is_chain
+from gamp_jax.theory.ensembles import ensemble_obstacle, is_plain_iid
 from gamp_jax.theory.mismatched import MismatchedMap, is_one_scalar_edge
 from gamp_jax.theory.newton import implicit_fixed_point
 from gamp_jax.theory.sampled import sampled_fixed_point, sampled_free_energy
@@ -171,13 +172,13 @@ def _potentials(model: AbstractModel, start: Origin | None) -> tuple[Array, Arra
     if has_bayes_map(model):
         integrate = partial(_bayes_potentials, model, np.array(starts))
         energies, informations, settled = in_double_precision(integrate, working_dtype(model))
-    elif all(matrix.ensemble.is_iid for matrix in network.matrices.values()):
+    elif all(is_plain_iid(matrix.ensemble) for matrix in network.matrices.values()):
         found = [sampled_free_energy(model, informed) for informed in starts]
         energies, informations, settled = map(jnp.stack, zip(*found, strict=True))
     else:
         raise ValueError(
             "A free energy needs matrices with no covariances, and profiles that cut each vertex "
-            "into the same blocks from both sides."
+            "into the same blocks from both sides." + ensemble_obstacle(network)
         )
     if not checks.is_traced(settled) and not np.all(settled):
         which = "informed" if starts[np.argmin(settled)] else "uninformed"

@@ -26,13 +26,14 @@ from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
-from gamp_jax.factors.label_channels import AbstractFinite
 from gamp_jax.theory.newton import (
     NewtonResult,
     implicit_fixed_point,
     iterate_plainly,
     spectral_radius,
 )
+from gamp_jax.ranges import Ratio
+from gamp_jax.theory.ensembles import is_plain_iid
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -55,7 +56,7 @@ def is_one_scalar_edge(network: Network) -> bool:
     That needs one signal and one output, both real scalars with row-wise rules and no weights,
     joined by a matrix with iid entries and no spike.
     """
-    plain = all(m.ensemble.is_iid and m.spike is None for m in network.matrices.values())
+    plain = all(is_plain_iid(m.ensemble) and m.spike is None for m in network.matrices.values())
     rowwise = all(rule.rowwise for rule in network.rules.values())
     is_scalar = not (network.columns or network.is_complex or network.weighted)
     return plain and rowwise and len(network.teacher) == len(network.edges) == 2 and is_scalar
@@ -65,7 +66,7 @@ class MismatchedMap(eqx.Module):
     """A `MismatchedMap` is one step of a scalar GLM's state evolution, from point to point."""
 
     network: Network
-    sizes: dict[Vertex, Array]
+    sizes: dict[Vertex, Ratio]
     """Each vertex has this dimension, as a multiple of the problem's size."""
     fineness: int = eqx.field(static=True, default=1)
     """Each variable gets this many times the usual number of quadrature nodes."""
@@ -193,7 +194,7 @@ class MismatchedMap(eqx.Module):
         # The output: z has mean `centre` given ω, which is a multiple of it.
         rule, channel = self.network.rules[backward], output.law
         splits = (4, 2) if rule.regularity == "smooth" else (4, 8)
-        if isinstance(channel, AbstractFinite):
+        if channel.has_finite_outcomes:
             splits = (512 if fine else 32, 1)
         centre, weights = mean_nodes(channel, explained, unexplained, splits[0] * self.fineness)
         y, chances = channel.outcomes(centre, unexplained, splits[1] * self.fineness)

@@ -25,6 +25,7 @@ from gamp_jax.models.glm import GLM
 from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
 from gamp_jax.theory.newton import newton_fixed_point
+from gamp_jax.theory.ensembles import ensemble_obstacle
 from gamp_jax.theory.nodes import log_ratio_bounds
 from gamp_jax.theory.roots import Root, find_root
 
@@ -99,7 +100,7 @@ def _check_model(model: AbstractModel, kind: Kind) -> None:
     elif not has_bayes_map(model):
         raise ValueError(
             f"The {kind} threshold needs a Bayes-optimal chain of real scalars, whose "
-            "matrices have no covariances."
+            "matrices have no covariances." + ensemble_obstacle(model.outline())
         )
 
 

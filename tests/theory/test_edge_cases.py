@@ -13,6 +13,7 @@ from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, 
 from gamp_jax.engine.locality import ignores_weights, is_entrywise
 from gamp_jax.engine.vertex import At, Rows
 from gamp_jax.theory import sampled
+from gamp_jax.theory.fixed_points import has_quadrature
 from gamp_jax.theory.newton import spectral_radius
 from tests.helpers import assert_follows, largest_deviation, sparse_recovery
 
@@ -316,6 +317,14 @@ class Declared(Unexplained):
 def test_an_ensemble_that_declares_nothing_has_no_theory(theory):
     with pytest.raises(ValueError, match="Unexplained"):
         theory(sparse_recovery(ensemble=Unexplained()))
+
+
+def test_a_subclass_with_its_own_onsager_term_is_left_to_samples():
+    class Uncorrected(ensembles.Independent):
+        def onsager_term(self, outgoing):
+            return tuple(0 * part for part in super().onsager_term(outgoing))
+
+    assert not has_quadrature(sparse_recovery(ensemble=Uncorrected()))
 
 
 def test_an_ensemble_that_declares_iid_entries_has_the_usual_theory():

@@ -69,11 +69,12 @@ def _glm_errors(
     is exact if the model is Gaussian, AMP's own if only the columns' norms are flawed, and else
     EP's.
     """
-    is_gaussian = isinstance(model.input, AbstractPrior) and model.input.is_gaussian
-    has_noise = model.gaussian_noise is not None and model.gaussian_noise > 0
+    prior, noise = model.input, model.gaussian_noise
+    if not isinstance(prior, AbstractPrior):
+        return None
     matrix, is_flawed = problem.edge_matrices[SIGNAL, OUTPUT].matrix, flaw in CAUSES
-    if is_gaussian and has_noise and is_affordable(matrix, is_flawed):
-        posterior = _gaussian_posterior(problem, model)
+    if prior.is_gaussian and noise is not None and noise > 0 and is_affordable(matrix, is_flawed):
+        posterior = _gaussian_posterior(problem, prior, float(noise))
     elif flaw in (Flaw.OUTLYING, Flaw.UNEVEN) and can_correct_for_norms(problem):
         errors = np.asarray(errors_for_column_norms(problem, solution))
         return errors.T if problem.count and solution.method == "amp" else errors
@@ -177,10 +178,12 @@ def _rescaled_errors(problem: Problem, cavity: Cavity) -> Array:
     """
     model = cast(problem.model, problem.dtype)
     assert isinstance(model, GLM)
+    prior = model.source().student
+    assert isinstance(prior, AbstractPrior)
     squares = problem.edge_matrices[SIGNAL, OUTPUT].matrix.column_squares()
 
     def errors(_: Problem, cavity: Cavity) -> Array:
-        prior, field = model.source().student, cavity.field
+        field = cavity.field
         estimate, shares = prior.denoise(field, cavity.precision), divide(squares, squares.mean())
         pull = by_row(shares, field) * (field - cavity.gradient)
         precision = contract(shares, cavity.precision, 0)
@@ -191,19 +194,22 @@ def _rescaled_errors(problem: Problem, cavity: Cavity) -> Array:
     return problem.for_each(errors, cavity)
 
 
-def _gaussian_posterior(problem: Problem, model: GLM) -> tuple[np.ndarray, np.ndarray]:
-    """Return the exact posterior mean and variance under a Gaussian prior and Gaussian noise."""
+def _gaussian_posterior(problem: Problem, law: AbstractPrior, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the exact posterior mean and variance under the Gaussian prior `law`.
+
+    The noise is Gaussian too, with variance `noise`.
+    """
     values, y = _double_matrix(problem), np.asarray(problem.y)
-    centre, prior = (np.asarray(x).item() for x in model.input.moments())
+    centre, prior = (np.asarray(x).item() for x in law.moments())
     # A singular value decomposition, since the Gram matrix loses half of the digits.
     left, singular, right = linalg.svd(values, full_matrices=False)
-    variances = 1 / (1 / prior + singular**2 / float(model.gaussian_noise))
+    variances = 1 / (1 / prior + singular**2 / noise)
     weights = np.abs(right) ** 2
     variance = variances @ weights
     if len(right) < values.shape[1]:
         variance += prior * np.maximum(1 - weights.sum(axis=0), 0)
     along = (y.T - centre * values.sum(axis=1)) @ left.conj()
-    mean = centre + (along * variances * singular / float(model.gaussian_noise)) @ right.conj()
+    mean = centre + (along * variances * singular / noise) @ right.conj()
     return mean.T, variance.reshape(-1, *(1,) * (y.ndim - 1))
 
 
@@ -237,6 +243,7 @@ def _largest_correlation(problem: Problem, model: GLM) -> float:
 
     It is measured in the inner product aᵢᵀ (σ² I + v A Aᵀ)⁻¹ aⱼ, for the prior's variance v.
     """
+    assert isinstance(model.input, AbstractPrior)
     values, prior = _double_matrix(problem), float(model.input.moments()[1])
     _, singular, right = linalg.svd(values, full_matrices=False)
     power = prior * np.sum(singular**2) / len(values)
