@@ -17,14 +17,12 @@ from jax.nn import sigmoid
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from gamp_jax._backend import holds_users_code
 from gamp_jax._utils.numerics import cast, contract
-from gamp_jax.engine.ensemble import AbstractEnsemble
 from gamp_jax.engine.network import Network, TeacherStep
 from gamp_jax.engine.vertex import Edge, Vertex, reverse
 from gamp_jax.models.base import AbstractModel
-from gamp_jax.theory.ensembles import has_block_variances
 from gamp_jax.ranges import Ratio
+from gamp_jax.theory.ensembles import has_block_variances
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,
@@ -55,8 +53,6 @@ class BayesStep(NamedTuple):
     """The replica-symmetric potential has this value. It is stationary at a fixed point."""
     energy_above: Array
     """The observations and their matrix contribute this part of `free_energy`."""
-
-
 
 
 def _has_scalar_blocks(network: Network) -> bool:

@@ -37,7 +37,10 @@ def _checked(model: AbstractModel, job: str) -> AbstractModel:
     checks.instance("model", model, AbstractModel, "a model")
     model = sampling.with_traced_ratios(model)
     if not has_bayes_map(model):
-        raise ValueError(f"{job} needs a Bayes-optimal chain of real scalars, with no covariances." + ensemble_obstacle(model.outline()))
+        raise ValueError(
+            f"{job} needs a Bayes-optimal chain of real scalars, with no covariances."
+            + ensemble_obstacle(model.outline())
+        )
     return model
 
 

@@ -26,14 +26,14 @@ from gamp_jax.engine.onsager import message_and_slope, probe_signs
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Rows, Vertex
+from gamp_jax.ranges import Ratio
+from gamp_jax.theory.ensembles import is_plain_iid
 from gamp_jax.theory.newton import (
     NewtonResult,
     implicit_fixed_point,
     iterate_plainly,
     spectral_radius,
 )
-from gamp_jax.ranges import Ratio
-from gamp_jax.theory.ensembles import is_plain_iid
 from gamp_jax.theory.nodes import (
     log_ratio,
     log_ratio_bounds,

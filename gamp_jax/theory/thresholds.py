@@ -24,8 +24,8 @@ from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.glm import GLM
 from gamp_jax.theory.bayes import BayesMap, bayes_map, has_bayes_map
 from gamp_jax.theory.donoho_tanner import least_alpha
-from gamp_jax.theory.newton import newton_fixed_point
 from gamp_jax.theory.ensembles import ensemble_obstacle
+from gamp_jax.theory.newton import newton_fixed_point
 from gamp_jax.theory.nodes import log_ratio_bounds
 from gamp_jax.theory.roots import Root, find_root
 

@@ -194,7 +194,9 @@ def _rescaled_errors(problem: Problem, cavity: Cavity) -> Array:
     return problem.for_each(errors, cavity)
 
 
-def _gaussian_posterior(problem: Problem, law: AbstractPrior, noise: float) -> tuple[np.ndarray, np.ndarray]:
+def _gaussian_posterior(
+    problem: Problem, law: AbstractPrior, noise: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the exact posterior mean and variance under the Gaussian prior `law`.
 
     The noise is Gaussian too, with variance `noise`.
