@@ -30,6 +30,7 @@ from gamp_jax.theory.nodes import log_ratio_bounds
 from gamp_jax.theory.roots import Root, find_root
 
 Kind = Literal["algorithmic", "information", "spinodal", "weak", "donoho_tanner"]
+"""`threshold` can find each of these transitions, and its docstring defines them."""
 Build = Callable[[Array], AbstractModel]
 """A `Build` makes a model from the value of a parameter."""
 Family = Callable[[Array], BayesMap]

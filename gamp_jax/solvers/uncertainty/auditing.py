@@ -38,6 +38,7 @@ _OF_DESIGN = {"small": Flaw.SMALL, "transform": Flaw.TRANSFORM}
 """These designs imply a flaw, with no further look at the matrix."""
 
 _backlog = Backlog()
+"""This backlog tracks the reviews of all results in the process."""
 
 StatedMatrices = list[tuple[AbstractMatrix, AbstractEnsemble]]
 """Each matrix is paired with the ensemble from which the model says that it comes."""
