@@ -27,7 +27,7 @@ from .run.results import Prediction as Prediction
 from .run.results import Simulation as Simulation
 from .run.results import Solution as Solution
 from .run.simulation import simulate as simulate
-from .run.simulation import state_evolution as state_evolution
+from .run.state_evolution import state_evolution as state_evolution
 from .solvers.solve import solve as solve
 from .solvers.stepping import init as init
 from .solvers.stepping import step as step

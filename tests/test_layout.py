@@ -209,7 +209,7 @@ class Fusion(AbstractModel):
             teacher.append(TeacherStep(channel, name, "signal", observed=True))
         return Network(
             rules=rules,
-            matrices=dict.fromkeys(edges, RandomMatrix()),
+            matrices=dict.fromkeys(edges, RandomMatrix(ensemble=gj.ensembles.Independent())),
             phases=(edges, tuple(edge[::-1] for edge in edges)),
             first_messages=dict.fromkeys(edges, Message(*self.prior.moments())),
             teacher=tuple(teacher),

@@ -1,12 +1,11 @@
-"""One draw of everything but the matrices: the teacher's values and the side data."""
+"""These functions draw all of a problem but its matrices: truths, side data and the start."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, complex_of
@@ -16,20 +15,26 @@ from gamp_jax.engine.vertex import Edge, Rows, Vertex
 
 
 class Instance(eqx.Module):
+    """An `Instance` holds one draw of everything in a problem but its matrices."""
+
     rows: dict[Vertex, Rows]
-    data: dict[Vertex, Any]
+    """Each vertex has these rows, with their weights."""
+    data: dict[Vertex, PyTree]
+    """The rules of a vertex read this side data, which includes the observations."""
     truth: dict[Vertex, Array]
+    """The teacher drew these values. Only metrics, records and spikes read them."""
 
 
 def draw_instance(
     network: Network,
     draws: Draws,
-    multiply: Callable[[Edge, Array, Rows], Array],
+    multiply: Callable[[Edge, Array, dict[Vertex, Rows]], Array],
     rows: dict[Vertex, Rows] | None = None,
 ) -> Instance:
-    """Run the teacher, whose products `multiply(edge, truth, rows of the source)` supplies.
+    """Draw the side data, take the teacher's steps in order, and return the instance.
 
-    `rows` holds the weights that vertices have already.
+    `multiply(edge, truth, rows)` returns the edge's matrix times the truth at its source, given the
+    rows of all vertices. The argument `rows` holds any weights that vertices have already.
     """
     rows = draws.rows() | (rows or {})
     data, truth = draw_data(network, draws), {}
@@ -37,9 +42,7 @@ def draw_instance(
         vertex, parent = teacher_step.vertex, teacher_step.parent
         incoming = []
         if parent is not None:
-            incoming = [
-                multiply((parent, vertex), rows[parent].masked(truth[parent]), rows[parent])
-            ]
+            incoming = [multiply((parent, vertex), rows[parent].masked(truth[parent]), rows)]
         weighted = (
             draws.weighted and network.is_rowwise(vertex) and vertex not in network.replicated
         )
@@ -54,7 +57,11 @@ def draw_instance(
     return Instance(rows, data, truth)
 
 
-def draw_data(network: Network, draws: Draws) -> dict[Vertex, Any]:
+def draw_data(network: Network, draws: Draws) -> dict[Vertex, PyTree]:
+    """Return the side data of each vertex, after drawing any that is given as a function.
+
+    An array with the wrong number of rows raises a `ValueError` that names the vertex.
+    """
     data = {}
     for vertex, source in network.data.items():
         count = draws.counts[vertex]
@@ -66,7 +73,10 @@ def draw_data(network: Network, draws: Draws) -> dict[Vertex, Any]:
 
 
 def draw_start(network: Network, draws: Draws) -> dict[Edge, Array]:
-    """The variables (x⁰) on every edge."""
+    """Return the first variable x⁰ of every edge, as `network.start` describes it.
+
+    A start of the wrong shape raises a `ValueError` that names the edge.
+    """
     start = {}
     for edge in network.edges:
         source, count = network.start.get(edge, 0.0), draws.counts[edge[1]]

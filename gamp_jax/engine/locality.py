@@ -1,13 +1,13 @@
-"""How a user's function treats the rows of a vertex, read from what it traces to."""
+"""These functions read from a jaxpr how a user's function treats the rows of a vertex."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils.jaxprs import all_equations
 from gamp_jax.engine.vertex import At, Rows, Vertex
@@ -17,7 +17,7 @@ _MIXING += ("pad", "iota", "scan", "pure_callback", "io_callback", "ffi_call", "
 """The primitives whose names start so can mix rows, or tell them apart, and keep their number."""
 
 
-def is_entrywise(function: Callable[[At], Any], at: At) -> bool:
+def is_entrywise(function: Callable[[At], PyTree], at: At) -> bool:
     """Say whether `function` provably treats each row alone, and alike for any number of rows.
 
     It is traced for the rows of `at` and for twice as many. The two programs must differ only in
@@ -25,7 +25,7 @@ def is_entrywise(function: Callable[[At], Any], at: At) -> bool:
     """
     rows = at.rows.count
 
-    def doubled(x: Any) -> Any:
+    def doubled(x: Array) -> Array:
         return jnp.concatenate([x, x]) if jnp.shape(x)[:1] == (rows,) else x
 
     at = replace(at, rows=Rows(rows))
@@ -40,17 +40,17 @@ def is_entrywise(function: Callable[[At], Any], at: At) -> bool:
     )
 
 
-def ignores_weights(function: Callable[[dict[Vertex, At]], Any], view: dict[Vertex, At]) -> bool:
+def ignores_weights(function: Callable[[dict[Vertex, At]], PyTree], view: dict[Vertex, At]) -> bool:
     """Say whether `function` reduces the rows of some array without the weights of those rows."""
     counts = {at.rows.count for at in view.values()}
 
-    def with_weights(weights: dict[Vertex, Any]) -> Any:
+    def with_weights(weights: dict[Vertex, Array]) -> PyTree:
         return function(
             {v: replace(at, rows=replace(at.rows, weights=weights[v])) for v, at in view.items()}
         )
 
-    def has_rows(variables: Any) -> bool:
-        return any(counts.intersection(variable.aval.shape) for variable in variables)
+    def has_rows(variables: Iterable[core.Var | core.Literal]) -> bool:
+        return any(counts.intersection(_shape(variable)) for variable in variables)
 
     ones = {
         v: jnp.ones(at.rows.count, next(iter(at.change.values())).dtype) for v, at in view.items()
@@ -66,16 +66,23 @@ def ignores_weights(function: Callable[[dict[Vertex, At]], Any], view: dict[Vert
     return False
 
 
-def _keeps_rows_apart(short: Any, long: Any, rows: int) -> bool:
+def _keeps_rows_apart(short: core.JaxprEqn, long: core.JaxprEqn, rows: int) -> bool:
     """Say whether an operation, traced for `rows` and for twice as many, treats each row alone."""
     if short.primitive is not long.primitive or len(short.invars) != len(long.invars):
         return False
     has_rows = []
     for a, b in zip([*short.invars, *short.outvars], [*long.invars, *long.outvars], strict=True):
-        has_rows.append(a.aval.shape != b.aval.shape)
-        if has_rows[-1] and (a.aval.shape[0] != rows or a.aval.shape[1:] != b.aval.shape[1:]):
+        has_rows.append(_shape(a) != _shape(b))
+        if has_rows[-1] and (_shape(a)[0] != rows or _shape(a)[1:] != _shape(b)[1:]):
             return False
-        if isinstance(a, core.Literal) and not np.array_equal(a.val, b.val, equal_nan=True):
+        if isinstance(a, core.Literal) and not (
+            isinstance(b, core.Literal) and np.array_equal(a.val, b.val, equal_nan=True)
+        ):
             return False
     keeps_axis = any(has_rows[len(short.invars) :])
     return not any(has_rows) or (keeps_axis and not short.primitive.name.startswith(_MIXING))
+
+
+def _shape(variable: core.Var | core.Literal) -> tuple[int, ...]:
+    """Return the shape of the array for which a variable of a jaxpr stands."""
+    return getattr(variable.aval, "shape", ())

@@ -1,12 +1,12 @@
-"""The state from which a run begins, with the spectral start for symmetric problems."""
+"""`begin` makes the state at step 0: a plain start, a warm start, or a spectral start."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._utils.numerics import contract, divide, matrix_root, safe_sqrt
 from gamp_jax.engine.draws import Draws
@@ -16,29 +16,39 @@ from gamp_jax.engine.loop import iterate
 from gamp_jax.engine.network import Message, Spectral
 from gamp_jax.engine.rules import Rule
 from gamp_jax.engine.vertex import At, Rows, reverse
-from gamp_jax.transports.limit import AbstractLimit
 
 _SETTLED = 1e-2
-"""The relative change of direction that ends the warm-up. The overlap's is about its square."""
+"""The warm-up ends when its direction changes by less than this share in a step. The overlap with
+the truth then changes by about the square of this."""
 _SETTLED_IN_THE_LIMIT = 1e-5
+"""This takes the place of `_SETTLED` in state evolution."""
 _DRIFT = 1e-3
-"""Of the share by which a step shrinks what is unsettled. A smaller change that has stopped falling
-is rounding, or a slow turn among equal columns."""
+"""A step shrinks what is unsettled by some share. A change below this fraction of that share, if it
+has stopped falling, is rounding error or a slow turn among equal columns, and ends the warm-up."""
 _NUDGE = 1e-2
+"""A nudge adds noise to the first message, with this share of the prior's deviation."""
 
 
 class WarmMessage(NamedTuple):
-    """The first message on a network's first edge, its slope, and the answer that led to it."""
+    """A `WarmMessage` is a warm start for a network whose step begins with a single edge."""
 
     value: Array
+    """This is the first message on that edge."""
     slope: Array | None
+    """This is the message's slope. None keeps the slope of the usual first message."""
     answer: Array | None
+    """This message on the reverse edge led to `value`, and enters its Onsager term. None means
+    0."""
 
 
 def begin(
-    iteration: Iteration, memory: Any, draws: Draws, warm: WarmMessage | None = None
-) -> tuple[State, Any]:
-    """Return the state at step 0, and the transport's memory."""
+    iteration: Iteration, memory: PyTree, draws: Draws, warm: WarmMessage | None = None
+) -> tuple[State, PyTree]:
+    """Return the state at step 0, and the transport's memory.
+
+    A `warm` start replaces the first message. Otherwise, if symmetry makes the usual start a fixed
+    point, a warm-up finds the direction in which to leave it, as `network.spectral` describes.
+    """
     network, transport = iteration.network, iteration.transport
     state = iteration.init(draw_start(network, draws), draws.key())
     if warm is not None:
@@ -52,34 +62,36 @@ def begin(
         return state, memory
     edge, plain = spectral.edge, state.pending[spectral.edge]
     seed = draws.noise(edge[0], network.column_count(edge)).T.reshape(plain.value.shape)
-    if isinstance(transport, AbstractLimit):
+    if transport.is_limit:
         # At finite size noise has a small overlap with the truth, which here must be put in.
-        seed += (transport.instance.truth[edge[0]] - plain.value) / safe_sqrt(spectral.variance)
+        seed += (iteration.instance.truth[edge[0]] - plain.value) / safe_sqrt(spectral.variance)
     nudged = (
         plain.value + jnp.where(spectral.nudged, _NUDGE * safe_sqrt(spectral.variance), 0) * seed
     )
     first = Message(jnp.where(spectral.active, seed, nudged), plain.slope)
     state = replace(state, pending=state.pending | {edge: first})
-    if not isinstance(transport, AbstractLimit):
-        return _warm_up(iteration, state, memory, spectral, spectral.steps, _SETTLED)
-    # Only the warm-up's fixed point matters, so it reuses one slot an edge, and is cheap.
-    marginal, short = transport.marginal(network, memory)
-    quick = replace(iteration, transport=marginal)
-    state, short = _warm_up(
-        quick, state, short, spectral, 4 * spectral.steps, _SETTLED_IN_THE_LIMIT
-    )
-    return state, {e: b.widen(memory[e].slots - b.slots) for e, b in short.items()}
+    limits = (spectral.steps, _SETTLED)
+    if transport.is_limit:  # Steps are cheap there, and the direction must be more exact.
+        limits = (4 * spectral.steps, _SETTLED_IN_THE_LIMIT)
+    quick, warmed = transport.for_warm_up(network, memory)
+    state, warmed = _warm_up(replace(iteration, transport=quick), state, warmed, spectral, *limits)
+    return state, transport.after_warm_up(memory, warmed)
 
 
 def _warm_up(
     iteration: Iteration,
     state: State,
-    memory: Any,
+    memory: PyTree,
     spectral: Spectral,
     steps: int,
     tolerance: float,
-) -> tuple[State, Any]:
-    """Run the linearised rules, renormalising, until the direction settles. Then set its scale."""
+) -> tuple[State, PyTree]:
+    """Find the spectral start by power iteration, and return it with the transport's memory.
+
+    The linearised rules run, with the message renormalised after each step, until its direction
+    changes by less than `tolerance` or `steps` have passed. The result then gets its sign and
+    scale.
+    """
     network, edge = iteration.network, spectral.edge
     rules = {
         edge: Rule(eqx.Partial(_linearised, rule), rule.rowwise, "smooth")
@@ -122,7 +134,7 @@ def _warm_up(
 
 
 def _sign(iteration: Iteration, state: State, spectral: Spectral) -> Array:
-    """The sign under which the messages' odd moments best match those of the priors."""
+    """Return the sign, ±1, under which the messages' odd moments best match those of the priors."""
     evidence = jnp.zeros_like(spectral.variance)
     for edge, (mean, skewness) in spectral.odd_moments.items():
         rows, message = iteration.instance.rows[edge[0]], state.message(edge)
@@ -132,14 +144,14 @@ def _sign(iteration: Iteration, state: State, spectral: Spectral) -> Array:
 
 
 def _linearised(rule: Rule, at: At) -> Array:
-    """The rule's linear part at the point where the fields carry no information."""
+    """Apply to `at.x` the rule's linear part at x = 0, where the fields carry no information."""
     zeros, no_variance, still = jax.tree.map(jnp.zeros_like, (at.x, at.variance, at.change))
     around_zero = replace(at, variance=no_variance, change=still, marker=None)
     return jax.jvp(lambda x: rule.function(replace(around_zero, x=x)), (zeros,), (at.x,))[1]
 
 
 def _whitener(message: Array, rows: Rows) -> Array:
-    """The number, or symmetric q×q matrix, that makes the columns of `message` orthonormal."""
+    """Return the number, or symmetric q×q matrix, that makes `message`'s columns orthonormal."""
     gram = rows.gram(message, message).real
     if message.ndim == 1:
         return divide(1, safe_sqrt(gram))
@@ -147,7 +159,10 @@ def _whitener(message: Array, rows: Rows) -> Array:
 
 
 def _rescaled(state: State, scale: Array) -> State:
-    """Scale each variable with the message that produced it, so Onsager terms stay exact."""
+    """Return `state` with every variable and message multiplied by `scale`, a number or q×q.
+
+    A variable is scaled with the message that produced it, so Onsager terms stay exact.
+    """
 
     def times(x: Array) -> Array:
         return contract(x, scale, min(scale.ndim, 1))

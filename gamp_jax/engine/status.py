@@ -1,15 +1,20 @@
-"""How a run ended."""
+"""A `Status` says how a run ended."""
 
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 
 class Status(eqx.Enumeration):
-    """Compare with `==`; in a batch the result has one entry a trial."""
+    """A `Status` says how a run ended.
+
+    Compare it with `==`, as in `run.status == Status.converged`. For a batch of trials, the result
+    has one entry for each trial.
+    """
 
     converged = "converged"
     out_of_steps = "out of steps"
@@ -32,9 +37,12 @@ STATUS_NAMES = (
 """Files store a status as its place here, so new ones go at the end."""
 
 
-def status_code(status: Status) -> Any:
-    """The place in `STATUS_NAMES` of a status, or of each in a batch."""
-    xp = jnp if isinstance(jax.tree.leaves(status)[0], jax.Array) else np
+def status_code(status: Status) -> Array:
+    """Return the place in `STATUS_NAMES` of a status, or of each status in a batch, as int8.
+
+    A status that is held in NumPy gives a NumPy array.
+    """
+    xp: ModuleType = jnp if isinstance(jax.tree.leaves(status)[0], jax.Array) else np
     flags = xp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
     return xp.argmax(flags, axis=0).astype(jnp.int8)
 

@@ -1,14 +1,17 @@
-"""How the limit's samples are laid out, and one replica's transport."""
+"""These functions lay out the samples of the limit, and build the iteration of one replica.
+
+A replica is one run of state evolution on its own randomly shifted Sobol points.
+"""
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, working_dtype
@@ -22,17 +25,23 @@ from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.factors.base import AbstractInput
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.interpolation import drawn_network
-from gamp_jax.transports.limit import JointLimit, MarginalLimit
+from gamp_jax.transports.limit import JointLimit, MarginalLimit, Memory
+
+Model = TypeVar("Model", bound=AbstractModel)
 
 
-def with_traced_ratios(model: AbstractModel) -> Any:
-    """In the limit no shape depends on a ratio of sizes, so a new one need not compile again."""
+def with_traced_ratios(model: Model) -> Model:
+    """Return `model` with its ratios of sizes, such as `alpha`, as arrays.
+
+    In the limit no shape depends on a ratio, so a new value then need not compile again. A model
+    with no teacher raises a `ValueError`.
+    """
     model.sizes()
     if not model.ratios():
         return model
     dtype = working_dtype(model)
 
-    def as_array(ratio: Any) -> Any:
+    def as_array(ratio: ArrayLike) -> ArrayLike:
         return (
             ratio
             if eqx.is_inexact_array(ratio)
@@ -43,7 +52,10 @@ def with_traced_ratios(model: AbstractModel) -> Any:
 
 
 def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
-    """About `rows` for each vertex. Given coordinates are each repeated a power of two times."""
+    """Return the number of samples for each vertex, which is `rows` or close to it.
+
+    If the model fixes a vertex's coordinates or weights, each is repeated a power of two times.
+    """
     counts = dict.fromkeys(model.sizes(), rows)
     lengths, weighted = model.lengths(), dict(model.outline().weighted)
     for vertex in lengths | weighted:
@@ -53,7 +65,10 @@ def sample_counts(model: AbstractModel, rows: int) -> dict[Vertex, int]:
 
 
 def whole_counts(model: AbstractModel, size: int | None) -> dict[Vertex, int]:
-    """Return the rows of a problem of this size, at each vertex whose rules may depend on them."""
+    """Return the rows at this `size` of each vertex whose rules may need whole vectors.
+
+    The limit must give such a vertex exactly that many rows. Other vertices are left out.
+    """
     if model.has_whole_vectors():
         return model.dimensions(size)[0]
     if size is None:
@@ -88,16 +103,26 @@ def first_view(
 
 
 def counts_beside(model: AbstractModel, whole: dict[Vertex, int]) -> dict[Vertex, int]:
-    """Return `whole`, and about as many rows for each other vertex."""
+    """Return the rows of all vertices: those in `whole`, and about as many for each other one."""
     return sample_counts(model, max(whole.values())) | whole
 
 
 def sends_needed(network: Network, steps: int, joint: bool) -> int:
-    """The slots for messages. A warm-up leaves its last one behind."""
+    """Return for how many messages each edge of the limit needs room.
+
+    The `joint` law keeps every step's message, and the last one of a warm-up. The marginal law
+    keeps one.
+    """
     return steps + (network.spectral is not None) if joint else 1
 
 
-def random_bits(network: Network, sends: int, replicas: int, key: Array | None) -> Any:
+def random_bits(
+    network: Network, sends: int, replicas: int, key: Array | None
+) -> Array | np.ndarray:
+    """Return the random words from which each replica makes its `SobolDraws`, [replicas, words].
+
+    With no `key` they are the same at every call.
+    """
     shape = (replicas, SobolDraws.bits_needed(network, sends))
     if key is None:  # From the host, since compiling a generator takes longer than the run.
         return np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
@@ -112,7 +137,18 @@ def limit_iteration(
     joint: bool,
     damping: Damping,
     weighted: bool = True,
-) -> tuple[Iteration, Any, SobolDraws]:
+) -> tuple[Iteration, Memory, SobolDraws]:
+    """Return the iteration of one replica, its transport's first memory, and its draws.
+
+    Args:
+        model: is the model whose limit is sampled.
+        bits: holds the replica's row of `random_bits`.
+        counts: holds the number of samples at each vertex.
+        sends: is the number of messages for which each edge has room.
+        joint: asks for the joint law of all steps, and not only for the law of each.
+        damping: damps the iteration.
+        weighted: allows samples of unequal weights, which are more accurate.
+    """
     network = drawn_network(model)
     draws = SobolDraws(bits, network, counts, working_dtype(model))
     draws.weighted = weighted

@@ -1,53 +1,54 @@
-"""`simulate` and `state_evolution`: choose a transport and call the engine."""
+"""`simulate` draws random problems from a model, and runs AMP on each of them."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from gamp_jax._backend import compiled, devices, has_kernels, is_transforming, side_by_side
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, working_dtype
 from gamp_jax.autodiff.finite_differences import with_right_gradients
-from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
-from gamp_jax.engine.locality import ignores_weights
 from gamp_jax.engine.network import Network
-from gamp_jax.engine.status import worst_status
 from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.interpolation import drawn_network
-from gamp_jax.run import sampling
-from gamp_jax.run.results import Prediction, Simulation
-from gamp_jax.run.trajectory import Observable, Options, follow, per_step
+from gamp_jax.run.results import Simulation
+from gamp_jax.run.state_evolution import predict as predict
+from gamp_jax.run.state_evolution import state_evolution as state_evolution
+from gamp_jax.run.trajectory import Observable, Options, follow
 from gamp_jax.transports import resources
 from gamp_jax.transports.lazy import Lazy, with_kernels
 from gamp_jax.transports.stored import draw_stored
 
-_REPLICAS = 8
-_MOST_REPLICAS = 512
 _LEAST_FOR_KERNELS = 2**19
-"""Numbers in a trial's bases. Fewer stay in cache, and are not worth loading numba for."""
+"""A trial that holds fewer numbers than this stays in cache, and is not worth loading numba for."""
 
 
 class Layout(eqx.Module):
-    """How one trial is held."""
+    """A `Layout` says how large one trial is, and how it is held in memory."""
 
     counts: dict[Vertex, int]
+    """Each vertex has this many rows, padding included."""
     size: float
+    """The variances of the matrices' entries are divided by this size."""
     sends: int | None
-    """The messages that each lazy edge has room for; None if matrices are stored."""
+    """Each lazy edge has room for this many messages. None means that matrices are stored."""
     entries: int
-    dtype: Any
+    """The trial holds about this many real numbers."""
+    dtype: DTypeLike
+    """The trial computes in this real dtype."""
     is_sharded: bool
+    """This is True if the trial's rows are split over all devices."""
     cores: int = 0
-    """For the CPU kernels of one lazy trial; 0 leaves its products to XLA."""
+    """The CPU kernels of a lazy trial use this many cores. With 0, XLA makes its products."""
 
     @classmethod
     def of(
@@ -60,11 +61,14 @@ class Layout(eqx.Module):
         keeps_path: bool = False,
         shard: bool | None = None,
     ) -> "Layout":
+        """Plan a trial of `steps` steps, or raise a `MemoryError` if it cannot fit.
+
+        `transport` and `shard` are as in `simulate`. `keeps_path` says that the variables of every
+        step are kept, as covariances and summaries need.
+        """
         network, dtype = model.outline(), working_dtype(model)
-        sends, lazy = (
-            _sends(network, steps),
-            chosen_transport(network, counts, steps, transport) == "lazy",
-        )
+        sends = _sends(network, steps)
+        lazy = chosen_transport(network, counts, steps, transport) == "lazy"
         bases = resources.basis_entries(network, counts, sends)
         entries = (
             bases if lazy else resources.stored_entries(network, counts)
@@ -75,17 +79,22 @@ class Layout(eqx.Module):
 
 
 def chosen_transport(network: Network, counts: dict[Vertex, int], steps: int, asked: str) -> str:
+    """Return "lazy" or "stored": the transport that was `asked` for, or for "auto" the cheaper.
+
+    If an ensemble cannot be lazy, "auto" gives "stored", and "lazy" raises a `ValueError`.
+    """
     checks.choice("transport", asked, ("auto", "lazy", "stored"))
-    is_gaussian = all(m.ensemble.entries == "gaussian" for m in network.matrices.values())
-    if asked == "lazy" and not is_gaussian:
-        raise ValueError("Only Gaussian entries can be lazy: use transport='stored'.")
+    refusal = network.refusal("lazy")
+    if asked == "lazy" and refusal:
+        raise ValueError(refusal)
     if asked != "auto":
         return asked
-    is_lazy = is_gaussian and resources.lazy_is_cheaper(network, counts, _sends(network, steps))
+    is_lazy = not refusal and resources.lazy_is_cheaper(network, counts, _sends(network, steps))
     return "lazy" if is_lazy else "stored"
 
 
 def _sends(network: Network, steps: int) -> int:
+    """Return how many messages may cross each edge in `steps` steps and any warm-up before them."""
     return steps + (network.spectral.steps + 1 if network.spectral else 0)
 
 
@@ -104,12 +113,39 @@ def simulate(
     transport: Literal["auto", "lazy", "stored"] = "auto",
     shard: bool | None = None,
 ) -> Simulation:
-    """Draw `trials` independent problems of dimension `size`, and run AMP on each.
+    """Draw `trials` independent problems from `model`, and run AMP on each.
 
-    `transport` says whether matrices are drawn in full or only along the directions that the run
-    asks for. Both give the same law, and `"auto"` takes the cheaper. `shard` splits a trial's
-    rows over all devices: by default, if one cannot hold it. `solve` explains the other options.
-    Divergence never raises: see `.status`.
+    A run that diverges raises nothing: its `status` says so, and its measurements are NaN from then
+    on.
+
+    Args:
+        model: is a model with a teacher, or a `Graph`.
+        key: is a random key such as `jax.random.key(0)`. Trial i depends only on it and on i.
+        size: is the dimension d of the signal, of which the other dimensions are multiples. It may
+            be left out if arrays in the model fix it.
+        trials: is the number of problems.
+        steps: is the most steps that a trial takes. One that converges earlier repeats its last
+            measurements.
+        damping: is the share of its old value that each variable keeps, from 0 to below 1. By
+            default there is none until a model's estimate starts to flip between two states,
+            unless the model sets a damping of its own.
+        tolerance: stops a trial once the relative change of its estimate is below this, and 0 never
+            stops it. The default is 2e-6 in float32 and 1e-10 in float64. A `Graph` whose rules
+            read the step or a key stops early only if a tolerance is given.
+        record: is a function of the dictionary vertex → `At`, and is evaluated after each step.
+        summary: is a function of the whole trajectory. It gets the same dictionary, with a leading
+            axis of steps on `x`, `message`, `onsager` and `variance`.
+        covariance: says whether to measure the covariance of each edge's variable between all pairs
+            of steps. By default only a `Graph` does.
+        transport: is `"stored"` to draw matrices in full, or `"lazy"` to draw them only along the
+            directions that the run asks for. Both give the same law. `"auto"` takes the cheaper
+            one that the model's ensembles allow.
+        shard: says whether to split a trial's rows over all devices. By default they are split if
+            one device cannot hold the trial.
+
+    Returns:
+        A `Simulation`, whose arrays have a leading axis of trials. Its metrics and its record
+        have a second axis of steps.
     """
     options = Options(model, steps, damping, tolerance, record, summary, covariance)
     trials = checks.count("trials", trials)
@@ -125,7 +161,10 @@ def simulate(
 def _simulate_on_cores(
     model: AbstractModel, key: Array, options: Options, layout: Layout, indices: np.ndarray
 ) -> Simulation:
-    """Each core takes trials of its own, which stay in its cache."""
+    """Run the trials with these `indices` on a CPU, where each core takes trials of its own.
+
+    A trial then stays in its core's cache. Any cores that are left over help with lazy products.
+    """
     threads = min(resources.threads(layout.entries, layout.dtype), len(indices))
     if has_kernels() and layout.entries >= _LEAST_FOR_KERNELS:
         layout = replace(layout, cores=devices.cores() // threads)
@@ -136,67 +175,6 @@ def _simulate_on_cores(
     return jax.device_put(jax.tree.map(lambda *x: np.concatenate(x)[: len(indices)], *parts))
 
 
-def state_evolution(
-    model: AbstractModel,
-    *,
-    steps: int,
-    damping: ArrayLike | None = None,
-    tolerance: ArrayLike | None = None,
-    record: Observable | None = None,
-    summary: Observable | None = None,
-    covariance: bool | None = None,
-    samples: int | None = None,
-    size: int | None = None,
-    key: Array | None = None,
-) -> Prediction:
-    """Predict a run at infinite size, by sending Gaussian samples through the model's rules.
-
-    The samples are split among independent replicas, whose spread gives `.standard_error`.
-    `solve` explains the options not listed here, except that all steps are taken unless a
-    `tolerance` is given.
-
-    Args:
-        samples: for each vertex, over all replicas. By default 2¹⁸, or 2²⁰ when the run needs the
-            joint law of all steps: with damping, covariances or a summary.
-        size: for rules that need whole vectors of a given length, such as an image's. Each
-            replica then has the rows of a problem of this size. Arrays in a `Graph` imply it.
-        key: shifts the quasi-random samples. By default a fixed one.
-    """
-    options = Options(model, steps, damping, tolerance, record, summary, covariance)
-    whole = model.dimensions(size)[0] if size is not None or model.has_whole_vectors() else {}
-    return predict(model, options, samples, whole, key)
-
-
-def predict(
-    model: AbstractModel,
-    options: Options,
-    samples: int | None,
-    whole: dict[Vertex, int],
-    key: Array | None = None,
-) -> Prediction:
-    """Do the work of `state_evolution`, given the rows of each vertex that needs whole vectors."""
-    steps, is_usual = options.steps, samples is None
-    options = eqx.tree_at(lambda o: o.damping, options, Damping(options.damping.share))
-    joint = options.keeps_path or options.damping.share is not None
-    traced, replicas = sampling.with_traced_ratios(model), _REPLICAS
-    usual = round((2**20 if joint else 2**18) * traced.sample_share())
-    samples = checks.count("samples", usual if samples is None else samples, least=32 * _REPLICAS)
-    if whole:
-        counts = sampling.counts_beside(traced, whole)
-        replicas = max(samples // max(counts.values()), _REPLICAS)
-        replicas = min(replicas, _MOST_REPLICAS) if is_usual else replicas
-    else:
-        counts = sampling.sample_counts(traced, samples // replicas)
-    network, dtype = traced.outline(), working_dtype(model)
-    sends = sampling.sends_needed(network, steps, joint)
-    entries = 2 * resources.basis_entries(network, counts, sends)
-    resources.reserve(entries, dtype, f"State evolution with {samples} samples and {steps} steps")
-    batch = resources.batch_size(replicas, entries, dtype)
-    bits = sampling.random_bits(network, sends, replicas, key)
-    plan = bits, options, counts, sends, joint, batch
-    return with_right_gradients(lambda: _predict(traced, *plan), (traced, options), samples)
-
-
 def run_trial(
     model: AbstractModel,
     options: Options,
@@ -204,7 +182,10 @@ def run_trial(
     layout: Layout,
     live: dict[Vertex, Array] | None = None,
 ) -> Simulation:
-    """`live` holds the true number of rows of each vertex that the layout pads."""
+    """Draw one problem from `model` with this `key`, run AMP on it, and return its measurements.
+
+    `live` holds the true number of rows of each vertex that the layout pads.
+    """
     network = drawn_network(model)
     draws = Draws(key, network, layout.counts, layout.dtype, live, layout.is_sharded)
     if layout.sends is None:
@@ -219,64 +200,19 @@ def run_trial(
 
 
 def _run_trials(
-    model: AbstractModel, key: Array, options: Options, layout: Layout, indices: Any, batch: int
+    model: AbstractModel,
+    key: Array,
+    options: Options,
+    layout: Layout,
+    indices: Array | np.ndarray,
+    batch: int,
 ) -> Simulation:
+    """Run the trials with these `indices`, `batch` at a time, and stack their results."""
     model, options = cast((model, options), layout.dtype)
     # Trial i depends only on the key and on i.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
-    runs = _in_batches(lambda key: run_trial(model, options, key, layout), keys, batch)
+    runs = resources.map_in_batches(lambda key: run_trial(model, options, key, layout), keys, batch)
     return lax.with_sharding_constraint(runs, devices.along(None)) if layout.is_sharded else runs
 
 
 _simulate = compiled(_run_trials)
-
-
-@compiled
-def _predict(
-    model: AbstractModel,
-    bits: Array | np.ndarray,
-    options: Options,
-    counts: dict[Vertex, int],
-    sends: int,
-    joint: bool,
-    batch: int,
-) -> Prediction:
-    dtype = working_dtype(model)
-    model, options = cast((model, options), dtype)
-
-    weighted = not _averages_plainly(model, options, counts)
-
-    def replica(bits: Array) -> Any:
-        iteration, memory, draws = sampling.limit_iteration(
-            model, bits, counts, sends, joint, options.damping, weighted
-        )
-        progress, measured = follow(model, iteration, memory, draws, options, stop_early=False)
-        return measured, progress.status, progress.steps
-
-    measured, statuses, steps = _in_batches(replica, bits, batch)
-    status = worst_status(statuses)
-    mean = jax.tree.map(lambda x: x.mean(axis=0), measured)
-    error = jax.tree.map(lambda x: x.std(axis=0, ddof=1) / len(bits) ** 0.5, measured)
-    return Prediction(
-        **mean.parts(), status=status, steps=steps.max(), standard_error=lax.stop_gradient(error)
-    )
-
-
-def _averages_plainly(model: AbstractModel, options: Options, counts: dict[Vertex, int]) -> bool:
-    """Say whether the record or the summary needs samples of equal weight, as `jnp.mean` does."""
-    if options.record is None and options.summary is None:
-        return False
-    view = sampling.first_view(model, counts)[1]
-
-    def summarise(view: Any) -> Any:
-        assert options.summary is not None
-        paths = {v: per_step(at) for v, at in view.items()}
-        paths = jax.tree.map(lambda x: lax.broadcast(x, (options.steps,)), paths)
-        return options.summary({v: replace(at, **paths[v]) for v, at in view.items()})
-
-    observables = options.record, options.summary and summarise
-    return any(ignores_weights(function, view) for function in observables if function is not None)
-
-
-def _in_batches(run: Callable[[Array], Any], inputs: Any, batch: int) -> Any:
-    return lax.map(run, inputs, batch_size=None if batch == 1 else batch)

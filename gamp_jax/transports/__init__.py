@@ -1,1 +1,1 @@
-"""A transport carries a message across an edge: by a stored matrix, a lazy one, or the limit."""
+"""A transport carries messages across edges: by stored matrices, lazy ones, or in the limit."""

@@ -1,14 +1,13 @@
-"""Stored matrices, read in 8 bits: A m = A m₀ + A_coarse (m − m₀).
+"""The int8 transport reads stored matrices in 8 bits: A m ≈ A m₀ + A₈ (m − m₀).
 
 The anchor m₀ is the message of the last exact product. A new one is made whenever the error could
 exceed a share of the step's own change, so the run settles where the plain one does.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from gamp_jax._utils.numerics import any_in_batch, divide, norm
@@ -16,67 +15,79 @@ from gamp_jax.engine.vertex import Edge, reverse
 from gamp_jax.operators.int8 import LEVELS, Int8Copy
 from gamp_jax.transports.stored import Stored
 
-_SHARE, _CERTIFIED_SHARE = 0.15, 0.5
-"""The second is for a run whose end has a certificate, however it got there."""
+_SHARE = 0.15
+"""The error of a product may reach this share of the change of the message in one step."""
+_CERTIFIED_SHARE = 0.5
+"""This share applies instead to a run whose end has a certificate, however it got there."""
 
 
-class Track(eqx.Module):
+class RunningProduct(eqx.Module):
+    """A `RunningProduct` holds the latest product on one edge, which int8 products update."""
+
     anchor: Array
+    """The last exact product was with this message."""
     message: Array
+    """This is the latest message, less the rounding error that waits for the next step."""
     product: Array
-    """With `message`."""
+    """This approximates A·`message`."""
     is_anchored: Bool[Array, ""]
+    """If this is False, the next product is exact."""
 
 
-Memory = dict[Edge, Track]
+Memory = dict[Edge, RunningProduct]
 
 
 class Int8Transport(Stored):
-    """For vectors, in a run that settles. `coarse` has the keys of some of the `edge_matrices`."""
+    """`Int8Transport` replaces most products of a stored run by products with int8 copies.
 
-    coarse: dict[Edge, Int8Copy]
+    It suits messages that are vectors, in a run that settles.
+
+    Args:
+        plain: is the transport that makes the exact products.
+        copies: holds an int8 copy for some of the keys of `plain.edge_matrices`.
+        is_certified: says that the end of the run will be checked, which allows larger errors.
+    """
+
+    copies: dict[Edge, Int8Copy]
     share: float
 
-    def __init__(self, plain: Stored, coarse: dict[Edge, Int8Copy], is_certified: bool) -> None:
-        self.edge_matrices, self.gains, self.structures = (
-            plain.edge_matrices,
-            plain.gains,
-            plain.structures,
-        )
-        self.coarse, self.share = coarse, _CERTIFIED_SHARE if is_certified else _SHARE
+    def __init__(self, plain: Stored, copies: dict[Edge, Int8Copy], is_certified: bool) -> None:
+        self.edge_matrices, self.gains = plain.edge_matrices, plain.gains
+        self.structures, self.copies = plain.structures, copies
+        self.share = _CERTIFIED_SHARE if is_certified else _SHARE
 
-    def first_memory(self, dtype: Any, is_cold: bool) -> Memory:
-        """Zero is an anchor. A run that starts near its end needs a closer one at once."""
+    def first_memory(self, dtype: DTypeLike, is_cold: bool) -> Memory:
+        """Return the memory for step 0, in which zero is the anchor of every edge.
+
+        A warm start (`is_cold=False`) is near its end already, so its first products are exact.
+        """
         memory = {}
-        for edge, coarse in self.coarse.items():
-            target, source = (jnp.zeros(length, dtype) for length in coarse.matrix.shape)
-            memory[reverse(edge)] = Track(target, target, source, jnp.array(is_cold))
-            memory[edge] = Track(source, source, target, jnp.array(is_cold))
+        for edge, copy in self.copies.items():
+            target, source = (jnp.zeros(length, dtype) for length in copy.matrix.shape)
+            memory[reverse(edge)] = RunningProduct(target, target, source, jnp.array(is_cold))
+            memory[edge] = RunningProduct(source, source, target, jnp.array(is_cold))
         return memory
 
-    def send(self, memory: Any, edge: Edge, message: Array, echo: Array) -> tuple[Array, Any]:
+    def send(self, memory: Memory, edge: Edge, message: Array, term: Array) -> tuple[Array, Memory]:
         if edge not in memory:
-            return self.multiply(edge, message) - echo, memory
+            return self.multiply(edge, message) - term, memory
         stored, old = edge if edge in self.edge_matrices else reverse(edge), memory[edge]
-        edge_matrix, coarse, change = (
-            self.edge_matrices[stored],
-            self.coarse[stored],
-            message - old.message,
-        )
+        edge_matrix, copy = self.edge_matrices[stored], self.copies[stored]
+        change = message - old.message
 
         unit = jnp.abs(change).max() / LEVELS
         levels = jnp.round(change * divide(1, unit))  # What is left joins the next change.
 
-        def exactly() -> Track:
-            return Track(message, message, self.multiply(edge, message), jnp.array(True))
+        def exactly() -> RunningProduct:
+            return RunningProduct(message, message, self.multiply(edge, message), jnp.array(True))
 
-        def roughly() -> Track:
-            multiply = coarse.matrix.times if edge == stored else coarse.matrix.transpose_times
+        def in_int8() -> RunningProduct:
+            multiply = copy.matrix.times if edge == stored else copy.matrix.transpose_times
             product = old.product + edge_matrix.scale * unit * multiply(levels)
-            return Track(old.anchor, old.message + unit * levels, product, old.is_anchored)
+            return RunningProduct(old.anchor, old.message + unit * levels, product, old.is_anchored)
 
-        relative = edge_matrix.scale * coarse.error / jnp.sqrt(edge_matrix.variance)
+        relative = edge_matrix.scale * copy.error / jnp.sqrt(edge_matrix.variance)
         error = relative * norm(message - old.anchor) + norm(change - unit * levels)
         allowed = self.share * norm(change) + jnp.finfo(message.dtype).eps * norm(message)
-        new = lax.cond(any_in_batch(~old.is_anchored | (error > allowed)), exactly, roughly)
-        return new.product - echo, memory | {edge: new}
+        new = lax.cond(any_in_batch(~old.is_anchored | (error > allowed)), exactly, in_int8)
+        return new.product - term, memory | {edge: new}

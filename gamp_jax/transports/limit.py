@@ -1,7 +1,7 @@
-"""The limit transport: Gaussian samples with the covariance that the messages have.
+"""The limit transport replaces products by samples from their law at infinite size.
 
-At infinite size the Onsager term cancels the matrix's memory exactly, so neither is computed,
-except against the teacher's pass, which no Onsager term removes.
+Each edge's ensemble gives that law. For independent entries it is Gaussian, with the covariance
+that the messages have.
 """
 
 import abc
@@ -13,67 +13,72 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gamp_jax._utils.numerics import contract
+from gamp_jax.engine.basis import Basis
 from gamp_jax.engine.draws import Draws
+from gamp_jax.engine.ensemble import AbstractEnsemble, EdgeState, Unstored
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import Edge, Rows, Vertex, reverse
-from gamp_jax.transports.basis import Basis
-from gamp_jax.transports.gaussian import AbstractGaussian, as_copies, by_term, sample_responses
+from gamp_jax.transports.unstored import AbstractUnstored, as_copies
 
 Memory = dict[Edge, Basis]
+"""Each edge keeps the basis of the messages that it has carried."""
 
 
-class AbstractLimit(AbstractGaussian):
+class AbstractLimit(AbstractUnstored):
+    """Such a transport runs state evolution: its rows are samples, which may have weights."""
+
+    kind: ClassVar[Unstored] = "limit"
+    is_limit: ClassVar[bool] = True
+
     @abc.abstractmethod
     def past(self, edge: Edge, basis: Basis) -> Basis:
-        """The directions with which the next field on `edge` must be correlated."""
+        """Return the part of `basis` with which the next field on `edge` must be correlated."""
 
     def prepare(self, network: Network, bases: Memory, draws: Draws) -> tuple[Self, Memory]:
         return self, bases
 
-    def send(self, memory: Memory, edge: Edge, message: Array, echo: Array) -> tuple[Array, Memory]:
-        rows, back = self.instance.rows[edge[0]], reverse(edge)
-        answers_teacher = back in dict(self.taught)
+    @staticmethod
+    def teacher_product(
+        ensemble: AbstractEnsemble, state: EdgeState, truth: Array
+    ) -> tuple[Array, Basis]:
+        return ensemble.limit_product(state, None, truth, None)
 
-        def respond(
-            basis: Basis, forward: Basis, noise: Array, forward_noise: Array, message: Array
-        ) -> tuple[Array, Basis]:
-            response, basis = sample_responses(self.past(edge, basis), noise, message, rows)
-            if answers_teacher:
-                # Stein's identity: regress the message on the noise that came the other way, so
-                # that nothing differentiates the channel. Along the student's own directions this
-                # cancels the echo in expectation; keeping both cancels the sampling error of b.
-                scale = jnp.sqrt(self.gains[edge] / self.gains[back])
-                coefficients = scale * rows.project(forward_noise, message)
-                response += contract(coefficients.T, forward.directions).T
-            return response, basis
+    def send(self, memory: Memory, edge: Edge, message: Array, term: Array) -> tuple[Array, Memory]:
+        state = self.edge_state(edge, self.past(edge, memory[edge]))
+        back = self.edge_state(reverse(edge), memory[reverse(edge)])
+        x, basis = self.ensemble(edge).limit_product(state, back, message, term)
+        self.check_product(edge, state, message, x, basis)
+        return self.add_spike(edge, message, x), memory | {edge: basis}
 
-        memories, noises = (memory[edge], memory[back]), (self.noise[edge], self.noise[back])
-        response, basis = by_term(respond, self.structures.get(edge), memories, noises, message)
-        field = self.field(edge, message, response)
-        return field - echo if answers_teacher else field, memory | {edge: basis}
+    def for_warm_up(self, network: Network, memory: Memory) -> tuple["MarginalLimit", Memory]:
+        """Return a marginal transport on this one's first slots, with its share of the memory.
 
-    def marginal(self, network: Network, memory: Memory) -> tuple["MarginalLimit", Memory]:
-        """The transport that reuses this one's first slots, and its share of the memory."""
+        Only the warm-up's fixed point matters, so it can reuse one slot an edge, which is cheap.
+        """
         slots = {
             edge: dict(self.taught).get(edge, 0) + network.column_count(edge) for edge in memory
         }
         noise = {edge: self.noise[edge][..., :count, :] for edge, count in slots.items()}
-        parts = self.gains, self.structures, noise, self.spikes, self.instance, self.taught
-        return MarginalLimit(*parts), {e: memory[e].first(count) for e, count in slots.items()}
+        rest = self.spikes, self.instance, self.taught, self.ensembles
+        marginal = MarginalLimit(self.gains, self.structures, noise, *rest)
+        return marginal, {edge: memory[edge].first(count) for edge, count in slots.items()}
+
+    def after_warm_up(self, memory: Memory, warmed: Memory) -> Memory:
+        return {edge: b.widen(memory[edge].slots - b.slots) for edge, b in warmed.items()}
 
 
 class JointLimit(AbstractLimit):
-    """Fields have the right joint law across all steps."""
+    """`JointLimit` gives the fields their right joint law across all steps."""
 
     def past(self, edge: Edge, basis: Basis) -> Basis:
         return basis
 
 
 class MarginalLimit(AbstractLimit):
-    """Fields have the right law at each step, jointly with the teacher, but not across steps.
+    """`MarginalLimit` gives the fields their law at each step, jointly with the teacher.
 
-    Every step reuses the same few leading Sobol coordinates, which is both cheaper and far more
-    accurate than `JointLimit`. It needs room for one message an edge.
+    Their law across steps is wrong. Every step reuses the same few leading Sobol coordinates, which
+    is both cheaper and far more accurate than `JointLimit`. It needs room for one message an edge.
     """
 
     has_history: ClassVar[bool] = False
@@ -83,9 +88,10 @@ class MarginalLimit(AbstractLimit):
     def draw_early(
         cls, network: Network, draws: Draws
     ) -> tuple[dict[Edge, Array], dict[Vertex, Rows]]:
-        """Draw the noise too wide, and weight it back.
+        """Draw the noise with too large a variance, and give rows the weights that undo this.
 
         A sparse signal's error is set by rare large noise, of which plain samples hold only a few.
+        A vertex whose rows cannot have weights gets plain noise.
         """
         noise, rows = {}, {}
         for vertex in network.vertices:
@@ -97,13 +103,13 @@ class MarginalLimit(AbstractLimit):
                 weights = jnp.exp((1 - variance) / 2 * jnp.sum(normals**2, axis=0))
                 rows[vertex] = Rows(draws.counts[vertex]).reweighted(weights)
                 normals = variance**0.5 * normals
-            parts = jnp.split(draws.paired(normals), list(accumulate(counts[:-1])))
+            parts = jnp.split(draws.as_variables(normals), list(accumulate(counts[:-1])))
             for edge, part in zip(arriving, parts, strict=True):
                 noise[edge] = as_copies(part, network.noise_copies(edge))
         return noise, rows
 
     def prepare(self, network: Network, bases: Memory, draws: Draws) -> tuple[Self, Memory]:
-        """Where the truth is given, and not sampled, make the noise exactly white and unrelated."""
+        """Make the noise exactly white and orthogonal to the truth, where the truth is given."""
         noise = dict(self.noise)
         for edge in network.edges:
             if edge[1] in network.replicated and edge[1] in self.instance.truth:
@@ -116,6 +122,10 @@ class MarginalLimit(AbstractLimit):
 
 
 def _matched(noise: Array, truth: Array) -> Array:
+    """Return `noise` with orthonormal slots that are orthogonal to the columns of `truth`.
+
+    With fewer than four rows for each slot and column, the noise is returned as it is.
+    """
     flat, truth = noise.reshape(-1, len(truth)), truth.reshape(len(truth), -1)
     if 4 * (len(flat) + truth.shape[1]) > len(truth):
         return noise

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 import gamp_jax as gj
-from gamp_jax.engine import iteration
+from gamp_jax.engine import onsager
+from gamp_jax.engine.basis import Basis
 from gamp_jax.engine.vertex import Rows
-from gamp_jax.transports.basis import Basis
 from tests.helpers import deviation_from_theory, sparse_recovery, with_own_programs
 
 
@@ -42,8 +42,8 @@ def test_random_graphs_agree_on_every_covariance(monkeypatch, seed, options):
 
 def drop_the_onsager_term(monkeypatch):
     with_own_programs(monkeypatch)
-    with_term = iteration.onsager_term
-    monkeypatch.setattr(iteration, "onsager_term", lambda *parts: 0 * with_term(*parts))
+    with_term = onsager.onsager_term
+    monkeypatch.setattr(onsager, "onsager_term", lambda *parts: 0 * with_term(*parts))
 
 
 def small_graph(**options):

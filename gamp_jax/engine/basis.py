@@ -11,18 +11,29 @@ from gamp_jax.engine.vertex import Rows
 
 
 class Basis(eqx.Module):
+    """A `Basis` holds orthonormal directions that span the vectors which have crossed an edge.
+
+    Each vector takes one slot, even if it adds no direction. Inner products are means over rows.
+    """
+
     directions: Float[Array, "*terms slots rows"]
-    """Each has mean square 1, or is 0."""
+    """Each direction has mean square 1, or is 0. A structured matrix has a set for each term."""
     filled: Int[Array, ""]
+    """This many slots are in use."""
     cores: int = eqx.field(static=True, default=0)
-    """If not 0, products go to the CPU kernels on this many cores, and read only filled slots."""
+    """If this is not 0, CPU kernels on this many cores make the products, from the filled slots."""
 
     @property
     def slots(self) -> int:
+        """The basis has room for this many vectors."""
         return self.directions.shape[-2]
 
     def absorb(self, vector: Array, rows: Rows) -> tuple["Basis", Array, Array]:
-        """Fill the next slot. Return the basis, the vector's coordinates and the new direction."""
+        """Put the part of `vector` that is orthogonal to the basis into the next slot.
+
+        Return the new basis, the coordinates of `vector` in it, and the new direction. That
+        direction is 0 if the vector lay in the span already. `rows` supplies the inner product.
+        """
         first = self.project(self.directions, vector, rows, self.filled)
         remainder = vector - self.combine(first, self.directions)
         second = self.project(self.directions, remainder, rows, self.filled)
@@ -44,23 +55,29 @@ class Basis(eqx.Module):
         return Basis(directions, self.filled + 1, self.cores), coordinates, direction
 
     def project(self, table: Array, vector: Array, rows: Rows, slots: ArrayLike) -> Array:
-        """The mean of `vector` times each row of `table`. Only the first `slots` are needed."""
+        """Return the mean over `rows` of `vector` times each row of `table`.
+
+        Only the first `slots` of these means are sure to be computed.
+        """
         if not self.cores:
             return rows.project(table, vector)
         return cpu.times(table, rows.weigh(vector), slots, self.cores) / rows.count
 
     def combine(self, coefficients: Array, table: Array) -> Array:
-        """The sum of the rows of `table`, whose `coefficients` are 0 past the filled slots."""
+        """Return Σ_i coefficients[i]·table[i]. The coefficients must be 0 past the filled slots."""
         if not self.cores:
             return contract(coefficients, table)
         return cpu.transpose_times(table, coefficients, self.filled, self.cores)
 
     def next_slot(self) -> Array:
+        """Return a mask over the slots that is True at the first free one."""
         return jnp.arange(len(self.directions), dtype=jnp.int32) == self.filled
 
     def widen(self, slots: int) -> "Basis":
+        """Return the basis with this many more empty slots."""
         padding = [(0, 0)] * (self.directions.ndim - 2) + [(0, slots), (0, 0)]
         return Basis(jnp.pad(self.directions, padding), self.filled)
 
     def first(self, slots: int) -> "Basis":
+        """Return the basis with only its first `slots` slots, and the same count of filled ones."""
         return Basis(self.directions[..., :slots, :], self.filled)
