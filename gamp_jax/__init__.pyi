@@ -7,6 +7,7 @@ from . import operators as operators
 from . import penalties as penalties
 from . import plot as plot
 from . import priors as priors
+from . import solvers as solvers
 from .autodiff.discontinuities import GradientError as GradientError
 from .engine.rules import Rule as Rule
 from .engine.status import Status as Status

@@ -29,7 +29,7 @@ from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity
 from gamp_jax.operators.design import SUITED
 from gamp_jax.run.results import ConvergenceWarning, Solution
-from gamp_jax.solvers.diagnostics import complain
+from gamp_jax.solvers.diagnostics import report_failures
 from gamp_jax.solvers.solve import solve
 
 _STEPS = 4
@@ -109,7 +109,7 @@ def reported(learned: Learned, problem: Problem) -> Learned:
         )
     if message:
         checks.warn(message, ConvergenceWarning)
-    complain(replace(problem, model=learned.model), learned.solution, problem.design, None)
+    report_failures(replace(problem, model=learned.model), learned.solution, None)
     return learned
 
 

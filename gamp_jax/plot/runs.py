@@ -110,7 +110,7 @@ def quantiles(problem: Problem, step: int = 5, *, ax: Axes | None = None) -> Axe
         step: the number of steps after which the fields are taken.
         ax: the matplotlib axes to draw on, by default the current ones. They are returned.
     """
-    ax, state = style.given_or_current_axes(ax), init(problem)
+    ax, state = style.given_or_current_axes(ax), init(problem, method="amp")
     for _ in range(checks.count("step", step)):
         state, info = take_step(problem, state)
     reach = 0.0

@@ -147,7 +147,7 @@ def simulate(
         A `Simulation`, whose arrays have a leading axis of trials. Its metrics and its record
         have a second axis of steps.
     """
-    options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    options = Options.of(model, steps, damping, tolerance, record, summary, covariance)
     trials = checks.count("trials", trials)
     layout = Layout.of(model, *model.dimensions(size), steps, transport, options.keeps_path, shard)
     key, indices = checks.key(key), np.arange(trials, dtype=np.uint32)

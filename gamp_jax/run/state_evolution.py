@@ -68,7 +68,7 @@ def state_evolution(
     Returns:
         A `Prediction`, whose metrics and record have a leading axis of steps.
     """
-    options = Options(model, steps, damping, tolerance, record, summary, covariance)
+    options = Options.of(model, steps, damping, tolerance, record, summary, covariance)
     whole = model.dimensions(size)[0] if size is not None or model.has_whole_vectors() else {}
     return predict(model, options, samples, whole, key)
 

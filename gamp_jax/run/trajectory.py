@@ -1,40 +1,39 @@
-"""One run of a model on a transport, from its start to its measurements."""
+"""The options that all runs share, and the way from a run's start to its measurements."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, PyTree
 
-from gamp_jax._backend import is_transforming
 from gamp_jax._utils import checks
-from gamp_jax._utils.numerics import cast
-from gamp_jax.autodiff.discontinuities import without_gradient
-from gamp_jax.autodiff.implicit import ending_in, implicit
 from gamp_jax.autodiff.step_functions import with_steps_marked
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.loop import Progress, default_tolerance, iterate
-from gamp_jax.engine.start import WarmMessage, begin
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.start import begin
 from gamp_jax.engine.vertex import At, Edge, Vertex
-from gamp_jax.models.base import AbstractModel, Problem
+from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
-from gamp_jax.operators.matrix import check_unchanged
 from gamp_jax.run.results import Measurements
-from gamp_jax.transports.stored import Stored
 
-Observable = Callable[[dict[Any, At]], Any]
+View = dict[Vertex, At]
+"""A view shows every vertex of a graph at one step."""
+Observable = Callable[[View], PyTree]
+"""An observable is a user's `record=` or `summary=`."""
+Metrics = tuple[dict[str, Array], tuple[dict[str, Array], ...]]
+"""These are the metrics of a model at one step, and those of each of its layers."""
+
 _MOST_STEPS = 1_000_000
 
 
 class Options(eqx.Module):
-    """The options that the three functions share; `solve` explains them."""
+    """`Options` holds the checked arguments that `solve`, `simulate` and the theory share."""
 
     steps: int = eqx.field(static=True)
     damping: Damping
@@ -42,130 +41,124 @@ class Options(eqx.Module):
     record: Observable | None
     summary: Observable | None
     covariance: bool = eqx.field(static=True)
-    implicit: bool = eqx.field(static=True)
-    """Whether gradients are those of the fixed point, and not of the steps that led to it."""
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         model: AbstractModel,
         steps: int,
-        damping: ArrayLike | None,
-        tolerance: ArrayLike | None,
-        record: Observable | None,
-        summary: Observable | None,
-        covariance: bool | None,
-        implicit: bool = False,
-    ) -> None:
+        damping: ArrayLike | None = None,
+        tolerance: ArrayLike | None = None,
+        record: Observable | None = None,
+        summary: Observable | None = None,
+        covariance: bool | None = None,
+    ) -> "Options":
+        """Check a user's arguments, and fill in the defaults that depend on the model."""
         checks.instance("model", model, AbstractModel, "a model or a Graph")
-        self.steps = checks.count("steps", steps)
-        checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
-        self.damping = damping_for(model, damping)
-        self.tolerance = None if tolerance is None else checks.non_negative("tolerance", tolerance)
         for name, function in (("record", record), ("summary", summary)):
             checks.instance(name, function, Callable | None, "a function")
-        self.record, self.summary = record, summary
-        self.implicit = implicit and is_transforming()
-        self.covariance = isinstance(model, Graph) if covariance is None else bool(covariance)
+        return cls(
+            checked_steps(steps),
+            damping_for(model, damping),
+            None if tolerance is None else checks.non_negative("tolerance", tolerance),
+            record,
+            summary,
+            isinstance(model, Graph) if covariance is None else bool(covariance),
+        )
 
     @property
     def keeps_path(self) -> bool:
+        """Return whether the run must keep every step's variables, for a summary or covariances."""
         return self.covariance or self.summary is not None
 
 
 def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
+    """Return the damping of a run: the user's if one is given, and otherwise the model's own."""
     return Damping.of(model.default_damping() if damping is None else damping)
 
 
+def checked_steps(steps: int) -> int:
+    """Return a user's `steps=` as a whole number, or raise if it is out of range."""
+    count = checks.count("steps", steps)
+    checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
+    return count
+
+
+class StepRecord(NamedTuple):
+    """A `StepRecord` holds all that a run keeps of one step, or of all steps when stacked."""
+
+    metrics: Metrics
+    record: PyTree
+    """This is what the user's `record=` returned."""
+    path: dict[Vertex, dict[str, PyTree]] | None
+    """These are the variables of each vertex, if the run keeps its path."""
+
+    @classmethod
+    def of(cls, view: View, metrics: Metrics, options: Options, dtype: DTypeLike) -> "StepRecord":
+        """Return the record of the step that `view` shows."""
+        path = {v: per_step(at) for v, at in view.items()} if options.keeps_path else None
+        return cls(metrics, as_floats(options.record, view, dtype), path)
+
+    def measurements(self, last: View, options: Options, dtype: DTypeLike) -> Measurements:
+        """Return a run's measurements, from its stacked records and the view of its `last` step."""
+        covariance = summary = None
+        if self.path is not None:
+            path = {v: replace(at, **self.path[v]) for v, at in last.items()}
+            summary = as_floats(options.summary, path, dtype)
+            if options.covariance:
+                edges = [(source, v) for v, at in path.items() for source in at.x]
+                covariance = {edge: _covariance(path, edge) for edge in edges}
+        return Measurements(*self.metrics, covariance, self.record, summary)
+
+
 def may_stop(model: AbstractModel, iteration: Iteration, state: State) -> bool:
-    """Say whether a pause is the end. It need not be in a graph whose rules read the step."""
+    """Return whether a pause is the end of a run. It need not be if a rule reads the step."""
     return not isinstance(model, Graph) or iteration.is_autonomous(state)
-
-
-def checked(problem: Problem, key: Array | None) -> tuple[Problem, Array | None]:
-    checks.instance("problem", problem, Problem, "from model.observe(...) or model.sample(...)")
-    check_unchanged(problem.edge_matrices)
-    return problem, None if key is None else checks.key(key)
-
-
-def stored_iteration(problem: Problem, damping: Damping) -> tuple[AbstractModel, Iteration]:
-    """The problem's model and iteration, in the precision of its matrices."""
-    problem, damping = cast((problem, damping), problem.dtype)
-    network = problem.model.network()
-    sizes = {vertex: rows.size for vertex, rows in problem.instance.rows.items()}
-    transport = Stored(problem.edge_matrices, network.structures(problem.instance.data), sizes)
-    return problem.model, Iteration(network, problem.instance, transport, damping)
-
-
-def stored_draws(problem: Problem, iteration: Iteration, key: Array | None) -> Draws:
-    counts = {vertex: rows.count for vertex, rows in problem.instance.rows.items()}
-    return Draws(
-        jax.random.key(0) if key is None else key, iteration.network, counts, problem.dtype
-    )
 
 
 def follow(
     model: AbstractModel,
     iteration: Iteration,
-    memory: Any,
+    memory: PyTree,
     draws: Draws,
     options: Options,
     stop_early: bool = True,
-    assess: Callable[[dict[Vertex, At]], dict[str, Array]] = lambda view: {},
-    warm: WarmMessage | None = None,
-    adjust: Callable[[Iteration, State], State] = lambda iteration, state: state,
 ) -> tuple[Progress, Measurements]:
-    """Start, iterate and measure. `assess` gives metrics beyond the model's own.
+    """Run AMP from the model's start, and return where it ended and what it measured on the way.
 
-    `adjust` acts on the state after each step.
+    `memory` is the transport's. With `stop_early` false, only a user's tolerance ends the run
+    before its last step.
     """
 
-    def record(state: State) -> Any:
+    def record(state: State) -> StepRecord:
         view = iteration.view(state)
-        path = {v: per_step(at) for v, at in view.items()} if options.keeps_path else None
-        metrics, layers = model.metrics(view)
-        metrics = metrics | assess(view), layers
-        return metrics, as_floats(options.record, view, draws.dtype), path
+        return StepRecord.of(view, model.metrics(view), options, draws.dtype)
 
-    def run() -> tuple[Progress, Any]:
-        state, filled = begin(iteration, memory, draws, warm)
-        tolerance, stops = options.tolerance, True
-        if tolerance is None:
-            tolerance = default_tolerance(draws.dtype)
-            stops = stop_early and may_stop(model, iteration, state)
-        progress, _, records = iterate(
-            iteration,
-            state,
-            filled,
-            steps=options.steps,
-            tolerance=tolerance,
-            stop_early=stops,
-            record=record,
-            adjust=lambda state, _: adjust(iteration, state),
-        )
-        return progress, records
-
-    progress, records = without_gradient(run) if options.implicit else run()
-    if options.implicit:
-        progress = replace(progress, state=settled_state(iteration, progress, memory))
-        records = jax.tree.map(partial(ending_in, progress.steps), records, record(progress.state))
-    (metrics, recorded, stacked), state = records, progress.state
-    covariance = summary = None
-    if options.keeps_path:
-        path = {v: replace(at, **stacked[v]) for v, at in iteration.view(state).items()}
-        summary = as_floats(options.summary, path, draws.dtype)
-        if options.covariance:
-            covariance = {edge: _covariance(path, edge) for edge in iteration.network.edges}
-    return progress, Measurements(metrics[0], metrics[1], covariance, recorded, summary)
+    state, memory = begin(iteration, memory, draws)
+    tolerance, stops = options.tolerance, True
+    if tolerance is None:
+        tolerance = default_tolerance(draws.dtype)
+        stops = stop_early and may_stop(model, iteration, state)
+    progress, _, records = iterate(
+        iteration,
+        state,
+        memory,
+        steps=options.steps,
+        tolerance=tolerance,
+        stop_early=stops,
+        record=record,
+    )
+    return progress, records.measurements(iteration.view(progress.state), options, draws.dtype)
 
 
-def per_step(at: At) -> dict[str, Any]:
+def per_step(at: At) -> dict[str, PyTree]:
     """Return the fields of a vertex that a summary gets for every step."""
     names = ("x", "onsager", "variance", "change", "step", "message")
     return {name: getattr(at, name) for name in names}
 
 
-def as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -> Any:
-    """Whole numbers and booleans become floats, which can be averaged and can be NaN."""
+def as_floats(function: Observable | None, view: View, dtype: DTypeLike) -> PyTree:
+    """Return `function(view)` with whole numbers and booleans as floats, which can be averaged."""
 
     def as_float(value: ArrayLike) -> Array:
         return jnp.asarray(value, None if jnp.iscomplexobj(value) else dtype)
@@ -175,31 +168,9 @@ def as_floats(function: Observable | None, view: dict[Vertex, At], dtype: Any) -
     return with_steps_marked(lambda: jax.tree.map(as_float, function(view)))
 
 
-def _covariance(path: dict[Vertex, At], edge: Edge) -> Array:
+def _covariance(path: View, edge: Edge) -> Array:
+    """Return the mean over rows of xˢ xʳ for all pairs of steps, for the variable x of `edge`."""
     at = path[edge[1]]
     x = jnp.swapaxes(at.x[edge[0]], 0, 1)
     gram = at.rows.gram(x, x)
     return gram if x.ndim == 2 else gram.transpose(0, 2, 1, 3)
-
-
-def settled_state(iteration: Iteration, progress: Progress, memory: Any) -> State:
-    """`progress.state`, with its implicit derivative. `memory` is that before the first step."""
-    state = progress.state
-
-    def step(moving: Any) -> Any:
-        return _moving(iteration.step(_with_moving(state, moving), memory)[0])
-
-    moving = implicit(step, _moving(state), progress.status == Status.converged)
-    return _with_moving(state, moving)
-
-
-def _moving(state: State) -> Any:
-    """The rest only counts steps, or measures changes, which vanish at a fixed point."""
-    return {
-        edge: replace(field, change=None) for edge, field in state.fields.items()
-    }, state.pending
-
-
-def _with_moving(state: State, moving: Any) -> State:
-    fields = {edge: replace(f, change=state.fields[edge].change) for edge, f in moving[0].items()}
-    return replace(state, fields=fields, pending=moving[1])

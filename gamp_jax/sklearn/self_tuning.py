@@ -1,15 +1,17 @@
 """Sparse regressors that need no penalty."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, special
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import assert_all_finite
+from sklearn.utils import Tags, assert_all_finite
 
 from gamp_jax._utils import checks
 from gamp_jax.learning.recovery import self_tuned
 from gamp_jax.learning.standardised import merged_copies
+from gamp_jax.sklearn.base import MatrixLike
 from gamp_jax.sklearn.fitting import Fitter
 from gamp_jax.sklearn.regression import AbstractRegressor
 from gamp_jax.sklearn.samples import Samples, checked_weights
@@ -19,7 +21,7 @@ _MOST_LEVERAGE = 0.8
 
 
 class AutoLasso(AbstractRegressor):
-    """A `Lasso` that picks its penalty `alpha_`, with no folds to fit.
+    """This is a `Lasso` that picks its penalty `alpha_`, with no folds to fit.
 
     Along a path of `alphas` penalties, down to `eps` of the largest, it minimises the mean squared
     residual over (1 − non-zeros/n)². That is the noise level that AMP measures, and estimates the
@@ -29,7 +31,8 @@ class AutoLasso(AbstractRegressor):
     def __init__(self, *, alphas: int = 50, eps: float = 1e-3, fit_intercept: bool = True) -> None:
         self.alphas, self.eps, self.fit_intercept = alphas, eps, fit_intercept
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit a path of penalties to `X` and `y`, keep the best, and return the estimator."""
         X, y = self._validated(X, y, y_numeric=True)
         assert_all_finite(X, input_name="X")
         rows, shares = merged_copies(X, y, checked_weights(sample_weight, len(y)))
@@ -60,7 +63,7 @@ class AutoLasso(AbstractRegressor):
 
 
 class BayesianSparseRegression(AbstractRegressor):
-    """The fit of `gamp_jax.recover`: a posterior mean, checked against ridge and the LASSO.
+    """This is the fit of `gamp_jax.recover`: a posterior mean, checked against ridge and the LASSO.
 
     The learned prior, `prior_`, is 0 or a mixture of `components` Gaussians, and is that of the
     coefficients times their features' deviations. `noise_variance_` is that of a sample of average
@@ -73,12 +76,13 @@ class BayesianSparseRegression(AbstractRegressor):
     ) -> None:
         self.components, self.fit_intercept, self.max_iter = components, fit_intercept, max_iter
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = False
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the prior, the noise and the coefficients from `X` and `y`, and return self."""
         X, y = self._validated(X, y, y_numeric=True)
         assert_all_finite(X, input_name="X")
         weights = checked_weights(sample_weight, len(y))
@@ -88,7 +92,7 @@ class BayesianSparseRegression(AbstractRegressor):
             checks.warn("The fit did not pass its check on held-out rows.", ConvergenceWarning)
         self.coef_ = np.asarray(learned.estimate)
         self.intercept_ = float(learned.intercept) if self.fit_intercept else 0.0
-        self.noise_variance_ = float(learned.model.output.variance)
+        self.noise_variance_ = float(np.asarray(learned.model.gaussian_noise))
         self.test_error_, self.n_iter_ = float(learned.test_error), len(learned.history)
         return self
 

@@ -1,11 +1,10 @@
-"""Whether a run has found a right answer or has exploded, judged by the data alone."""
+"""These checks judge from the data alone whether a run has a right answer or has exploded."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import by_row, cast, norm, safe_sqrt, squared
@@ -20,7 +19,8 @@ from gamp_jax.models.readouts import Cavity
 from gamp_jax.operators.functions import Functions
 from gamp_jax.operators.matrix import AbstractMatrix
 from gamp_jax.run.results import Solution
-from gamp_jax.solvers.convex.duality import Geometry, Planes, accepted_gap, duality_gap
+from gamp_jax.solvers.convex.duality import Geometry, LowerBounds, accepted_gap, duality_gap
+from gamp_jax.solvers.glms import glm_of, matrix_of
 
 _BRIEF_VECTORS, _BRIEF_MATRIX = 2**15, 2**23
 """Up to these numbers of entries, compiling a certificate takes far longer than running it."""
@@ -28,35 +28,38 @@ _WORST_FIT = 10
 """The fitted values of a splitting method have exploded at this many times the data's size."""
 
 
-def certified(
-    problem: Problem, matrix: AbstractMatrix, geometry: Geometry, solution: Solution
-) -> Solution:
+def certified(problem: Problem, geometry: Geometry, solution: Solution) -> Solution:
     """Return a convex GLM's solution with its duality gap, and the status that follows from it.
 
     A gap that the solution has already is the least that it can get.
     """
+    matrix, bare = matrix_of(problem), replace(problem, edge_matrices={}, design="unchecked")
     entries = solution.estimate.size + problem.instance.data[OUTPUT].size
     is_small = entries <= _BRIEF_VECTORS and math.prod(matrix.shape) <= _BRIEF_MATRIX
     ends = solution.status, solution.estimate, solution.cavity, solution.gap
     certify = _certify_briefly if is_small else _certify_at_length
-    status, gap = certify(replace(problem, edge_matrices={}), matrix, geometry, ends)
+    status, gap = certify(bare, matrix, geometry, ends)
     return replace(solution, status=status, gap=gap)
 
 
 def _certify(
-    problem: Problem, matrix: AbstractMatrix, geometry: Geometry, ends: tuple[Any, ...]
+    problem: Problem, matrix: AbstractMatrix, geometry: Geometry, ends: tuple[PyTree, ...]
 ) -> tuple[Status, Array]:
+    """Return the status and the duality gap of each right-hand side.
+
+    `ends` holds the run's status, its estimate, its cavity and the least gap to report.
+    """
     dtype = geometry.norms.dtype
     matrix = matrix if isinstance(matrix, Functions) else cast(matrix, dtype)
 
     def one(
         problem: Problem, status: Status, estimate: Array, cavity: Cavity, least: Array | None
     ) -> tuple[Status, Array]:
-        model: Any = problem.model
+        model = glm_of(problem)
         y, z = problem.instance.data[OUTPUT], matrix.times(estimate)
-        factors = model.input, model.output
-        planes = Planes.at(*factors, matrix, y, estimate, z, cavity, geometry.norms)
-        gap = jnp.maximum(duality_gap(planes, matrix, geometry), 0 if least is None else least)
+        factors = model.objective_terms()
+        bounds = LowerBounds.at(*factors, matrix, y, estimate, z, cavity, geometry.norms)
+        gap = jnp.maximum(duality_gap(bounds, matrix, geometry), 0 if least is None else least)
         return _by_gap(status, gap, _recedes(model, y, estimate, z)), gap
 
     return without_gradient(lambda: cast(problem, dtype).for_each(one, *ends))
@@ -101,7 +104,11 @@ def _recedes(model: GLM, y: Array, estimate: Array, z: Array) -> Array:
 
 
 def _by_gap(status: Status, gap: Array, recedes: Array) -> Status:
-    """A run that has settled, or is far within the accepted gap, counts if it is within it."""
+    """Return the status that a convex run deserves, given its duality `gap`.
+
+    A run that has settled converges within the accepted gap, and one that still moves within a
+    thousandth of that. If the objective `recedes` for ever, the run is unbounded.
+    """
     accepted, is_settled = accepted_gap(gap.dtype), status == Status.converged
     is_good = gap <= jnp.where(is_settled, accepted, 1e-3 * accepted)
     verdict = Status.where(is_good, Status.converged, Status.out_of_steps)
@@ -110,7 +117,10 @@ def _by_gap(status: Status, gap: Array, recedes: Array) -> Status:
 
 
 def _fitted(status: Status, residual_ratio: Array, output: At) -> Status:
-    """`residual_ratio` is the scores' power over what the model expects, so about 1."""
+    """Return `misfit` in place of `converged` if the residuals are too large for the model.
+
+    `residual_ratio` is the scores' power over what the model expects, and so should be about 1.
+    """
     (mean,), (score,) = output.x.values(), output.message.values()
     # Noiseless data are fitted if only rounding is left, however much less the model expects.
     is_rounding = residual_ratio < 1e-5 * safe_sqrt(output.rows.power(score)) * safe_sqrt(

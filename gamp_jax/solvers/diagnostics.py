@@ -1,7 +1,6 @@
 """What `solve` says when a run has failed."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -32,11 +31,15 @@ _AMBIGUOUS = (
 )
 
 
-def complain(problem: Problem, solution: Solution, design: Any, steps: int | None) -> None:
-    """Raise or warn, as the statuses demand. Among many problems, a failure only warns."""
+def report_failures(problem: Problem, solution: Solution, steps: int | None) -> None:
+    """Raise or warn with the cause, if a result's status is a failure.
+
+    Among many right-hand sides a failure only warns. Running out of steps is no failure if the
+    user gave `steps`.
+    """
     if np.all(solution.converged):
         return
-    doubt = f" Note that {DOUBTS[design]}." if design in DOUBTS else ""
+    doubt = f" Note that {DOUBTS[problem.design]}." if problem.design in DOUBTS else ""
     misfit = _MISFIT_OF_SPIKE if isinstance(problem.model, Spiked) else _MISFIT
     messages = [
         (Status.diverged, partial(_explain_divergence, problem, solution, doubt)),
@@ -63,8 +66,10 @@ def complain(problem: Problem, solution: Solution, design: Any, steps: int | Non
 
 
 def _explain_divergence(problem: Problem, solution: Solution, doubt: str) -> str:
+    """Return the message for a run that diverged, ending in the `doubt` about its matrix."""
     edges = problem.model.outline().edges
-    is_culprit = np.reshape(solution.not_finite, (-1, len(edges))).any(axis=0)
+    marks = [False] * len(edges) if solution.not_finite is None else solution.not_finite
+    is_culprit = np.reshape(marks, (-1, len(edges))).any(axis=0)
     if culprits := [str(edges[index]) for index in np.flatnonzero(is_culprit)]:
         cause = (
             f"NaN or infinity appeared on edge {' and '.join(culprits)}. Check that the rule "

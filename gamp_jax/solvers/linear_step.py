@@ -4,7 +4,7 @@ Given u and z, it finds the u + δ that minimises `ratio` ‖δ‖² + ‖z − 
 """
 
 import abc
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, or_one, safe_sqrt, squared
@@ -21,51 +22,66 @@ from gamp_jax.operators.matrix import AbstractMatrix, Dense
 
 Pair = tuple[Array, Array]
 _LANCZOS_STEPS, _LANCZOS_PROBES = 40, 8
+"""The spectrum is sampled by this many steps of Lanczos's method, from this many vectors."""
 
 
 class Correction(NamedTuple):
+    """A `Correction` is the solution of one linear step."""
+
     step: Array
-    """δ."""
+    """This is the change δ of the signal."""
     leftover: Array
-    """z − Ã (u + δ), in a form that does not cancel."""
-    guess: Any = None
-    """Where the next iterative solve should start."""
+    """This is z − Ã (u + δ), computed in a form that does not cancel."""
+    guess: Array | None = None
+    """Conjugate gradients should start their next solve from this vector."""
 
 
 class AbstractLinearStep(eqx.Module):
+    """A linear step holds the matrix in a form in which its regularised systems are quick."""
+
     norms: Float[Array, " d"]
-    """Of the matrix's columns, by which they are divided."""
+    """The columns of A are divided by these norms to give Ã."""
     live_rows: Bool[Array, " n"]
+    """This marks the rows of A that are not empty."""
+    is_entrywise: ClassVar[bool] = False
+    """This is true if every entry has a precision of its own."""
 
     @abc.abstractmethod
-    def times(self, u: Array) -> Array: ...
+    def times(self, u: Array) -> Array:
+        """Return the product Ã u."""
 
     @abc.abstractmethod
-    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
-        """Given the precisions `sent` with u and z, also those that the matrix adds to each."""
+    def solve(self, u: Array, z: Array, sent: Pair, guess: Array | None) -> tuple[Correction, Pair]:
+        """Return the correction to u, and the precisions that the matrix adds to u and to z.
 
-    def first_guess(self, u: Array, z: Array) -> Any:
+        `sent` holds the precisions with which the factors sent u and z, whose quotient is `ratio`.
+        """
+
+    def first_guess(self, u: Array, z: Array) -> Array | None:
+        """Return the vector from which the first iterative solve starts, if there is one."""
         return None
 
-    def leeway(self) -> Array | None:
+    def conditioning(self) -> Array | None:
         """Return how many times as far as z each entry of u may have to move, if that is known."""
         return None
 
 
-class Entrywise(AbstractLinearStep):
+class EntrywiseStep(AbstractLinearStep):
     """Every entry of u and z has its own precision, which costs a d×d factorisation a step."""
 
     matrix: Dense
+    is_entrywise: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, matrix: AbstractMatrix, dtype: Any) -> "Entrywise":
+    def of(cls, matrix: AbstractMatrix, dtype: DTypeLike) -> "EntrywiseStep":
+        """Return the step for a matrix, with a dense copy of it in the precision `dtype`."""
         norms, live_rows, values = _scaled(matrix, dtype, False)
         return cls(norms, live_rows, Dense(values))
 
     def times(self, u: Array) -> Array:
         return self.matrix.times(u)
 
-    def linear_step(self, u: Array, z: Array, sent: Pair, guess: None) -> tuple[Correction, Pair]:
+    def solve(self, u: Array, z: Array, sent: Pair, guess: Array | None) -> tuple[Correction, Pair]:
         values, residual = self.matrix.values, z - self.times(u)
         system = contract(jnp.conj(values.T) * sent[1][None], values) + jnp.diag(sent[0])
         identity = jnp.eye(len(system), dtype=system.dtype)
@@ -84,18 +100,19 @@ class Entrywise(AbstractLinearStep):
         return Correction(step, residual - self.times(step)), (columns, rows)
 
 
-class AbstractShared(AbstractLinearStep):
+class AbstractScalarStep(AbstractLinearStep):
     """All of u shares one precision, and all of z another. Only their ratio matters."""
 
     eigenvalues: Array
-    """Of Ã Ãᴴ. Those left out are 0."""
+    """These are the eigenvalues of Ã Ãᴴ. Those left out are 0."""
     counts: Array
-    """How many times each counts."""
+    """Each eigenvalue counts this many times."""
 
     @abc.abstractmethod
-    def correct(self, u: Array, z: Array, ratio: Array, guess: Any) -> Correction: ...
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array | None) -> Correction:
+        """Return the δ that minimises `ratio` ‖δ‖² + ‖z − Ã (u + δ)‖²."""
 
-    def linear_step(self, u: Array, z: Array, sent: Pair, guess: Any) -> tuple[Correction, Pair]:
+    def solve(self, u: Array, z: Array, sent: Pair, guess: Array | None) -> tuple[Correction, Pair]:
         ratio = sent[0] / sent[1]
         # The directions that the data decide, and those that remain of u's and of z's.
         taken = jnp.sum(self.counts * self.eigenvalues / (self.eigenvalues + ratio))
@@ -106,11 +123,14 @@ class AbstractShared(AbstractLinearStep):
         added = sent[0] * divide(taken, columns), sent[1] * rows / taken
         return self.correct(u, z, ratio, guess), added
 
-    def leeway(self) -> Array | None:
-        return self.apparent_leeway()
+    def conditioning(self) -> Array | None:
+        return self.apparent_conditioning()
 
-    def apparent_leeway(self) -> Array:
-        """A wide matrix's eigenvalues miss the columns that cancel, but their size shows them."""
+    def apparent_conditioning(self) -> Array:
+        """Return for each column 1/σ, for the least singular value σ, or more if it is a large one.
+
+        A wide matrix's eigenvalues miss the columns that cancel, but their size shows them.
+        """
         null = (4 * jnp.finfo(self.norms.dtype).eps) ** 2 * self.eigenvalues.max()
         least = jnp.min(
             self.eigenvalues, where=(self.counts > 0) & (self.eigenvalues > null), initial=1
@@ -121,13 +141,16 @@ class AbstractShared(AbstractLinearStep):
         return jnp.maximum(lax.rsqrt(least), self.norms / typical)
 
 
-class Factorised(AbstractShared):
+class SVDStep(AbstractScalarStep):
+    """This step is exact, from the singular value decomposition of the matrix."""
+
     left: Dense
     right: Dense
-    """Ã = `left` · diag(√eigenvalues) · `right`."""
+    """The matrix Ã equals `left` · diag(√eigenvalues) · `right`."""
 
     @classmethod
-    def of(cls, matrix: AbstractMatrix, dtype: Any, evenly: bool) -> "Factorised":
+    def of(cls, matrix: AbstractMatrix, dtype: DTypeLike, evenly: bool) -> "SVDStep":
+        """Factorise a matrix in the precision `dtype`. If `evenly`, all columns share one norm."""
         norms, live_rows, values = _scaled(matrix, dtype, evenly)
         # A singular value decomposition, since the Gram matrix loses half of the digits.
         left, singular, right = jnp.linalg.svd(values, full_matrices=False)
@@ -140,7 +163,7 @@ class Factorised(AbstractShared):
     def times(self, u: Array) -> Array:
         return self.left.times(by_row(safe_sqrt(self.eigenvalues), u) * self.right.times(u))
 
-    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array | None) -> Correction:
         eigenvalues, along = by_row(self.eigenvalues, u), self.left.adjoint_times(z)
         dual = (along - safe_sqrt(eigenvalues) * self.right.times(u)) / (eigenvalues + ratio)
         # At full rank nothing lies outside the range, and rounding must not say otherwise.
@@ -150,9 +173,9 @@ class Factorised(AbstractShared):
 
 
 class FromFactors(AbstractMatrix):
-    """The matrix that a factorisation stands for, in the factors' precision."""
+    """This is the matrix A that a factorisation stands for, in the factors' precision."""
 
-    factors: Factorised
+    factors: SVDStep
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -171,24 +194,32 @@ class FromFactors(AbstractMatrix):
         return self.factors.norms**2
 
 
-class AbstractApplied(AbstractShared):
-    matrix: Any
+class AbstractOperatorStep(AbstractScalarStep):
+    """These steps use only products with the matrix, and hold no copy of it."""
+
+    matrix: eqx.AbstractVar[AbstractMatrix]
 
     def times(self, u: Array) -> Array:
         return self.matrix.times(u / by_row(self.norms, u))
 
     def adjoint_times(self, z: Array) -> Array:
+        """Return the product Ãᴴ z."""
         return self.matrix.adjoint_times(z) / by_row(self.norms, z)
 
 
-class Diagonalised(AbstractApplied):
+class FastTransformStep(AbstractOperatorStep):
+    """This step is exact for a fast operator, whose own transform diagonalises A Aᴴ."""
+
+    matrix: AbstractFast  # pyright: ignore[reportIncompatibleVariableOverride]
+
     @classmethod
-    def of(cls, matrix: AbstractFast) -> "Diagonalised":
+    def of(cls, matrix: AbstractFast) -> "FastTransformStep":
+        """Return the step for a fast operator, whose columns all share one norm."""
         norms = _norms(matrix.column_squares(), True)
         eigenvalues = matrix.eigenvalues() / norms[0] ** 2
         return cls(norms, jnp.ones(len(eigenvalues), bool), eigenvalues, eigenvalues**0, matrix)
 
-    def correct(self, u: Array, z: Array, ratio: Array, guess: None) -> Correction:
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array | None) -> Correction:
         def solve(residual: Array) -> Array:
             return self.matrix.filtered(1 / (self.eigenvalues + ratio), residual)
 
@@ -196,18 +227,24 @@ class Diagonalised(AbstractApplied):
         return Correction(self.adjoint_times(dual), ratio * dual)
 
 
-class Iterative(AbstractApplied):
-    """Conjugate gradients on the smaller Gram matrix, whose spectrum Lanczos's method samples."""
+class ConjugateGradientStep(AbstractOperatorStep):
+    """This step solves with the smaller of Ã Ãᴴ and Ãᴴ Ã by conjugate gradients."""
+
+    matrix: AbstractMatrix
 
     @classmethod
-    def of(cls, matrix: AbstractMatrix, evenly: bool) -> "Iterative":
+    def of(cls, matrix: AbstractMatrix, evenly: bool) -> "ConjugateGradientStep":
+        """Return the step for a matrix, whose spectrum is sampled by Lanczos's method.
+
+        If `evenly`, all columns share one norm.
+        """
         norms = _norms(matrix.column_squares(), evenly)
         norms, (rows, size) = jnp.where(norms > 0, norms, 1), matrix.shape
         bare = cls(norms, jnp.ones(rows, bool), norms, norms, matrix)
         signs = np.random.default_rng(0).choice([-1, 1], (min(rows, size), _LANCZOS_PROBES))
         probes = jnp.asarray(signs / len(signs) ** 0.5, matrix.dtype)
 
-        def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Any]:
+        def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Pair]:
             last, current, length = carry
             image = bare.gram_times(current) - length[None] * last
             diagonal = jnp.sum(jnp.conj(current) * image, axis=0).real
@@ -226,14 +263,16 @@ class Iterative(AbstractApplied):
         values, counts = jax.vmap(nodes, 1)(diagonals, lengths)
         return cls(norms, bare.live_rows, values.ravel(), counts.ravel(), matrix)
 
-    def leeway(self) -> None:
-        """A few of Lanczos's steps miss the least eigenvalues."""
+    def conditioning(self) -> None:
+        """Return None, since a few of Lanczos's steps miss the least eigenvalues."""
 
     @property
     def is_wide(self) -> bool:
+        """Return whether the matrix has no more rows than columns."""
         return self.matrix.shape[0] <= self.matrix.shape[1]
 
     def gram_times(self, x: Array) -> Array:
+        """Return Ã Ãᴴ x for a wide matrix, and otherwise Ãᴴ Ã x."""
         return (
             self.times(self.adjoint_times(x)) if self.is_wide else self.adjoint_times(self.times(x))
         )
@@ -241,7 +280,9 @@ class Iterative(AbstractApplied):
     def first_guess(self, u: Array, z: Array) -> Array:
         return jnp.zeros_like(z if self.is_wide else u)
 
-    def correct(self, u: Array, z: Array, ratio: Array, guess: Array) -> Correction:
+    def correct(self, u: Array, z: Array, ratio: Array, guess: Array | None) -> Correction:
+        assert guess is not None
+
         def system(x: Array) -> Array:
             return self.gram_times(x) + ratio * x
 
@@ -254,12 +295,13 @@ class Iterative(AbstractApplied):
         return Correction(found, residual - self.times(found), found)
 
 
-def _scaled(matrix: AbstractMatrix, dtype: Any, evenly: bool) -> tuple[Array, Array, Array]:
-    """The columns' norms, the rows that are not empty, and Ã."""
+def _scaled(matrix: AbstractMatrix, dtype: DTypeLike, evenly: bool) -> tuple[Array, Array, Array]:
+    """Return the columns' norms, a mask of the rows that are not empty, and the entries of Ã."""
     values = cast(matrix.to_array(), dtype)
     norms = _norms(squared(values).sum(axis=0), evenly)
     return norms, jnp.any(values != 0, axis=1), values * divide(1, norms)[None]
 
 
 def _norms(squares: Array, evenly: bool) -> Array:
+    """Return the columns' norms from their `squares`, or if `evenly` their root mean square."""
     return safe_sqrt(jnp.full_like(squares, squares.mean()) if evenly else squares)

@@ -113,7 +113,9 @@ class TrialJob(AbstractJob):
     def __call__(self, item: RunInput[Array], key: Array) -> dict[str, Array]:
         model, settings = self.source(item.values), self.settings
         damping, record = settings.damping, settings.observable(model)
-        options = Options(model, settings.steps, damping, settings.tolerance, record, None, False)
+        options = Options.of(
+            model, settings.steps, damping, settings.tolerance, record, None, False
+        )
         for word in item.label:
             key = jax.random.fold_in(key, word)
         run = run_trial(*cast((model, options), self.layout.dtype), key, self.layout, item.counts)
@@ -145,7 +147,7 @@ class TheoryJob(AbstractJob):
             }
         else:
             record = settings.observable(model)
-            options = Options(model, settings.steps, damping, tolerance, record, None, False)
+            options = Options.of(model, settings.steps, damping, tolerance, record, None, False)
             theory = predict(model, options, self.samples, whole)
             errors = settings.columns(theory.standard_error)
             if taken := [name for name in errors if name + UNCERTAINTY in errors]:

@@ -50,7 +50,7 @@ def probes(grid: Grid, observable: Observable | None, size: int | None, steps: i
     for index in range(grid.count):
         if holds_users_code((model := grid.model(index), observable)):
             with grid.blaming(index):
-                options = Options(model, 1, None, None, observable, None, False)
+                options = Options.of(model, 1, None, None, observable, None, False)
                 own_size = grid.point(index).get(SIZE, size)
                 layout = partial(_layout, model, own_size)
                 for name, summary in prober.summaries((model, options), own_size, layout).items():

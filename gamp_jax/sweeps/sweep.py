@@ -107,7 +107,7 @@ def sweep(
         if is_idle:
             checks.warn(f"In this sweep {option}.", UserWarning)
     seed = np.zeros(2, np.uint32) if key is None and not trials else _seed(checks.key(key))
-    checked = Options(points.model(0), steps, damping, tolerance, record, None, False)
+    checked = Options.of(points.model(0), steps, damping, tolerance, record, None, False)
     damping = None if damping is None else float(damping)
     plan = Plan(points, size, trials > 0, progress)
     fingerprint = None if is_users(build) else plan.fingerprint

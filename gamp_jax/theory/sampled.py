@@ -28,7 +28,7 @@ from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.autodiff.finite_differences import with_right_gradients
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.iteration import Iteration, State
-from gamp_jax.engine.loop import Progress, iterate, spoil
+from gamp_jax.engine.loop import Progress, iterate, settled_state, spoil
 from gamp_jax.engine.network import Message, Network
 from gamp_jax.engine.start import begin
 from gamp_jax.engine.status import Status, worst_status
@@ -36,7 +36,7 @@ from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.run import sampling
 from gamp_jax.run.results import FixedPoint
-from gamp_jax.run.trajectory import damping_for, may_stop, settled_state
+from gamp_jax.run.trajectory import damping_for, may_stop
 from gamp_jax.theory.bayes import spike_weights
 from gamp_jax.theory.stability import ignore_jitter, separation_rate
 from gamp_jax.transports import resources

@@ -17,7 +17,7 @@ from gamp_jax import channels, denoisers, losses, models, operators, penalties, 
 from gamp_jax.operators import dense
 from gamp_jax.operators.matrix import Transposed
 from gamp_jax.operators.measuring import measure
-from gamp_jax.solvers import sturdy
+from gamp_jax.solvers import splitting_solver
 from tests.designs import design, measured
 from tests.helpers import distance, lasso_model
 
@@ -53,8 +53,8 @@ def test_every_form_of_a_matrix_gives_the_minimiser(form, kind):
 
 
 def test_a_matrix_too_large_to_factorise_is_solved_by_products(monkeypatch):
-    monkeypatch.setattr(sturdy, "_MOST_FLOPS", 0)
-    monkeypatch.setattr(sturdy, "_kept_factors", None)
+    monkeypatch.setattr(splitting_solver, "_MOST_FLOPS", 0)
+    monkeypatch.setattr(splitting_solver, "_kept_factors", None)
     for kind in ("zeros and ones", "correlated 0.9"):
         matrix, truth, rho, y, noise = measured(kind)
         result = gj.solve(lasso_model(3.0).observe(matrix, y), method="vamp")

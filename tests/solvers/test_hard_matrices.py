@@ -11,7 +11,7 @@ from sklearn import linear_model
 
 import gamp_jax as gj
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
-from gamp_jax.solvers import descent, sturdy
+from gamp_jax.solvers import splitting_solver
 from tests.designs import INDEPENDENT, KINDS, design, labelled, linear_estimate, measured
 from tests.helpers import distance, lasso_model, sparse_recovery
 
@@ -50,9 +50,11 @@ def peer(matrix, y, l1, l2, is_logistic):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_convex_objectives_are_as_low_as_scikit_learns(monkeypatch, shape):
-    factorise = sturdy._kept_factors
+    factorise = splitting_solver._kept_factors
     for kind in SHAPES[shape]:
-        monkeypatch.setattr(sturdy, "_kept_factors", None if kind in INDEPENDENT else factorise)
+        monkeypatch.setattr(
+            splitting_solver, "_kept_factors", None if kind in INDEPENDENT else factorise
+        )
         matrix, targets, labels = labelled(kind)
         for y, loss in ((targets, losses.Square()), (labels, losses.Logistic())):
             problem = models.GLM(denoiser=penalties.L1(1.0), loss=loss).observe(matrix, y)
@@ -63,7 +65,7 @@ def test_convex_objectives_are_as_low_as_scikit_learns(monkeypatch, shape):
                 model = models.GLM(denoiser=penalties.ElasticNet(l1, l2), loss=loss)
                 with monkeypatch.context() as patch:
                     if share == 1000:  # With no descent, as for an operator.
-                        patch.setattr(descent, "suits", lambda _: False)
+                        patch.setattr(gj.solvers.Descent, "supports", lambda *_: False)
                     result = gj.solve(problem.with_model(model))
                 ours, theirs = (
                     objective(matrix, y, weights, l1, l2, is_logistic)
@@ -83,7 +85,7 @@ def test_the_certificate_bounds_the_excess_of_an_unfinished_run(kind):
     )
     best = objective(matrix, y, gj.solve(problem).estimate, l1, 0, False)
     for tolerance in (0.1, 0.03, 1e-2, 1e-3):
-        early = gj.solve(problem, steps=sturdy.STRETCH, tolerance=tolerance)
+        early = gj.solve(problem, steps=splitting_solver.CHUNK, tolerance=tolerance)
         assert not early.converged
         assert 0 < 1 - best / objective(matrix, y, early.estimate, l1, 0, False) < early.gap
 

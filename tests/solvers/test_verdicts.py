@@ -12,8 +12,9 @@ import gamp_jax.sklearn as ours
 from gamp_jax import channels, losses, models, operators, penalties, priors
 from gamp_jax.operators import dense
 from gamp_jax.operators.matrix import Dense
-from gamp_jax.solvers import sturdy
-from gamp_jax.solvers.convex.conditioning import measured_leeway
+from gamp_jax.solvers import vamp
+from gamp_jax.solvers.convex import admm
+from gamp_jax.solvers.convex.conditioning import measured_conditioning
 from tests.designs import measured
 from tests.helpers import distance, lasso_model, sparse_recovery
 
@@ -136,7 +137,7 @@ def test_a_huge_target_in_an_empty_row_changes_nothing():
 
 
 def test_products_alone_measure_the_least_singular_value(float64):
-    measure = jax.jit(measured_leeway)
+    measure = jax.jit(measured_conditioning)
     for gap in (1, 1e-3, 1e-6, 0):
         matrix = nearly_dependent(gap, float)[0]
         norms = np.linalg.norm(matrix, axis=0)
@@ -146,8 +147,9 @@ def test_products_alone_measure_the_least_singular_value(float64):
 
 
 def test_columns_of_dates_in_a_problem_too_large_for_newtons_method_are_not_certified(monkeypatch):
-    monkeypatch.setattr(sturdy, "_MOST_LEAP_FLOPS", 0)
-    monkeypatch.setattr(sturdy, "_MOST_STRETCHES", {"vamp": 5, "admm": 20})
+    monkeypatch.setattr(admm, "_MOST_NEWTON_FLOPS", 0)
+    monkeypatch.setattr(vamp, "_MOST_STEPS", 500)
+    monkeypatch.setattr(admm, "_MOST_STEPS", 2000)
     dated = TABLE + 1.7e9 * np.isin(np.arange(6), [1, 2])
     result = fit(dated, TARGETS, l2=9.0, throw=False)
     assert result.converged == (distance(result.estimate, ridge(dated, TARGETS, 9)) < 1e-4)

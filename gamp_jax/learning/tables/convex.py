@@ -5,7 +5,7 @@ best.
 import numpy as np
 
 from gamp_jax.learning.tables.cross_validation import Fit, Regression
-from gamp_jax.solvers.convex.coordinate_descent import Descent
+from gamp_jax.solvers.convex.descent import Iterate, LeastSquares
 from gamp_jax.solvers.convex.working_set import WorkingSet
 
 _RATIO = 0.7
@@ -49,13 +49,14 @@ def lasso(data: Regression, column: int) -> tuple[Fit, list[np.ndarray]]:
     Also return the weights that each of `data.folds` has at that penalty.
     """
     (rows, size), y = data.matrix.shape, data.targets[:, column]
-    descents = [Descent(WorkingSet(f.matrix), f.targets[:, column]) for f in data.folds]
+    sets = [WorkingSet(fold.matrix) for fold in data.folds]
+    ends: dict[int, Iterate] = {}
     top, best, least, waited = np.abs(y @ data.matrix).max() / rows or 1.0, [], np.inf, 0
     for penalty in top * _RATIO ** np.arange(np.log(_DEPTH) // np.log(_RATIO)):
-        found = [
-            descent.minimise(penalty * fold.rows, 0.0, _GAP, _EPOCHS).weights
-            for descent, fold in zip(descents, data.folds, strict=True)
-        ]
+        for index, (fold, columns) in enumerate(zip(data.folds, sets, strict=True)):
+            parts = columns, fold.targets[:, column], penalty * fold.rows, 0.0, _GAP, _EPOCHS
+            ends[index] = LeastSquares(*parts).minimise(ends.get(index))
+        found = [end.weights for end in ends.values()]
         error, used = np.sum(data.cv_residuals(column, found) ** 2), np.count_nonzero(found[-1])
         if error < least * (1 - 1e-4):
             best, least, waited = found, error, 0

@@ -79,8 +79,7 @@ def fit_table(
 
     variances = placed((np.abs(deviations) ** 2).astype(real))
     has_variances = methods <= {"gibbs", "vamp"} and table.data.design == "independent"
-    solution = Solution.of_glm(
-        metrics={},
+    solution = Solution.unmeasured(
         status=jax.tree.map(
             lambda code: np.full(y.shape[1:], code),
             Status.converged if is_checked else Status.misfit,

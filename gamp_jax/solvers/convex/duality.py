@@ -7,7 +7,7 @@ ways, and the gap is the lesser.
   bound holds for any matrix.
 - With a plane below the penalty, it makes one below the objective that is all but level. That
   falls little on the way to the minimiser, whose distance is about the size of the estimate times
-  the matrix's *leeway*: the inverse of its least singular value, with columns scaled to norm 1.
+  the matrix's *conditioning*: 1/σ for its least singular value σ, with columns scaled to norm 1.
 
 Coordinates that the penalty leaves open, such as an intercept, need the second way. The rest may
 still take the first.
@@ -15,12 +15,13 @@ still take the first.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from gamp_jax._utils.numerics import (
     any_in_batch,
@@ -34,59 +35,68 @@ from gamp_jax._utils.numerics import (
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.models.readouts import Cavity
 from gamp_jax.operators.matrix import AbstractMatrix
-from gamp_jax.solvers.convex.conditioning import measured_leeway
+from gamp_jax.solvers.convex.conditioning import measured_conditioning
 from gamp_jax.solvers.convex.gap_scale import ROUNDING, capped_sum, gap_scale, typical
 
 ACCEPTED_GAP = 1e-6
+"""A convex run in float64 has converged if its relative duality gap is at most this."""
 _SLIGHT = ACCEPTED_GAP**0.5
 """A relative slope this small can hide no more than the accepted gap."""
 _OPEN = 100
 """A coordinate is open if its penalty lets it grow to more than this many times the estimate."""
 _HALVINGS = 8
+"""The search for the best θ takes this many steps of bisection."""
 
 Terms = Callable[[Array], Array]
+"""This is a function that gives the terms of a loss or a penalty, one for each row."""
 
 
-def accepted_gap(dtype: Any) -> float:
-    """Rounding the exact minimiser to float32 can already leave a gap of 1e-4."""
+def accepted_gap(dtype: DTypeLike) -> float:
+    """Return the duality gap below which a run in this precision has converged.
+
+    Rounding the exact minimiser to float32 can already leave a gap of 1e-4.
+    """
     return 3e-4 if jnp.finfo(dtype).bits < 64 else ACCEPTED_GAP
 
 
 class Geometry(NamedTuple):
-    """What a solver knows about its matrix."""
+    """A `Geometry` holds what a solver knows about its matrix, for the duality gap."""
 
     norms: Float[Array, " d"]
-    """The norms of the columns."""
-    leeway: Float[Array, " d"] | None = None
-    """The leeway of each coordinate, if the singular values are known."""
-    is_polished: Bool[Array, ""] | bool = False
-    """Whether Newton's method has run, which leaves no real slope hidden under rounding errors."""
+    """These are the norms of the columns."""
+    conditioning: Float[Array, " d"] | None = None
+    """If the singular values are known, this is 1/σ for each column: how many times as far as the
+    fitted values its weight may have to move."""
+    is_polished: ArrayLike = False
+    """This says whether Newton steps have run, which leave no slope hidden under rounding."""
 
 
-class Planes(eqx.Module):
-    """The planes below the loss and the penalty near an estimate, and how far below they lie."""
+class LowerBounds(eqx.Module):
+    """`LowerBounds` holds a plane below the loss and one below the penalty, near an estimate."""
 
     penalty: AbstractPenalty
     estimate: Array
     norms: Array
     pull: Array
-    """Aᴴs."""
+    """This is Aᴴs, where −s is the slope of the loss's plane."""
     slopes: Array
-    """The slope of the planes' sum along each column at norm 1."""
+    """These are the slopes of the planes' sum along each column, scaled to norm 1."""
     above_loss: Array
+    """This is the height of the whole loss above its plane, at the estimate."""
     above_penalty: Array
-    """The height of each row's penalty above its plane."""
+    """This is the height of each row's penalty above its plane."""
     heights: tuple[Array, Array]
-    """The whole loss, and each row's penalty, above their minima."""
+    """These are the heights of the whole loss, and of each row's penalty, above their minima."""
     scale: Array
+    """The gap is relative to this part of the objective, from `gap_scale`."""
     radius: Array
-    """How far the fitted values may be from the minimiser's."""
+    """The fitted values are at most about this far from those of the minimiser."""
     rounding: Array
-    """The slope that rounding errors alone could cause."""
-    drowning: Array
-    """The rounding error of Aᴴs over its ordinary terms, which a few huge scores make large."""
+    """Rounding errors alone could cause a slope of this size."""
+    hidden_slope: Array
+    """This is the rounding error of Aᴴs over its ordinary terms. Huge scores make it large."""
     cancellation: Array
-    """How many times as large as their sum the columns' terms are."""
+    """The columns' terms are this many times as large as their sum."""
 
     @classmethod
     def at(
@@ -99,8 +109,12 @@ class Planes(eqx.Module):
         z: Array,
         cavity: Cavity,
         norms: Array,
-    ) -> "Planes":
-        """`z` is the matrix times the estimate."""
+    ) -> "LowerBounds":
+        """Return the planes that touch the loss and the penalty one proximal step from `estimate`.
+
+        `z` is A times the estimate, `cavity` holds the solver's last score, from which the loss's
+        step starts, and `norms` are those of A's columns.
+        """
         (precision, variance), norms = cavity.levels(), by_row(norms, estimate)
         reach, eps = norm(norms * estimate) + norm(z), float(jnp.finfo(z.dtype).eps)
         # In float32 a run that rounding stops goes on in float64, so nothing is excused.
@@ -150,23 +164,28 @@ class Planes(eqx.Module):
             scale=scale,
             radius=reach + moves + jnp.minimum(divide(scale, norm(score)), norm(y)),
             rounding=norm(nudged - score) + excused * summed,
-            drowning=divide(4 * eps * summed, ordinary),
+            hidden_slope=divide(4 * eps * summed, ordinary),
             cancellation=divide(reach, norm(z) + eps * reach),
         )
 
     def relative(self, excess: Array) -> Array:
+        """Return an `excess` of the objective as a share of `scale`."""
         return jnp.where(excess == 0, 0, excess / self.scale)
 
-    def room(self) -> Float[Array, " d"]:
-        """Return the power of ten by which each row can exceed the radius at a bearable penalty."""
+    def headroom(self) -> Float[Array, " d"]:
+        """Return for each row of the estimate how far it can move before its penalty forbids that.
+
+        The result is a power of ten times `radius`. A move is forbidden once it raises the penalty
+        by more than `scale`.
+        """
         unit, value = divide(self.radius, self.norms) + 0 * self.estimate, self.penalty.value
 
-        def widen(_: Array, room: Array) -> Array:
-            step = 10 * by_row(room, unit) * unit
+        def widen(_: Array, headroom: Array) -> Array:
+            step = 10 * by_row(headroom, unit) * unit
             ends = jnp.minimum(*(value(self.estimate + sign * step) for sign in (-1, 1)))
             # The last term is the rounding of a penalty that has a large constant.
-            rises = ends - here - 4 * jnp.finfo(room.dtype).eps * jnp.abs(here)
-            return jnp.where(_by_rows(rises <= self.scale) > 0, 10 * room, room)
+            rises = ends - here - 4 * jnp.finfo(headroom.dtype).eps * jnp.abs(here)
+            return jnp.where(_by_rows(rises <= self.scale) > 0, 10 * headroom, headroom)
 
         here = value(self.estimate)
         return lax.fori_loop(0, 12, widen, jnp.ones(len(unit), self.scale.dtype))
@@ -198,33 +217,39 @@ class Planes(eqx.Module):
         best = lax.fori_loop(0, _HALVINGS, halve, first)[1]
         return jnp.where(jnp.any(is_counted), best, 0)
 
-    def plane_gap(self, stretch: Float[Array, " d"], is_polished: Any) -> Array:
-        """Return the planes' fall within `stretch` times the radius, on rows where that is not 0.
+    def plane_gap(self, factors: Float[Array, " d"], is_polished: ArrayLike) -> Array:
+        """Return the planes' fall within `factors` times the radius, on rows where that is not 0.
 
         A slope that rounding could cause counts as level, unless a real fall could hide under it.
         """
-        is_blurred = ROUNDING * self.cancellation * stretch.max() > _SLIGHT
+        is_blurred = ROUNDING * self.cancellation * factors.max() > _SLIGHT
         excused = jnp.where(is_blurred & ~jnp.asarray(is_polished), 0, self.rounding)
-        steepness = norm(by_row(stretch, self.slopes) * jnp.maximum(self.slopes - excused, 0))
-        above = jnp.sum(self.above_penalty, where=stretch > 0)
+        steepness = norm(by_row(factors, self.slopes) * jnp.maximum(self.slopes - excused, 0))
+        above = jnp.sum(self.above_penalty, where=factors > 0)
         return self.relative(above + self.radius * steepness)
 
 
-def duality_gap(planes: Planes, matrix: AbstractMatrix, geometry: Geometry) -> Array:
-    """Return a bound on the objective's excess over its minimum, relative to `gap_scale`."""
-    room, (rows, size) = planes.room(), matrix.shape
-    is_open, known = room > _OPEN, geometry.leeway
-    is_closed = ~is_open if known is None else jnp.zeros(size, bool)
-    whole, closed = lax.map(planes.dual_gap, jnp.stack([jnp.ones(size, bool), is_closed]))
+def duality_gap(bounds: LowerBounds, matrix: AbstractMatrix, geometry: Geometry) -> Array:
+    """Return a bound on the objective's excess over its minimum, relative to `gap_scale`.
 
-    def gap(leeway: Array) -> Array:
+    Where the bound needs the conditioning of some columns and `geometry` lacks it, that is measured
+    from products with the `matrix`.
+    """
+    headroom, (rows, size) = bounds.headroom(), matrix.shape
+    is_open, known = headroom > _OPEN, geometry.conditioning
+    is_closed = ~is_open if known is None else jnp.zeros(size, bool)
+    whole, closed = lax.map(bounds.dual_gap, jnp.stack([jnp.ones(size, bool), is_closed]))
+
+    def gap(conditioning: Array) -> Array:
         if known is None:  # Open columns may have to make up for all that the others can do.
-            stretch = jnp.where(is_open, leeway * jnp.max(room, where=is_closed, initial=1), 0)
+            factors = jnp.where(
+                is_open, conditioning * jnp.max(headroom, where=is_closed, initial=1), 0
+            )
         else:
-            stretch = jnp.where(is_open, jnp.maximum(known, leeway), known)
-        mixed = closed + planes.plane_gap(jnp.minimum(stretch, room), geometry.is_polished)
-        unseen = jnp.where(planes.drowning > _SLIGHT, planes.drowning, 0)
-        return planes.relative(planes.above_loss) + jnp.fmin(whole, mixed) + unseen
+            factors = jnp.where(is_open, jnp.maximum(known, conditioning), known)
+        mixed = closed + bounds.plane_gap(jnp.minimum(factors, headroom), geometry.is_polished)
+        unseen = jnp.where(bounds.hidden_slope > _SLIGHT, bounds.hidden_slope, 0)
+        return bounds.relative(bounds.above_loss) + jnp.fmin(whole, mixed) + unseen
 
     one = jnp.ones_like(whole)
     hoped, accepted = gap(one), accepted_gap(whole.dtype)
@@ -234,16 +259,18 @@ def duality_gap(planes: Planes, matrix: AbstractMatrix, geometry: Geometry) -> A
     count = is_open.sum()
     is_unknown = (count > 1) & (True if known is None else count <= rows)
     is_needed = is_unknown & (whole > accepted) & (hoped < jnp.clip(whole / 10, accepted, 1))
-    like = jnp.zeros((), planes.estimate.dtype)
-    leeway = lax.cond(
+    like = jnp.zeros((), bounds.estimate.dtype)
+    conditioning = lax.cond(
         any_in_batch(is_needed),
-        lambda: measured_leeway(matrix, geometry.norms, is_open & is_needed, like),
+        lambda: measured_conditioning(matrix, geometry.norms, is_open & is_needed, like),
         lambda: one,
     )
-    return gap(jnp.where(is_needed, leeway, jnp.where(is_unknown & (hoped < 1), jnp.inf, one)))
+    return gap(
+        jnp.where(is_needed, conditioning, jnp.where(is_unknown & (hoped < 1), jnp.inf, one))
+    )
 
 
-def _above(terms: Terms, point: Array, touch: Array, slope: Array, blur: Any) -> Array:
+def _above(terms: Terms, point: Array, touch: Array, slope: Array, blur: ArrayLike) -> Array:
     """Return the height of each row's term at `point` above the plane that touches it at `touch`.
 
     A difference of values is exact but cancels in a huge term, and a difference of slopes is a
@@ -280,8 +307,10 @@ def _heights(terms: Terms, point: Array) -> Array:
 
 
 def _by_rows(values: Array) -> Array:
+    """Return the sum of each row of `values`, or a vector as it is."""
     return values.reshape(len(values), -1).sum(axis=1)
 
 
 def _inner(left: Array, right: Array) -> Array:
+    """Return the real inner product of each row of `left` with that of `right`."""
     return _by_rows((jnp.conj(left) * right).real)

@@ -8,7 +8,7 @@ the penalty and the loss, so it needs only their proximal steps, and serves kink
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,56 +19,65 @@ from jaxtyping import Array, Float
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import cast, contract, matrix_root, or_one, select
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
-from gamp_jax.solvers.convex.conditioning import measured_leeway
-from gamp_jax.solvers.linear_step import AbstractShared
-from gamp_jax.solvers.splitting import Split, Splitting
+from gamp_jax.solvers.convex.conditioning import measured_conditioning
+from gamp_jax.solvers.glms import matrix_of
+from gamp_jax.solvers.linear_step import AbstractScalarStep
+from gamp_jax.solvers.splitting import SplitState, Splitting
 
-_ROUNDS, _MOST_STEPS, _BISECTIONS = 30, 50, 50
+_ROUNDS = 30
+"""The multipliers are updated this many times."""
+_MOST_STEPS = 50
+"""A round takes at most this many Newton steps."""
+_BISECTIONS = 50
+"""A line search takes this many steps of bisection."""
 _STIFFEST = 1e4
-"""The largest precision of an envelope, over that of the data."""
+"""An envelope's precision is at most this many times that of the data."""
 _PROXIMAL = 1e-6
-"""A share of curvature that is added on both sides, so that each system has a solution."""
+"""This share of curvature is added on both sides, so that each system has a solution."""
 
 Table = Float[Array, "rows q"]
 """A row holds the columns of a variable, or the real and imaginary parts of a complex one."""
 
 
 class _Round(NamedTuple):
+    """This is the state of one round: the weights, the multipliers, and the envelopes' widths."""
+
     weights: Table
     gradient: Table
-    """The penalty's multiplier."""
+    """This is the penalty's multiplier."""
     score: Table
-    """Minus that of the loss."""
+    """This is minus the multiplier of the loss."""
     precision: Float[Array, "d 1"]
     variance: Float[Array, ""]
 
 
 @compiled
-def minimiser(problem: Problem, spectrum: AbstractShared, state: Split) -> WarmStart:
-    """The better of it and `state`, in float64, with multipliers from which ADMM can go on."""
-    return cast(problem, float).for_each(partial(_minimiser, spectrum=spectrum), state)
+def augmented_lagrangian(
+    problem: Problem, linear: AbstractScalarStep, state: SplitState
+) -> WarmStart:
+    """Run the method of multipliers from `state`, and return a warm start for ADMM at its end.
+
+    It works in float64. If it ends at a higher objective than it began, the start is at `state`.
+    """
+    return cast(problem, float).for_each(partial(_minimiser, linear=linear), state)
 
 
-def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> WarmStart:
-    splitting, matrix = (
-        Splitting.of(problem, spectrum),
-        problem.edge_matrices[SIGNAL, OUTPUT].matrix,
-    )
+def _minimiser(problem: Problem, state: SplitState, linear: AbstractScalarStep) -> WarmStart:
+    """Do the work of `augmented_lagrangian` for one right-hand side."""
+    splitting, matrix = Splitting.of(problem, linear, None, False), matrix_of(problem)
     values, cavity = matrix.to_array(), splitting.cavity(state)
     penalty, _ = splitting.model.objective_terms()
     variance = 1 / splitting.begin(None).output.precision
-    tight = or_one(spectrum.norms)[:, None] ** 2 / variance
-    leeway = spectrum.apparent_leeway()
-    if (
-        values.shape[0] < values.shape[1]
-    ):  # Its singular values do not show free columns that cancel.
+    tight = or_one(linear.norms)[:, None] ** 2 / variance
+    conditioning = linear.apparent_conditioning()
+    if values.shape[0] < values.shape[1]:
+        # A wide matrix's singular values do not show free columns that cancel.
         far = penalty.value(jnp.full_like(state.estimate, 1e30)) - penalty.value(state.estimate)
         is_free = (far.reshape(len(far), -1) == 0).all(axis=1)
-        found = measured_leeway(matrix, spectrum.norms, is_free, state.estimate)
-        leeway = jnp.where(is_free, jnp.maximum(leeway, found), leeway)
-    loose = tight / leeway[:, None] ** 2
+        found = measured_conditioning(matrix, linear.norms, is_free, state.estimate)
+        conditioning = jnp.where(is_free, jnp.maximum(conditioning, found), conditioning)
+    loose = tight / conditioning[:, None] ** 2
 
     def as_table(array: Array) -> Table:
         if jnp.iscomplexobj(array):
@@ -96,7 +105,7 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Warm
         mean = as_array(z - at.variance * at.score)
         return as_table(splitting.score(mean, at.variance))
 
-    def step(carry: tuple[_Round, Any, Any]) -> tuple[_Round, Any, Any]:
+    def step(carry: tuple[_Round, Array, Array]) -> tuple[_Round, Array, Array]:
         at, _, count = carry
         weights, z = at.weights, times(values, at.weights)
         slope = gradient(at, weights) - times(jnp.conj(values.T), score(at, z))
@@ -109,14 +118,14 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Warm
             pull = jnp.sum(score(at, z + length * image) * image)
             return jnp.sum(gradient(at, weights + length * direction) * direction) > pull
 
-        length = _first(rises)
+        length = _exact_line_search(rises)
         # A full step has met no kink, and so has all but reached the minimum.
         falls = -length * jnp.sum(slope * direction) > 1e-16 * jnp.abs(z * at.score).sum()
         goes_on = falls & (length < 0.99) & (count < _MOST_STEPS)
         return at._replace(weights=weights + length * direction), goes_on, count + 1
 
     def advance(_: Array, at: _Round) -> _Round:
-        at = lax.while_loop(lambda carry: carry[1], step, (at, True, 1))[0]
+        at = lax.while_loop(lambda carry: carry[1], step, (at, jnp.array(True), jnp.int32(1)))[0]
         # A tight envelope holds an entry at a kink. Elsewhere it would only add rounding error.
         freedom = (
             _jacobians(partial(shrunk, at), at.weights).diagonal(0, 1, 2).min(1, keepdims=True)
@@ -143,7 +152,7 @@ def _minimiser(problem: Problem, state: Split, spectrum: AbstractShared) -> Warm
 
 
 def _jacobians(function: Callable[[Table], Table], x: Table) -> Float[Array, "rows q q"]:
-    """Of a function that acts on each row."""
+    """Return the q×q Jacobian of each row, for a `function` that acts on each row by itself."""
     return jax.jacfwd(lambda shift: function(x + shift[None]))(jnp.zeros(x.shape[1]))
 
 
@@ -160,8 +169,8 @@ def _solve(matrix: Array, outer: Array, inner: Array, target: Table) -> Table:
     return cho_solve((upper, False), target.ravel()).reshape(target.shape)
 
 
-def _first(rises: Callable[[Array], Array]) -> Array:
-    """The length, up to 1, from which the objective `rises`."""
+def _exact_line_search(rises: Callable[[Array], Array]) -> Array:
+    """Return the least step length, up to 1, at which the objective `rises`, by bisection."""
 
     def halve(count: Array, logarithm: Array) -> Array:
         change = 16 * 0.5 ** count.astype(float)

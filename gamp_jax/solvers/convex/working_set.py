@@ -2,38 +2,43 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from gamp_jax._backend import cpu, devices
+from gamp_jax.operators.matrix import HostMatrix
 
 MOST_COLUMNS = 8192
+"""A working set holds at most this many columns."""
 _LARGE_ENTRIES = 2**20
 """The Gram matrix of so large an array is first tried in float32, which halves its cost."""
 
 
 class WorkingSet:
-    """Some columns of a dense or sparse matrix, in float64.
+    """A `WorkingSet` holds some columns of a matrix in float64, and their Gram matrix.
 
     A unit vector `free` stands for one more column with no penalty, and is projected out.
     `scales` multiply the rows.
     """
 
-    def __init__(self, matrix: Any, free: np.ndarray | None = None, scales: Any = None) -> None:
+    def __init__(
+        self, matrix: HostMatrix, free: np.ndarray | None = None, scales: np.ndarray | None = None
+    ) -> None:
         self._is_dense = isinstance(matrix, np.ndarray)
-        self.matrix: Any = matrix if self._is_dense else matrix.tocsc()
+        self.matrix: HostMatrix = matrix if isinstance(matrix, np.ndarray) else matrix.tocsc()
         self.free, self._scales = free, scales
         self._is_large = self._is_dense and matrix.size >= _LARGE_ENTRIES
         self.indices = np.zeros(0, int)
         self.gram = np.zeros((0, 0), np.float32 if self._is_large else float)
-        """With room to spare."""
-        self._blocks: list[tuple[slice, Any]] = []
-        self._factors: list[Any] = []
-        """The blocks in the precision of `gram`."""
+        """The Gram matrix of the columns `indices` fills the first rows and columns of this."""
+        self._blocks: list[tuple[slice, HostMatrix]] = []
+        self._factors: list[HostMatrix] = []
+        """These are the blocks of columns in the precision of `gram`."""
         self._along_free = np.zeros(0)
 
     def add(self, indices: np.ndarray) -> None:
+        """Add the matrix's columns with these `indices`, and extend the Gram matrix."""
         old, size = len(self.indices), len(self.indices) + len(indices)
         if size > len(self.gram):
             room, known = min(2 * size, self.matrix.shape[1], MOST_COLUMNS), self.gram[:old, :old]
@@ -42,9 +47,7 @@ class WorkingSet:
         self.indices = np.append(self.indices, indices)
         block = self._gather(indices)
         if self._scales is not None:
-            block = (
-                block * self._scales[:, None] if self._is_dense else _scaled(block, self._scales)
-            )
+            block = _scaled(block, self._scales)
         self._blocks.append((slice(old, size), block))
         if self.free is not None:
             self._along_free = np.append(self._along_free, self.free @ block)
@@ -55,7 +58,7 @@ class WorkingSet:
             self.widen()
 
     def widen(self) -> bool:
-        """Put the Gram matrix in float64. Return whether that changed it."""
+        """Compute the Gram matrix in float64 from here on, and return whether that is a change."""
         if self.gram.dtype == float:
             return False
         self.gram, self._factors = np.empty(self.gram.shape), []
@@ -64,11 +67,12 @@ class WorkingSet:
         return True
 
     def residual(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return y − A w for the `weights` of the set's columns, with `free` projected out."""
         residual = y - sum(block @ weights[place] for place, block in self._blocks)
         return residual if self.free is None else residual - self.free * (self.free @ residual)
 
     def pulls(self, residual: np.ndarray) -> np.ndarray:
-        """Aᵀ `residual`. Those of the working set are in float64."""
+        """Return Aᵀ `residual` for all columns. Those of the working set are exact in float64."""
         scaled = residual if self._scales is None else self._scales * residual
         if self.matrix.dtype == float:
             return scaled @ self.matrix
@@ -78,34 +82,41 @@ class WorkingSet:
             pulls[self.indices[place]] = residual @ block
         return pulls
 
-    def _gather(self, indices: np.ndarray) -> Any:
-        if not (self._is_large and self.matrix.flags.c_contiguous):
-            return self.matrix[:, indices].astype(float, copy=False)
-        return cpu.columns_of(self.matrix, indices, devices.cores())
+    def _gather(self, indices: np.ndarray) -> HostMatrix:
+        """Return a float64 copy of the matrix's columns with these `indices`."""
+        matrix = self.matrix
+        if not (self._is_large and isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous):
+            return matrix[:, indices].astype(float, copy=False)
+        return cpu.columns_of(matrix, indices, devices.cores())
 
     def _extend_gram(self) -> None:
-        """By the first block that it lacks."""
+        """Extend the Gram matrix by the first block of columns that it lacks."""
         new, block = self._blocks[len(self._factors)]
         self._factors.append(block.astype(self.gram.dtype, copy=False))
         for (place, _), other in zip(self._blocks, self._factors, strict=False):
             product = self._factors[-1].T @ other
-            self.gram[new, place] = product if self._is_dense else product.toarray()
+            self.gram[new, place] = (
+                product if isinstance(product, np.ndarray) else product.toarray()
+            )
         if self.free is not None:
             along = self._along_free[: new.stop].astype(self.gram.dtype)
             self.gram[new, : new.stop] -= np.outer(along[new], along)
         self.gram[: new.start, new] = self.gram[new, : new.start].T
 
 
-def _scaled(block: Any, scales: np.ndarray) -> Any:
-    """A new sparse block, stored by columns, with its rows multiplied in place."""
+def _scaled(block: HostMatrix, scales: np.ndarray) -> HostMatrix:
+    """Return a block of columns with its rows times `scales`. A sparse one changes in place."""
+    if isinstance(block, np.ndarray):
+        return block * scales[:, None]
     block.data *= scales[block.indices]
     return block
 
 
-def shifted_factor(system: np.ndarray, shift: Any) -> np.ndarray | None:
-    """The lower Cholesky factor, if there is one, after `shift` is added to the diagonal in place.
+def shifted_factor(system: np.ndarray, shift: np.ndarray | float) -> np.ndarray | None:
+    """Add `shift` to the diagonal of `system` in place, and return its lower Cholesky factor.
 
-    By NumPy's LAPACK: SciPy's has threads of its own, which would fight NumPy's.
+    If it has none, None is returned. This uses NumPy's LAPACK, since SciPy's has threads of its
+    own, which would fight NumPy's.
     """
     np.fill_diagonal(system, system.diagonal() + shift)
     try:
@@ -114,8 +125,11 @@ def shifted_factor(system: np.ndarray, shift: Any) -> np.ndarray | None:
         return None
 
 
-def blas_threads(matrix: Any) -> AbstractContextManager[Any]:
-    """For a small matrix, BLAS keeps to one: on a busy machine it would mostly wait."""
+def blas_threads(matrix: HostMatrix) -> AbstractContextManager[object]:
+    """Return a context in which BLAS keeps to one thread, if the `matrix` is small.
+
+    On a busy machine its threads would otherwise mostly wait for each other.
+    """
     return (
         _libraries().limit(limits=1, user_api="blas")
         if matrix.size < _LARGE_ENTRIES
@@ -124,7 +138,6 @@ def blas_threads(matrix: Any) -> AbstractContextManager[Any]:
 
 
 @functools.cache
-def _libraries() -> Any:
-    from threadpoolctl import ThreadpoolController
-
+def _libraries() -> ThreadpoolController:
+    """Return the controller of the loaded BLAS libraries, which is slow to make."""
     return ThreadpoolController()

@@ -22,7 +22,7 @@ from gamp_jax.operators.base import AbstractOperator
 from gamp_jax.operators.flaws import Flaw, is_affordable
 from gamp_jax.run.audits import CAUSES, Corrections, Values
 from gamp_jax.run.results import Solution
-from gamp_jax.solvers.sturdy import factorisation_flops
+from gamp_jax.solvers.glms import factorisation_flops
 
 _MOST_CORRECTION_FLOPS = 1e10
 """A step of expectation propagation (EP) may cost this much when it corrects a variance."""

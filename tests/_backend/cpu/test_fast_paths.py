@@ -77,11 +77,11 @@ def in_8_bits(monkeypatch):
 
     def both(problem, **options):
         problem = eqx.tree_at(lambda p: p.instance.truth, problem, {})  # A truth rules out 8 bits.
-        used, find = [], amp._coarse_matrices
+        used, find = [], amp._int8_copies
         with monkeypatch.context() as patch:
-            patch.setattr(amp, "_coarse_matrices", lambda *a: used.append(find(*a)) or used[-1])
+            patch.setattr(amp, "_int8_copies", lambda *a: used.append(find(*a)) or used[-1])
             fast = gj.solve(problem, **options)
-            patch.setattr(amp, "_coarse_matrices", lambda *_: {})
+            patch.setattr(amp, "_int8_copies", lambda *_: {})
             plain = gj.solve(problem, **options)
         assert used[0]
         return fast, plain

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 import gamp_jax as gj
 import gamp_jax.sklearn as ours
 from gamp_jax.sklearn import samples
-from gamp_jax.solvers.convex import coordinate_descent, working_set
+from gamp_jax.solvers.convex import descent, working_set
 from tests.designs import labelled, measured
 from tests.helpers import distance, lasso_model
 
@@ -67,7 +67,7 @@ def test_when_the_working_set_is_full_another_method_finishes(monkeypatch):
     values, _, _, y, _ = measured("correlated 0.9")
     expected = gj.solve(lasso_model(3.0).observe(values, y))
     assert gj.solve(lasso_model(3.0).observe(values, y), start=expected).steps == 0
-    monkeypatch.setattr(coordinate_descent, "MOST_COLUMNS", 30)
+    monkeypatch.setattr(descent, "MOST_COLUMNS", 30)
     result = gj.solve(lasso_model(3.0).observe(values, y))
     fit = ours.Lasso(3 / len(y), fit_intercept=False).fit(values, y)
     for method, estimate in ((result.method, result.estimate), (fit.method_, fit.coef_)):

@@ -1,0 +1,218 @@
+"""The choice of a solver: which one `solve` tries first, and which ones when that fails."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from gamp_jax._backend import is_transforming
+from gamp_jax.engine.status import Status
+from gamp_jax.factors.base import AbstractPenalty
+from gamp_jax.models.glm import GLM
+from gamp_jax.models.graph import Graph
+from gamp_jax.models.readouts import WarmStart
+from gamp_jax.operators.design import DOUBTS, SUITED
+from gamp_jax.run.results import Solution
+from gamp_jax.solvers.ambiguity import checked_for_ambiguity
+from gamp_jax.solvers.amp import AMP
+from gamp_jax.solvers.base import AbstractHostSolver, AbstractSolver, Method
+from gamp_jax.solvers.convex.admm import ADMM, Multipliers
+from gamp_jax.solvers.convex.descent import Descent
+from gamp_jax.solvers.convex.newton import Newton
+from gamp_jax.solvers.driver import Attempt, drive
+from gamp_jax.solvers.ep import EP
+from gamp_jax.solvers.glms import factorisation_flops, is_scalar_bayesian_glm, matrix_of
+from gamp_jax.solvers.request import Request
+from gamp_jax.solvers.run import Allowance
+from gamp_jax.solvers.vamp import VAMP
+
+MethodName = Literal["auto", "amp", "descent", "newton", "vamp", "admm", "multipliers", "ep"]
+
+_BY_NAME = {kind.name: kind for kind in (AMP, Descent, Newton, VAMP, ADMM, Multipliers, EP)}
+_MOST_EP_FLOPS = 2e9
+"""By default EP is tried only if one of its steps costs at most this."""
+_MOST_UNKNOWNS_FOR_EP_FIRST = 128
+"""With at most this many unknowns, EP is tried before VAMP."""
+_RETRY_DAMPINGS = 0.5, 0.8, 0.95
+"""If every solver has diverged, one of them is tried again with each of these dampings."""
+
+
+def automatic_order(request: Request) -> list[Method]:
+    """Return the solvers that `method="auto"` considers for a request, the quickest first.
+
+    The order depends on the model and on the matrix's design, and never on the limit on steps.
+    `Fallback` then leaves out those that cannot serve the request.
+    """
+    problem = request.problem
+    model, design = problem.model, problem.design
+    if not isinstance(model, GLM) or request.options.keeps_path:
+        return [AMP()]
+    if is_transforming():  # Nothing can fall back, since the host sees no status.
+        return [AMP() if design in SUITED else VAMP()]
+    # With columns, AMP's step for a coordinate that has no penalty can be singular.
+    is_weighted = isinstance(model.input, AbstractPenalty) and model.input.row_weights() is not None
+    order: list[Method] = (
+        [AMP()] if design in SUITED and not (model.column_count and is_weighted) else []
+    )
+    # An independent matrix is well conditioned, so conjugate gradients beat a factorisation.
+    vamp, *sturdier = (
+        kind(may_factorise=design != "independent") for kind in (VAMP, ADMM, Multipliers)
+    )
+    if model.is_convex:
+        return [*order, Descent(), vamp, *sturdier]
+    if design == "independent" or factorisation_flops(problem) > _MOST_EP_FLOPS:
+        return [*order, vamp]
+    is_ep_first = matrix_of(problem).shape[1] <= _MOST_UNKNOWNS_FOR_EP_FIRST or design == "sparse"
+    return [*order, EP(), vamp] if is_ep_first else [*order, vamp, EP()]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A `Fallback` tries its solvers in turn, until one has converged or the steps are spent.
+
+    It skips a solver that cannot serve the problem or the options. A solver fails if it diverges,
+    or if it gives up on a GLM that should settle. The next then starts from its estimate, provided
+    that has a duality gap below 1. If all fail, the least bad result is returned.
+
+    Args:
+        solvers: solvers, or their names. `"auto"` stands for those that `solve` tries by default.
+        checks_ambiguity: whether a Bayesian GLM's answer is checked by one step of EP, on a matrix
+            that may have columns which are all but equal.
+    """
+
+    solvers: Sequence[Method | MethodName] = ("auto",)
+    checks_ambiguity: bool = True
+
+    def __post_init__(self) -> None:
+        is_list = isinstance(self.solvers, Sequence) and not isinstance(self.solvers, str)
+        if not is_list or not self.solvers:
+            raise TypeError(f"A Fallback needs a list of solvers, not {self.solvers!r:.80}.")
+        for solver in self.solvers:
+            if isinstance(solver, str) and solver not in ("auto", *_BY_NAME):
+                raise ValueError(f"method must be one of {('auto', *_BY_NAME)}, not {solver!r}.")
+            if not isinstance(solver, str | AbstractSolver | AbstractHostSolver):
+                raise TypeError(
+                    "method must be the name of a solver, or an instance such as "
+                    f"gj.solvers.VAMP(), not {solver!r:.80}."
+                )
+
+    @classmethod
+    def of(cls, method: "Method | MethodName | Fallback") -> "Fallback":
+        """Return the policy that a user's `method=` stands for."""
+        return method if isinstance(method, Fallback) else cls((method,))
+
+    def first(self, request: Request) -> Method:
+        """Return the solver that is tried first, or raise a `ValueError` if none can serve."""
+        return next(self._candidates(request))[0]
+
+    def run(self, request: Request) -> Attempt:
+        """Solve the request, and return the attempt that succeeded or else the least bad one.
+
+        Under a transform only the first solver runs.
+        """
+        if is_transforming():
+            return drive(self.first(request), request, request.start, Allowance(request.steps))
+        failures: list[Attempt] = []
+        start, left = request.start, request.steps
+        for solver, is_last in self._candidates(request):
+            allowance = Allowance(left, has_successor=not is_last and request.should_settle)
+            attempt = self._attempt(solver, request, start, allowance, *failures[-1:])
+            if not _has_failed(request, attempt.solution):
+                return attempt
+            failures.append(attempt)
+            if left is not None and (left := left - attempt.spent) <= 0:
+                return _least_bad(failures)
+            start = _warm_start(request, attempt) or start
+        for damping in _RETRY_DAMPINGS if self._may_retry(request) else ():
+            if all(np.any(failure.solution.diverged) for failure in failures):
+                tried = [failure.solver for failure in failures]
+                solver = next((each for each in tried if isinstance(each, VAMP)), tried[0])
+                damped = replace(request, observe=lambda: request.problem, damping=damping)
+                failures.append(self._attempt(solver, damped, start, Allowance(left)))
+        return _least_bad(failures)
+
+    def _candidates(self, request: Request) -> Iterator[tuple[Method, bool]]:
+        """Yield each solver that can serve the request, and whether it is the last of them.
+
+        `"auto"` is looked into only when its turn comes, since that needs the problem.
+        """
+        reasons, has_served = [], False
+        for index, entry in enumerate(self.solvers):
+            group = _solvers_for(entry, request)
+            if entry == "auto":
+                group = [solver for solver in group if solver.name not in self.solvers[:index]]
+            reasons += [solver.requirement for solver in group]
+            serving = [solver for solver in group if solver.can_serve(request)]
+            for solver in serving:
+                has_served = True
+                yield solver, solver is serving[-1] and not self._serves_after(index, request)
+        if not has_served:
+            raise ValueError(" ".join(dict.fromkeys(reasons)))
+
+    def _serves_after(self, index: int, request: Request) -> bool:
+        """Return whether an entry after the one at `index` can serve the request."""
+        rest = self.solvers[index + 1 :]
+        return "auto" in rest or any(_solvers_for(e, request)[0].can_serve(request) for e in rest)
+
+    def _attempt(
+        self,
+        solver: Method,
+        request: Request,
+        start: WarmStart | None,
+        allowance: Allowance,
+        earlier: Attempt | None = None,
+    ) -> Attempt:
+        """Run one solver, and check its answer for ambiguity where the matrix calls for that."""
+        attempt = drive(solver, request, start, allowance, earlier)
+        if not self.checks_ambiguity or attempt.run is None or attempt.solution.cavity is None:
+            return attempt
+        problem = request.problem
+        is_doubtful = problem.design in DOUBTS or not isinstance(solver, AMP)
+        is_checked = is_doubtful and problem.design != "scrambled" and not isinstance(solver, EP)
+        if not (is_checked and is_scalar_bayesian_glm(problem.model)):
+            return attempt
+        return attempt._replace(solution=checked_for_ambiguity(problem, attempt.solution))
+
+    def _may_retry(self, request: Request) -> bool:
+        """Return whether the user has left the method and the damping open, on a built-in model."""
+        is_open = "auto" in self.solvers and request.damping is None
+        return is_open and not isinstance(request.problem.model, Graph)
+
+
+def _solvers_for(entry: Method | MethodName, request: Request) -> list[Method]:
+    """Return the solvers that one entry of a `Fallback` stands for."""
+    if not isinstance(entry, str):
+        return [entry]
+    return automatic_order(request) if entry == "auto" else [_BY_NAME[entry]()]
+
+
+def _has_failed(request: Request, solution: Solution) -> bool:
+    """Return whether a result has exploded, or should have settled unambiguously and has not."""
+    if np.all(solution.converged):
+        return False
+    is_open = (solution.status == Status.out_of_steps) | (solution.status == Status.ambiguous)
+    is_wild = solution.gap is not None and np.any(np.isinf(solution.gap))
+    return bool((request.should_settle and np.any(is_open)) or is_wild or np.any(solution.diverged))
+
+
+def _warm_start(request: Request, failure: Attempt) -> WarmStart | None:
+    """Return a start at the estimate of a failed attempt, if its duality gap is below 1."""
+    solution = failure.solution
+    # An estimator's own regression need not have the columns of its problem.
+    is_foreign = failure.run is None and request.stated_regression is not None
+    if is_foreign or solution.gap is None or not np.all(solution.gap < 1):
+        return None
+    return WarmStart(solution.estimate, solution.cavity)
+
+
+def _least_bad(failures: list[Attempt]) -> Attempt:
+    """Return the attempt with the fewest divergences, and among those the least duality gap."""
+
+    def badness(attempt: Attempt) -> tuple[float, float]:
+        gaps = attempt.solution.gap
+        gap = 0.0 if gaps is None else float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
+        return float(np.sum(attempt.solution.diverged)), gap if np.isinf(gap) else min(gap, 1)
+
+    # Gaps of 1 or more say nothing, and then the last solver, the sturdiest, has the best answer.
+    return min(failures if failures[0].solution.gap is None else failures[::-1], key=badness)

@@ -1,0 +1,122 @@
+"""How the host steers VAMP, ADMM and EP between chunks: more damping, or giving up."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from gamp_jax.engine.status import Status
+from gamp_jax.solvers.chunks import first_state
+from gamp_jax.solvers.convex.duality import accepted_gap
+from gamp_jax.solvers.convex.regression import host_status
+from gamp_jax.solvers.run import Run
+from gamp_jax.solvers.splitting import SplitState
+from gamp_jax.solvers.splitting_solver import CHUNK, AbstractSplittingSolver
+
+_STILL = 8
+"""A run whose relative change is below this many roundings has nothing more to gain."""
+_CANCELLING = 1e3
+"""If the columns' terms are this many times their sum, rounding the weights spoils the fit."""
+
+
+def damp_until_settled(solver: AbstractSplittingSolver, run: Run, most: int) -> Iterator[int]:
+    """Yield chunks, by default up to `most` steps, with more damping after each that goes badly.
+
+    A chunk goes badly if it explodes, or leaves the change large or hardly smaller.
+    """
+    dampings, before = list(solver.dampings(run.asked.damping)), np.inf
+    for _ in _chunks(run, most):
+        yield from _take(solver, run, dampings[0])
+        if not (run.has_exploded or run.is_unfinished):
+            return
+        change = np.max(run.change)
+        if run.has_exploded or not change < min(0.7 * before, 0.03):
+            dampings, change = dampings[1:], np.inf
+        if not dampings:
+            return
+        before = change
+
+
+def minimise_while_gap_falls(
+    solver: AbstractSplittingSolver,
+    run: Run,
+    most: int,
+    *,
+    patience: int,
+    gives_up: Callable[[Run], bool],
+    adapt: Callable[[SplitState, SplitState, int], SplitState] = lambda first, last, index: last,
+) -> Iterator[int]:
+    """Yield chunks on a convex GLM until it has its certificate, or makes no more progress.
+
+    A run that ends with no certificate is left at the state with the least duality gap.
+
+    Args:
+        solver: the solver whose steps are taken.
+        run: the run to steer.
+        most: the steps after which to give up, unless the user gives a limit.
+        patience: the run has stalled if in this many chunks neither has its gap halved, nor its
+            change fallen tenfold.
+        gives_up: says whether a run that has stalled ends, though its estimate still moves.
+        adapt: returns the state to go on from, given those before and after a chunk and its index.
+    """
+    gaps, changes, best = [np.inf], [np.inf], None
+    aim = min(1e-3 * accepted_gap(run.dtype), 1e-7)
+    tolerance = np.inf if run.asked.tolerance is None else run.asked.tolerance
+
+    def has_fallen(values: Sequence[float], factor: float) -> bool:
+        return min(values[-patience:]) < min(values[:-patience], default=np.inf) / factor
+
+    for index in _chunks(run, most):
+        first = _begun(solver, run)
+        best = first if best is None else best
+        yield from _take(solver, run, solver.dampings(run.asked.damping)[0])
+        last, change = run.last, float(np.max(run.change))
+        assert last.gap is not None
+        is_done = last.converged & (last.gap <= aim) & (change < tolerance)
+        if np.all(is_done | (last.status == Status.unbounded)):
+            return
+        if run.has_exploded or np.isnan(gap := float(np.max(last.gap))):
+            break
+        run.state = adapt(first, run.state, index)
+        if np.max(last.steps) < CHUNK:  # It settled too soon for the certificate.
+            run.task = run.task.with_tolerance(np.asarray(run.task.tolerance) / 100)
+        best = run.state if gap <= min(gaps) and np.isfinite(gap) else best
+        gaps.append(gap)
+        changes.append(change)
+        # Towards an exact fit the gap is relative to an objective that falls as fast.
+        is_stalled = not (has_fallen(gaps, 2) or has_fallen(changes, 10))
+        is_still = change < _STILL * np.finfo(last.gap.dtype).eps
+        if (is_stalled or is_still) and gap <= accepted_gap(last.gap.dtype):
+            status = host_status(last.status == Status.out_of_steps, Status.converged, last.status)
+            run.chunks[-1] = replace(last, status=status)
+            return
+        if is_stalled and (is_still or gives_up(run)):
+            break
+    run.state = best
+
+
+def _chunks(run: Run, most: int) -> range:
+    """Return the indices of the chunks that a run may take, if by default it takes `most` steps.
+
+    A user's limit may add chunks. It removes none, for a chunk may explode or end early, and the
+    driver stops the run at that limit.
+    """
+    return range(-(-max(run.allowance.patience(most), most) // CHUNK))
+
+
+def _begun(solver: AbstractSplittingSolver, run: Run) -> SplitState:
+    """Return the run's state, after giving it the solver's first one if it has none."""
+    if run.state is None:
+        run.state = first_state(solver, run.task)
+    return run.state
+
+
+def _take(solver: AbstractSplittingSolver, run: Run, damping: ArrayLike) -> Iterator[int]:
+    """Yield one chunk at this `damping`, and then note whether the answer must stay in float64."""
+    _begun(solver, run)
+    run.task = run.task.with_damping(damping)
+    yield CHUNK
+    if run.task.dtype != run.dtype:
+        terms, total = (np.linalg.norm(side.point) for side in (run.state.signal, run.state.output))
+        run.keeps_precision = bool(total and terms > _CANCELLING * total)
