@@ -311,8 +311,8 @@ class Declared(Unexplained):
 
 @pytest.mark.parametrize(
     "theory",
-    [gj.free_energy, lambda model: gj.threshold(lambda _: model, (0.1, 1))],
-    ids=["free_energy", "threshold"],
+    [gj.fixed_point, gj.free_energy, lambda model: gj.threshold(lambda _: model, (0.1, 1))],
+    ids=["fixed_point", "free_energy", "threshold"],
 )
 def test_an_ensemble_that_declares_nothing_has_no_theory(theory):
     with pytest.raises(ValueError, match="Unexplained"):
