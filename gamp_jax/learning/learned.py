@@ -1,5 +1,7 @@
 """This module defines the result of `learn` and `recover`."""
 
+from typing import Any
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array
@@ -21,10 +23,10 @@ class Learned(eqx.Module):
     convex one."""
     converged: bool = eqx.field(static=True)
     """This is True if the fit converged, and passed the check of its error on new rows."""
-    intercept: np.ndarray | np.number | None = None
+    intercept: Any = None
     """This is the constant b of y = A x + b, for each right-hand side, or None if none was fitted.
     """
-    test_error: np.ndarray | np.floating | None = None
+    test_error: Any = None
     """This estimates the mean squared error in y on new rows, for each right-hand side. It is None
     unless the channel is Gaussian."""
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from gamp_jax._backend import compiled, is_transforming
 from gamp_jax._utils.numerics import (
@@ -55,7 +55,7 @@ _LAST_STEP_FACTOR = 16
 class _Plan(NamedTuple):
     """A `_Plan` holds the settings of a sampled search, which are chosen before it is compiled."""
 
-    bits: Array
+    bits: PyTree
     """Each replica, an independent set of samples, is drawn from one row of these random bits."""
     counts: dict[Vertex, int]
     """Each vertex has this many samples in one replica."""
