@@ -40,7 +40,7 @@ def solve_with_intercept(
         matrix = matrix - first
         matrix -= (rest := matrix.mean(axis=0, dtype=np.result_type(matrix, float)))
         means = first + rest
-    if is_dense and model.gaussian_noise is not None:
+    if not needs_constant_column(model, matrix):
         level = checks.finite("y", y, allow_complex=True).mean(axis=0)
         solution = solve(model.observe(matrix, y - level))
         return replace(solution, intercept=level - means @ np.asarray(solution.estimate))
@@ -60,6 +60,11 @@ def solve_with_intercept(
         approximate_variance=None if variance is None else np.asarray(variance)[:-1],
         intercept=level + height * estimate[-1] - means @ estimate[:-1],
     )
+
+
+def needs_constant_column(model: GLM, matrix: DenseOrSparse) -> bool:
+    """Return whether b must be fitted as one more unknown, because centring cannot remove it."""
+    return not isinstance(matrix, np.ndarray) or model.gaussian_noise is None
 
 
 def _last_metrics(solution: Solution, slopes: np.ndarray) -> dict[str, np.ndarray]:

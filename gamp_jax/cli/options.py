@@ -10,7 +10,7 @@ FIGURE_SUFFIXES, ESTIMATE_SUFFIXES = (".png", ".pdf", ".svg"), (".csv", ".npy", 
 """A figure, and an estimate, may be saved to a file with one of these suffixes."""
 _EXAMPLE = "'GLM(GaussBernoulli(0.1), Gaussian(1e-4), alpha=0.5)'"
 
-Method = Literal["auto", "amp", "descent", "vamp", "admm", "ep"]
+Method = Literal["auto", "amp", "descent", "newton", "vamp", "admm", "multipliers", "ep"]
 """`gj.solve` takes these methods. They are repeated here, since its module imports JAX."""
 Model = Annotated[str, typer.Argument(help=f"The model, written as in Python, such as {_EXAMPLE}.")]
 Steps = Annotated[int, typer.Option(min=1, help="The most steps to take.")]

@@ -12,7 +12,7 @@ import gamp_jax as gj
 from gamp_jax.cli import reports
 from gamp_jax.cli.data_files import read_array, read_problem
 from gamp_jax.cli.expressions import Expression
-from gamp_jax.cli.intercepts import solve_with_intercept
+from gamp_jax.cli.intercepts import needs_constant_column, solve_with_intercept
 from gamp_jax.cli.options import Method
 from gamp_jax.cli.tables import DenseOrSparse, Table, TextFormat
 from gamp_jax.models import GLM, GaussianMixture, Spiked
@@ -111,6 +111,12 @@ def _fit(
             has_signs = model.output.classifies and model.output.accepts(())
             if has_signs and np.isin(y[~np.isnan(y)], (0, 1)).all():
                 y = 2 * y - 1
+            penalises_all = method in ("descent", "newton")
+            if intercept and penalises_all and needs_constant_column(model, matrix):
+                raise ValueError(
+                    f"--method {method} fits an intercept only with Square, on a dense matrix. "
+                    "Pass --no-intercept, or leave out --method."
+                )
             if intercept:
                 return solve_with_intercept(model, matrix, y, solve), {}
             data = [matrix, y]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import jax
 import numpy as np
@@ -18,6 +19,8 @@ from typer.testing import CliRunner
 import gamp_jax as gj
 from gamp_jax.cli import app
 from gamp_jax.cli.data_files import read_problem
+from gamp_jax.cli.options import Method
+from gamp_jax.solvers.fallback import MethodName
 from tests.helpers import distance
 
 
@@ -158,6 +161,14 @@ def test_the_intercept_of_a_logistic_regression_is_not_penalised(folder):
     report = run(*write_table(matrix, y), "--model", model, "--json")
     np.testing.assert_allclose(report["estimate"], expected.coef_[0], atol=1e-6)
     np.testing.assert_allclose(report["intercept"], expected.intercept_[0], atol=1e-6)
+
+
+def test_the_command_takes_every_method_of_solve(folder):
+    assert set(get_args(Method)) == set(get_args(MethodName))
+    arguments = *write_table(*labelled()), "--model", "GLM(denoiser=L2(10), loss=Logistic())"
+    assert run(*arguments, "--method", "newton", "--no-intercept", "--json")["method"] == "newton"
+    assert "Pass --no-intercept" in run(*arguments, "--method", "newton", code=2)
+    assert run(*arguments, "--method", "multipliers", "--json")["status"] == "converged"
 
 
 def test_the_sparsity_does_not_count_the_intercept(folder):
