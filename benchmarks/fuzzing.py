@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
 from gamp_jax.cli import experiments
 from gamp_jax.cli.expressions import Expression
-from gamp_jax.cli.failures import explained
+from gamp_jax.cli.failures import exit_code_and_message
 from gamp_jax.cli.tables import read_table
 
 _PIECES = [
@@ -232,7 +232,7 @@ def fuzz(target, examples, most_seconds=20):
                 target(Path(folder), data.draw)
             outcomes["answered"] += 1
         except Exception as error:
-            code, message = explained(error)
+            code, message = exit_code_and_message(error)
             is_clean = code == 2 or (code == 1 and not message.startswith("Unexpected"))
             outcomes["refused" if is_clean else "failed"] += 1
             failures.extend([] if is_clean else [message])

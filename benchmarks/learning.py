@@ -16,7 +16,7 @@ from benchmarks.measuring import medians, timed
 from gamp_jax import channels, denoisers, losses, models, penalties, priors
 from gamp_jax.cli import app
 from gamp_jax.cli.photograph import load_photograph, patch_denoiser, psnr, read_grey
-from gamp_jax.learning.images import shrunk
+from gamp_jax.learning.images import downsampled
 
 KEY, STEPS, SIZE = jax.random.key(0), 10, 2000
 TRAINING = "coffee.png chelsea.png rocket.jpg coins.png motorcycle_left.png brick.png page.png"
@@ -142,13 +142,13 @@ def photographs():
             loss=losses.Square(),
         )
 
-    crops = [shrunk(read_grey(Path(file)), 2)[:128, :128] for file in files[:5]]
+    crops = [downsampled(read_grey(Path(file)), 2)[:128, :128] for file in files[:5]]
     plain = sensing(
         crops, gj.Rule(DCTThreshold(denoisers.SoftThreshold()), regularity="continuous")
     )
     dct = gj.tune(plain, steps=15, iterations=40).model.denoiser
     held_out = {
-        name: shrunk(read_grey(folder / f"{name}.png"), 4) for name in ("camera", "astronaut")
+        name: downsampled(read_grey(folder / f"{name}.png"), 4) for name in ("camera", "astronaut")
     }
     for name, image in (held_out | {"Grace Hopper": load_photograph(128)}).items():
         problem = sensing([image], network).sample(KEY)

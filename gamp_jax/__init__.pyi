@@ -12,7 +12,7 @@ from .autodiff.discontinuities import GradientError as GradientError
 from .engine.rules import Rule as Rule
 from .engine.status import Status as Status
 from .engine.vertex import At as At
-from .learning.evidence import learn as learn
+from .learning.em import learn as learn
 from .learning.images import tune_on_images as tune_on_images
 from .learning.learned import Learned as Learned
 from .learning.recovery import recover as recover
@@ -20,7 +20,7 @@ from .learning.tuning import Tuned as Tuned
 from .learning.tuning import tune as tune
 from .models.base import Problem as Problem
 from .models.graph import Graph as Graph
-from .operators.matrix import shard as shard
+from .operators.sharded import shard as shard
 from .run.results import ConvergenceWarning as ConvergenceWarning
 from .run.results import DivergenceError as DivergenceError
 from .run.results import FixedPoint as FixedPoint

@@ -8,12 +8,12 @@ from .compiling import keep_programs_in as keep_programs_in
 from .compiling import result_shapes as result_shapes
 from .compiling import side_by_side as side_by_side
 from .cpu.normals import normals as normals
-from .identity_cache import kept_with_its_matrix as kept_with_its_matrix
+from .identity_cache import cached_by_identity as cached_by_identity
 from .precision import in_double_precision as in_double_precision
 from .precision import keeping_precision as keeping_precision
 from .precision import portable as portable
 from .tracing.probing import Prober as Prober
-from .tracing.resolving import functions_held as functions_held
+from .tracing.resolving import users_code_traced_once as users_code_traced_once
 from .tracing.traces import is_transforming as is_transforming
 from .user_code import as_pytree as as_pytree
 from .user_code import holds_users_code as holds_users_code

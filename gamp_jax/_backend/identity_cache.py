@@ -9,7 +9,7 @@ Settings = ParamSpec("Settings")
 Result = TypeVar("Result")
 
 
-def kept_with_its_matrix(
+def cached_by_identity(
     function: Callable[Concatenate[Owner, Settings], Result],
 ) -> Callable[Concatenate[Owner, Settings], Result]:
     """Decorate `function` to keep each result for as long as its first argument lives.

@@ -12,7 +12,8 @@ from gamp_jax import channels, losses, models, priors
 from gamp_jax.cli.photograph import load_photograph, patch_denoiser, psnr
 from gamp_jax.cli.reports import save_figure
 from gamp_jax.engine.rules import Rule
-from gamp_jax.run.simulation import simulate, state_evolution
+from gamp_jax.run.simulation import simulate
+from gamp_jax.run.state_evolution import state_evolution
 from gamp_jax.solvers.solve import solve
 
 _STEPS = 20

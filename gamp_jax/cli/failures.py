@@ -47,12 +47,12 @@ def reporting_failures(programs: Path | None = None) -> Iterator[None]:
     except (typer.Exit, typer.BadParameter):
         raise
     except Exception as error:
-        code, message = explained(error)
+        code, message = exit_code_and_message(error)
         print_diagnostic(f"Error: {message}")
         raise typer.Exit(code) from None
 
 
-def explained(error: Exception) -> tuple[int, str]:
+def exit_code_and_message(error: Exception) -> tuple[int, str]:
     """Return the exit code and the message for an error.
 
     The code is 2 for bad input, 3 for a numerical failure, and 1 for a lack of memory, a failed

@@ -61,13 +61,13 @@ class Basis(eqx.Module):
         """
         if not self.cores:
             return rows.project(table, vector)
-        return cpu.times(table, rows.weigh(vector), slots, self.cores) / rows.count
+        return cpu.leading_rows_times(table, rows.weigh(vector), slots, self.cores) / rows.count
 
     def combine(self, coefficients: Array, table: Array) -> Array:
         """Return Σ_i coefficients[i]·table[i]. The coefficients must be 0 past the filled slots."""
         if not self.cores:
             return contract(coefficients, table)
-        return cpu.transpose_times(table, coefficients, self.filled, self.cores)
+        return cpu.leading_rows_transpose_times(table, coefficients, self.filled, self.cores)
 
     def next_slot(self) -> Array:
         """Return a mask over the slots that is True at the first free one."""

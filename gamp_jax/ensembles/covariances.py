@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from gamp_jax._utils import checks
 from gamp_jax.engine.matrix_structure import AbstractSide
-from gamp_jax.engine.structure import Diagonal, Full
+from gamp_jax.ensembles.sides import Diagonal, Full
 
 _NEGATIVE_SHARE = 1e-4
 """A negative eigenvalue within this share of the largest one is taken for rounding error."""

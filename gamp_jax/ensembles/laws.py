@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, divide
 from gamp_jax.engine.matrix_structure import AbstractSide, Structure
-from gamp_jax.engine.structure import Diagonal
 from gamp_jax.ensembles.covariances import check_symmetric, covariance_side
 from gamp_jax.ensembles.independent import AbstractIndependent
+from gamp_jax.ensembles.sides import Diagonal
 from gamp_jax.ranges import Positive
 
 _MOST_BLOCKS = 1024

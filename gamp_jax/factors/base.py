@@ -135,6 +135,8 @@ class AbstractPrior(AbstractInput):
 
     is_gaussian: ClassVar[bool] = False
     """A prior that sets this is one Gaussian, so its posterior mean is linear in the field."""
+    is_log_concave: ClassVar[bool] = False
+    """A prior that sets this has a log-concave density, and so one mode however it is tilted."""
 
     @property
     def columns(self) -> int | None:

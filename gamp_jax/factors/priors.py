@@ -26,6 +26,7 @@ class Gaussian(AbstractMixturePrior):
     mean: Location
     variance: Positive
     is_gaussian: ClassVar[bool] = shortcut(True)
+    is_log_concave: ClassVar[bool] = shortcut(True)
 
     def __init__(self, mean: ArrayLike = 0.0, variance: ArrayLike = 1.0) -> None:
         self.mean = checks.number("mean", mean)
@@ -184,6 +185,7 @@ class Laplace(AbstractExponentialSides):
     """x has the density exp(−|x|/`scale`)/(2 `scale`)."""
 
     sides: ClassVar[tuple[int, ...]] = (1, -1)
+    is_log_concave: ClassVar[bool] = shortcut(True)
 
     def residual(self, field: Array, precision: Array) -> Array:
         (right, left), _, _ = self._tilt(field, precision)
@@ -198,6 +200,7 @@ class Exponential(AbstractExponentialSides):
     """x has the density exp(−x/`scale`)/`scale` on x ≥ 0."""
 
     sides: ClassVar[tuple[int, ...]] = (1,)
+    is_log_concave: ClassVar[bool] = shortcut(True)
 
     def draw(self, normals: Array, weighted: bool) -> tuple[Array, None]:
         return -self.scale * tails.log_mass(-normals[0]), None
@@ -208,6 +211,7 @@ class Uniform(AbstractPrior):
 
     low: Location
     high: Location
+    is_log_concave: ClassVar[bool] = shortcut(True)
 
     def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> None:
         self.low, self.high = checks.number("low", low), checks.number("high", high)

@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import by_row, divide, or_one
 from gamp_jax.engine.rules import Regularity
-from gamp_jax.engine.structure import block_of_row
 from gamp_jax.engine.vertex import At
+from gamp_jax.ensembles.sides import block_of_row
 from gamp_jax.factors.base import AbstractLoss, AbstractOutput, AbstractPenalty, RowShape
 from gamp_jax.ranges import Positive
 

@@ -86,7 +86,7 @@ def _patches(images: Sequence[ArrayLike]) -> np.ndarray:
         image = np.asarray(checks.finite(f"images[{index}]", values), float)
         checks.shape(f"images[{index}], a grey image,", image, (None, None))
         checks.count(f"The shorter side of images[{index}]", min(image.shape), least=_SIDE)
-        sources += [shrunk(image, k) for k in (1, 2, 4) if min(image.shape) >= k * _SIDE]
+        sources += [downsampled(image, k) for k in (1, 2, 4) if min(image.shape) >= k * _SIDE]
     rng, patches = np.random.default_rng(0), []
     for index in range(_PATCHES):
         image = sources[index % len(sources)]
@@ -96,7 +96,7 @@ def _patches(images: Sequence[ArrayLike]) -> np.ndarray:
     return np.array(patches)
 
 
-def shrunk(image: np.ndarray, factor: int) -> np.ndarray:
+def downsampled(image: np.ndarray, factor: int) -> np.ndarray:
     """Return the image made `factor` times smaller, by averaging over squares of pixels."""
     rows, columns = (side // factor for side in image.shape)
     squares = image[: rows * factor, : columns * factor].reshape(rows, factor, columns, factor)

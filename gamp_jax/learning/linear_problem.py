@@ -15,7 +15,7 @@ from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
 from gamp_jax.factors.losses import Square
 from gamp_jax.factors.penalties import L2
 from gamp_jax.learning.learned import Learned
-from gamp_jax.learning.standardised import merged_copies
+from gamp_jax.learning.standardised import merge_duplicate_rows
 from gamp_jax.learning.tables.vamp import first_slabs
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
@@ -40,7 +40,7 @@ class LinearProblem:
     def __init__(self, matrix: Any, y: np.ndarray, weights: np.ndarray, intercept: bool) -> None:
         self._scales, self._means = None, None
         if is_array := isinstance(matrix, np.ndarray):
-            rows, weights = merged_copies(matrix, y, weights)
+            rows, weights = merge_duplicate_rows(matrix, y, weights)
             weights = weights[np.argsort(rows)]
             if len(rows) < len(y):
                 matrix, y = matrix[np.sort(rows)], y[np.sort(rows)]

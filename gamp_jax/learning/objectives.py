@@ -13,7 +13,8 @@ from jaxtyping import Array
 from gamp_jax._utils import checks
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.run.results import AbstractResult, FixedPoint
-from gamp_jax.run.simulation import simulate, state_evolution
+from gamp_jax.run.simulation import simulate
+from gamp_jax.run.state_evolution import state_evolution
 from gamp_jax.solvers.solve import solve
 from gamp_jax.theory.fixed_points import fixed_point
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from gamp_jax._utils import checks
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.mixture import MOST_COMPONENTS
-from gamp_jax.learning.evidence import expect_and_maximise, parameters_of, reported
+from gamp_jax.learning.em import expect_and_maximise, parameters_of, reported
 from gamp_jax.learning.learned import Learned, predicts_better
 from gamp_jax.learning.linear_problem import LinearProblem, initial_model, least_squares_problem
 from gamp_jax.learning.parameters import Where
@@ -63,10 +63,10 @@ def recover(
         A `Learned`, with the estimate of x, the fitted model and its estimated error on new rows.
     """
     settings = intercept, components, iterations, where, progress
-    return self_tuned(matrix, y, None, *settings, throw=throw)[0]
+    return recover_weighted(matrix, y, None, *settings, throw=throw)[0]
 
 
-def self_tuned(
+def recover_weighted(
     matrix: Any,
     y: ArrayLike,
     weights: np.ndarray | None,

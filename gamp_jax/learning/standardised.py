@@ -11,7 +11,7 @@ Entries: TypeAlias = Any
 """A matrix whose entries are at hand is a NumPy array or a SciPy sparse one, which has no stubs."""
 
 
-def merged_copies(
+def merge_duplicate_rows(
     matrix: Entries, y: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the distinct samples, and their weights, scaled to a mean of 1.
@@ -66,7 +66,7 @@ class Table:
     def __init__(
         self, matrix: np.ndarray, y: np.ndarray, weights: np.ndarray, intercept: bool
     ) -> None:
-        rows, weights = merged_copies(matrix, y, weights)
+        rows, weights = merge_duplicate_rows(matrix, y, weights)
         rounding, dtype = np.finfo(matrix.dtype).eps, np.result_type(matrix, y, float)
         self._size, self.is_complex = matrix.shape[1], dtype.kind == "c"
         both = np.column_stack([matrix[rows], y[rows]]).astype(dtype, copy=False)

@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 from tqdm import tqdm
 
-from gamp_jax._backend import compiled, functions_held
+from gamp_jax._backend import compiled, users_code_traced_once
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, working_dtype
 from gamp_jax._utils.progress import progress_bar
@@ -131,7 +131,7 @@ def tune(
         loss = RunLoss(through, objective, options | {"size": size}, trials)
     parameters = Parameters(model, where or (lambda m: getattr(m, "denoiser", None)))
     key = jax.random.key(0) if key is None else checks.key(key)
-    with progress_bar(progress, desc="Tuning", total=iterations) as bar, functions_held():
+    with progress_bar(progress, desc="Tuning", total=iterations) as bar, users_code_traced_once():
         tuned = _descend(parameters, loss, optimiser, iterations, key, bar)
     if isinstance(loss, RunLoss) and not callable(objective) and np.any(tuned.history[-1:] < 0):
         message = "The risk estimate is below 0: the denoiser fits the noise. Tune less of it."

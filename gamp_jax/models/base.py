@@ -22,8 +22,8 @@ from gamp_jax.engine.iteration import Iteration, State
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.vertex import At, Edge, Vertex
 from gamp_jax.models.readouts import Readout
+from gamp_jax.operators.changes import check_unchanged
 from gamp_jax.operators.design import Design
-from gamp_jax.operators.matrix import check_unchanged
 from gamp_jax.ranges import Ratio
 from gamp_jax.transports import resources
 from gamp_jax.transports.stored import EdgeMatrix, draw_stored

@@ -19,9 +19,9 @@ from gamp_jax._utils.numerics import contract, safe_sqrt
 from gamp_jax.engine.instance import Instance
 from gamp_jax.engine.network import Network, RandomMatrix
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.structure import AbstractSide, Diagonal
 from gamp_jax.engine.vertex import At, Edge, Rows, Vertex
 from gamp_jax.ensembles.laws import Clusters, Independent, covariance_side
+from gamp_jax.ensembles.sides import AbstractSide, Diagonal
 from gamp_jax.factors.base import AbstractLoss, AbstractPenalty
 from gamp_jax.factors.cross_entropy import CrossEntropy, one_hot
 from gamp_jax.factors.penalties import L2
@@ -32,7 +32,7 @@ from gamp_jax.models.metrics import training_metrics
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.scores import balancing_intercept, error_rates
 from gamp_jax.models.vertices import Output, Source, correlations
-from gamp_jax.operators.matrix import Dense
+from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.measuring import measure
 from gamp_jax.ranges import Positive, Ratio
 from gamp_jax.transports.stored import EdgeMatrix
@@ -208,9 +208,10 @@ class GaussianMixture(AbstractModel):
 
     def network(self) -> Network:
         side, chain = self.covariances, self._chain()
-        matrix = RandomMatrix(side, 1.0, self.ensemble)
         if isinstance(side, AbstractSide):
             matrix = RandomMatrix(1.0, 1.0, Clusters(side, self.ensemble))
+        else:
+            matrix = RandomMatrix(side, 1.0, self.ensemble)
         laws = [_Given(self.means.T * self.means.shape[1] ** 0.5), self.labels]
         network = chain.network([matrix], laws, None if self.binary else len(self.means))
         return replace(

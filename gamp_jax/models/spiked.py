@@ -26,10 +26,10 @@ from gamp_jax.models.multilayer import Multilayer, hidden_layers
 from gamp_jax.models.observing import known_truth
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.spiked_checks import SpikeLaw, judge_run, standard_edge_matrix
-from gamp_jax.models.spiked_fields import SpikeSource, balance, surprise
+from gamp_jax.models.spiked_fields import SpikeSource, balance, nishimori_gap
 from gamp_jax.models.vertices import Source
+from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.design import LEAST_SIDE, Design
-from gamp_jax.operators.matrix import Dense
 from gamp_jax.operators.measuring import check_symmetric, measure, readable
 from gamp_jax.ranges import Positive, Ratio
 from gamp_jax.transports.stored import EdgeMatrix
@@ -178,10 +178,12 @@ class Spiked(AbstractModel):
         return balance(self._chain().unknowns, view)
 
     def assess(self, view: dict[Vertex, At]) -> dict[str, Array]:
-        """Return the `surprise` of the fields, which is below 1 while they fit the model."""
+        """Return the `nishimori_gap` of the fields, which is below 1 while they fit the model."""
         view, model = held((view, self))
         unknowns = model._chain().unknowns
-        return {"surprise": jnp.stack([surprise(v, view[v.name]) for v in unknowns]).max()}
+        return {
+            "nishimori_gap": jnp.stack([nishimori_gap(v, view[v.name]) for v in unknowns]).max()
+        }
 
     def verdict(self, problem: Problem, factors: list[Readout]) -> tuple[Array, Array]:
         """Return whether a run missed a spike, and whether the matrix's sides had unequal gains.

@@ -26,8 +26,9 @@ from gamp_jax.models.spiked_matrix import (
     noise_beside_spike,
     standardised,
 )
+from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.design import LEAST_SIDE
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.matrix import AbstractMatrix
 from gamp_jax.transports import resources
 from gamp_jax.transports.stored import EdgeMatrix
 

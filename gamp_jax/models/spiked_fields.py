@@ -105,7 +105,7 @@ def balance(pair: Sequence[AbstractUnknown], view: dict[Vertex, At]) -> tuple[Ar
     return step - held(jnp.where(is_rounding, step, 0)), variance
 
 
-def surprise(vertex: AbstractUnknown, at: At) -> Array:
+def nishimori_gap(vertex: AbstractUnknown, at: At) -> Array:
     """Return how far a vertex's field is from its law under the model. Over 1 is too far.
 
     If the model is true, the field is B = a v + √a z with precision a and standard normal z. So

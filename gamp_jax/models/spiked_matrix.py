@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float
 
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import contract, divide, norm, or_one, safe_sqrt
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.dense import Dense
+from gamp_jax.operators.matrix import AbstractMatrix
 
 _ROUNDS, _POWER_STEPS, _LANCZOS_PRODUCTS = 4, 12, 16
 """These count the refits of the noise, the power steps in each, and the products in Lanczos."""

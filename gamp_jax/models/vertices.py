@@ -20,8 +20,8 @@ from gamp_jax._utils.numerics import (
     times_rows,
 )
 from gamp_jax.engine.rules import Rule, as_rule
-from gamp_jax.engine.structure import AbstractSide, Diagonal, Full, block_of_row
 from gamp_jax.engine.vertex import At, Edge, Vertex
+from gamp_jax.ensembles.sides import AbstractSide, Diagonal, Full, block_of_row
 from gamp_jax.factors.base import (
     AbstractChannel,
     AbstractInput,

@@ -8,13 +8,61 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gamp_jax._backend import devices
-from gamp_jax._utils.numerics import squared
-from gamp_jax.operators.matrix import AbstractMatrix, AbstractMutable, Dense, Transposed
+from gamp_jax._utils.numerics import contract, squared
+from gamp_jax.operators.changes import AbstractMutable
+from gamp_jax.operators.matrix import AbstractMatrix, Transposed
 
 _WORTH_BORROWING = 2**24
 """A NumPy matrix of fewer bytes than this is copied, and a larger one is read in place."""
 _LARGE_BYTES = 50_000_000
 """An array of fewer bytes than this stays in cache, and would not repay loading the kernels."""
+_BLOCK = 2**17
+"""The columns' squared norms are summed over blocks of about this many entries."""
+
+
+class Dense(AbstractMatrix):
+    """A `Dense` matrix holds all its entries as one array on the device."""
+
+    values: Float[Array, "n d"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[-2], self.values.shape[-1]
+
+    @property
+    def is_stored(self) -> bool:
+        return True
+
+    def _to_host(self) -> np.ndarray:
+        return np.asarray(self.values)
+
+    def times(self, x: Array) -> Array:
+        return contract(self.values, x)
+
+    def transpose_times(self, x: Array) -> Array:
+        # Written as (xᵀ A)ᵀ: with Aᵀ on the left, XLA on CPU transposes the matrix at every step.
+        return contract(jnp.atleast_2d(x.T), self.values).T.reshape(-1, *x.shape[1:])
+
+    def row_squares(self) -> Float[Array, " n"]:
+        return jnp.einsum("ij,ij->i", jnp.conj(self.values), self.values, precision="highest").real
+
+    def sum_of_squares(self) -> Float[Array, ""]:
+        return self.row_squares().sum()
+
+    def column_squares(self) -> Float[Array, " d"]:
+        # In blocks, since XLA on CPU would first square a copy of the whole matrix.
+        rows, columns = self.shape
+        block = max(1, min(rows, _BLOCK // columns))
+
+        def add(index: Array, total: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(self.values, index * block, block)
+            return total + squared(part).sum(axis=0)
+
+        rest = squared(self.values[rows - rows % block :]).sum(axis=0)
+        return jax.lax.fori_loop(0, rows // block, add, rest)
+
+    def to_array(self) -> Float[Array, "n d"]:
+        return self.values
 
 
 class Borrowed(AbstractMutable):

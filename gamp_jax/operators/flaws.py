@@ -18,9 +18,9 @@ from scipy import special
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import add_to_diagonal, contract, divide, safe_sqrt, squared
 from gamp_jax.operators.base import AbstractOperator
-from gamp_jax.operators.dense import as_matrix
+from gamp_jax.operators.dense import Dense, as_matrix
 from gamp_jax.operators.design import LEAST_SIDE
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.matrix import AbstractMatrix
 
 
 class Flaw(enum.IntEnum):

@@ -18,7 +18,7 @@ from gamp_jax._backend import as_pytree, compiled, is_transforming, keeping_prec
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import complex_of, squared
 from gamp_jax.operators.base import AbstractOperator
-from gamp_jax.operators.matrix import AbstractMutable
+from gamp_jax.operators.changes import AbstractMutable
 
 VectorFunction = Callable[[Any], Any]
 """A `VectorFunction` is a user's map between vectors, which may be JAX's, NumPy's or others'."""

@@ -16,10 +16,11 @@ from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, divide, working_dtype
 from gamp_jax.operators.base import AbstractFast
 from gamp_jax.operators.centred import CentredArray
+from gamp_jax.operators.changes import with_checksums
 from gamp_jax.operators.dense import as_matrix
 from gamp_jax.operators.design import Readable
 from gamp_jax.operators.functions import Functions, as_functions, check_linear
-from gamp_jax.operators.matrix import AbstractMatrix, Transposed, with_checksums
+from gamp_jax.operators.matrix import AbstractMatrix, Transposed
 from gamp_jax.operators.sparse import Sparse
 
 

@@ -6,8 +6,7 @@ import jax
 from jaxtyping import Array
 
 from gamp_jax._backend import cpu
-from gamp_jax.operators.dense import is_dense, is_large
-from gamp_jax.operators.matrix import Dense
+from gamp_jax.operators.dense import Dense, is_dense, is_large
 
 Tree = TypeVar("Tree")
 

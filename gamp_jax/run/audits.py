@@ -153,7 +153,7 @@ class Audit(eqx.Module):
         found = np.int32(Flaw.NONE) if self.found is None else self.found
         return (jnp if checks.is_traced(found) else np).maximum(found, int(self.review.flaw))
 
-    def vouch(self, variance: Values | None, estimate: PyTree) -> PyTree:
+    def checked_variance(self, variance: Values | None, estimate: PyTree) -> PyTree:
         """Return the solver's `variance` for `estimate` if it holds, or a corrected one if there is
         one.
 
@@ -197,7 +197,7 @@ class Layer(Mapping[str, PyTree]):
         if name == "approximate_variance":
             return self._values["variance"]
         if name == "variance":
-            return self._audit.vouch(self._values[name], self._values["estimate"])
+            return self._audit.checked_variance(self._values[name], self._values["estimate"])
         return self._values[name]
 
     def __iter__(self) -> Iterator[str]:

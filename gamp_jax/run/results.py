@@ -136,7 +136,7 @@ class Solution(AbstractResult):
         The first call examines the matrix, and corrects the solver's figures if it has to. It
         raises a `ValueError` where no variance can be vouched for.
         """
-        return self.audit.vouch(self.approximate_variance, self.estimate)
+        return self.audit.checked_variance(self.approximate_variance, self.estimate)
 
 
 class Simulation(AbstractResult):

@@ -21,8 +21,6 @@ from gamp_jax.engine.vertex import Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.interpolation import drawn_network
 from gamp_jax.run.results import Simulation
-from gamp_jax.run.state_evolution import predict as predict
-from gamp_jax.run.state_evolution import state_evolution as state_evolution
 from gamp_jax.run.trajectory import Observable, Options, follow
 from gamp_jax.transports import resources
 from gamp_jax.transports.lazy import Lazy, with_kernels

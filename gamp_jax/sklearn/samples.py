@@ -64,7 +64,7 @@ class Samples:
         self._values = sparse.diags_array(self._ones) @ values if np.any(counts != 1) else values
 
     def _with_full_columns_centred(
-        self, values: sparse.csc_array, counts: np.ndarray
+        self, values: sparse.csc_array | sparse.csr_array, counts: np.ndarray
     ) -> HostMatrix:
         """Return sparse samples with those columns centred whose mean dwarfs their spread.
 
@@ -88,7 +88,7 @@ class Samples:
         return (self.mean_square() ** 0.5 or 1.0) if has_column else 0.0
 
     @cached_property
-    def matrix(self) -> HostMatrix | CentredArray:
+    def matrix(self) -> "HostMatrix | CentredArray":
         """Return the matrix that a compiled solver gets: centred, padded, with the intercept."""
         values = self._values
         if sparse.issparse(values):
@@ -173,12 +173,12 @@ def checked_weights(weights: ArrayLike | None, rows: int) -> np.ndarray:
     return weights
 
 
-def _canonical(values: sparse.csc_array) -> HostMatrix:
+def _canonical(values: sparse.csc_array | sparse.csr_array) -> HostMatrix:
     """Return a sparse matrix with no repeated entries, which SciPy would merge in the caller's."""
-    values = sparse.csr_array(values) if values.format == "coo" else values
-    if not values.has_canonical_format:
-        (values := values.copy()).sum_duplicates()
-    return values
+    compressed = sparse.csr_array(values) if values.format == "coo" else values
+    if not compressed.has_canonical_format:
+        (compressed := compressed.copy()).sum_duplicates()
+    return compressed
 
 
 def _means(values: HostMatrix, counts: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, assert_all_finite
 
 from gamp_jax._utils import checks
-from gamp_jax.learning.recovery import self_tuned
-from gamp_jax.learning.standardised import merged_copies
+from gamp_jax.learning.recovery import recover_weighted
+from gamp_jax.learning.standardised import merge_duplicate_rows
 from gamp_jax.sklearn.base import MatrixLike
 from gamp_jax.sklearn.fitting import Fitter
 from gamp_jax.sklearn.regression import AbstractRegressor
@@ -35,7 +35,7 @@ class AutoLasso(AbstractRegressor):
         """Fit a path of penalties to `X` and `y`, keep the best, and return the estimator."""
         X, y = self._validated(X, y, y_numeric=True)
         assert_all_finite(X, input_name="X")
-        rows, shares = merged_copies(X, y, checked_weights(sample_weight, len(y)))
+        rows, shares = merge_duplicate_rows(X, y, checked_weights(sample_weight, len(y)))
         data = Samples(X, np.bincount(rows, shares, len(y)), self.fit_intercept, is_linear=True)
         (targets, mean), total = data.targets(y), data.weights.sum()
         shares = np.geomspace(
@@ -87,13 +87,13 @@ class BayesianSparseRegression(AbstractRegressor):
         assert_all_finite(X, input_name="X")
         weights = checked_weights(sample_weight, len(y))
         settings = self.fit_intercept, self.components, checks.count("max_iter", self.max_iter)
-        learned, self.prior_ = self_tuned(X, y, weights, *settings, throw=False)
+        learned, self.prior_ = recover_weighted(X, y, weights, *settings, throw=False)
         if not learned.converged:
             checks.warn("The fit did not pass its check on held-out rows.", ConvergenceWarning)
         self.coef_ = np.asarray(learned.estimate)
-        self.intercept_ = float(learned.intercept) if self.fit_intercept else 0.0
+        self.intercept_ = float(np.asarray(learned.intercept)) if self.fit_intercept else 0.0
         self.noise_variance_ = float(np.asarray(learned.model.gaussian_noise))
-        self.test_error_, self.n_iter_ = float(learned.test_error), len(learned.history)
+        self.test_error_, self.n_iter_ = float(np.asarray(learned.test_error)), len(learned.history)
         return self
 
 

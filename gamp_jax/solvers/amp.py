@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from gamp_jax._backend import has_kernels, kept_with_its_matrix
+from gamp_jax._backend import cached_by_identity, has_kernels
 from gamp_jax._utils.numerics import cast, safe_sqrt
 from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.engine.draws import Draws
@@ -207,4 +207,4 @@ def _int8_copies(task: Task) -> dict[Edge, Int8Copy]:
     return {edge: copy for edge, copy in found.items() if copy is not None}
 
 
-_kept_copy = kept_with_its_matrix(Int8Copy.of)
+_kept_copy = cached_by_identity(Int8Copy.of)

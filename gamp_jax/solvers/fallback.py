@@ -77,12 +77,9 @@ class Fallback:
 
     Args:
         solvers: solvers, or their names. `"auto"` stands for those that `solve` tries by default.
-        checks_ambiguity: whether a Bayesian GLM's answer is checked by one step of EP, on a matrix
-            that may have columns which are all but equal.
     """
 
     solvers: Sequence[Method | MethodName] = ("auto",)
-    checks_ambiguity: bool = True
 
     def __post_init__(self) -> None:
         is_list = isinstance(self.solvers, Sequence) and not isinstance(self.solvers, str)
@@ -165,7 +162,7 @@ class Fallback:
     ) -> Attempt:
         """Run one solver, and check its answer for ambiguity where the matrix calls for that."""
         attempt = drive(solver, request, start, allowance, earlier)
-        if not self.checks_ambiguity or attempt.run is None or attempt.solution.cavity is None:
+        if attempt.run is None or attempt.solution.cavity is None:
             return attempt
         problem = request.problem
         is_doubtful = problem.design in DOUBTS or not isinstance(solver, AMP)

@@ -18,7 +18,8 @@ from jaxtyping import Array, Bool, Float
 
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, or_one, safe_sqrt, squared
 from gamp_jax.operators.base import AbstractFast, on_columns
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.dense import Dense
+from gamp_jax.operators.matrix import AbstractMatrix
 
 Pair = tuple[Array, Array]
 _LANCZOS_STEPS, _LANCZOS_PROBES = 40, 8

@@ -12,7 +12,7 @@ from gamp_jax._utils.numerics import complex_of
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
-from gamp_jax.operators.matrix import check_unchanged
+from gamp_jax.operators.changes import check_unchanged
 from gamp_jax.run.results import Solution
 from gamp_jax.run.trajectory import Observable, checked_steps
 from gamp_jax.solvers.base import Method

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax._backend import compiled, is_transforming, kept_with_its_matrix
+from gamp_jax._backend import cached_by_identity, compiled, is_transforming
 from gamp_jax._utils.numerics import cast
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.loop import default_tolerance
@@ -22,7 +22,7 @@ from gamp_jax.models.glm import OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Readout
 from gamp_jax.operators.base import AbstractFast, AbstractOperator
 from gamp_jax.operators.functions import Functions
-from gamp_jax.operators.matrix import Sharded
+from gamp_jax.operators.sharded import Sharded
 from gamp_jax.operators.sparse import Sparse
 from gamp_jax.run.trajectory import View
 from gamp_jax.solvers.base import AbstractSolver, Outcome
@@ -48,7 +48,7 @@ _MOST_DENSIFIED = 2**24
 """A sparse matrix or an operator is factorised only if it has at most this many entries."""
 
 _factorise = compiled(SVDStep.of)
-_kept_factors = kept_with_its_matrix(_factorise)
+_kept_factors = cached_by_identity(_factorise)
 """The factors live as long as their matrix, so a path of penalties computes them once."""
 _diagonalise, _sample_spectrum = compiled(FastTransformStep.of), compiled(ConjugateGradientStep.of)
 

@@ -6,7 +6,7 @@ import equinox as eqx
 
 from gamp_jax import channels, denoisers, ensembles, losses, models, penalties, priors
 from gamp_jax.engine.rules import Rule
-from gamp_jax.engine.structure import Diagonal, Full
+from gamp_jax.ensembles.sides import Diagonal, Full
 from gamp_jax.models.graph import Graph
 
 

@@ -61,14 +61,14 @@ class Grid:
     def model(self, index: int) -> AbstractModel:
         """Build the model at the point `index`, and check that it has a teacher to draw from."""
         point = self.point(index)
-        with self.blaming(index):
+        with self.naming_point_in_errors(index):
             model = self.build(**{name: point[name] for name in self.arguments})
             checks.instance("What build returns", model, AbstractModel, "a model or a Graph")
             model.sizes()
         return model
 
     @contextmanager
-    def blaming(self, index: int) -> Iterator[None]:
+    def naming_point_in_errors(self, index: int) -> Iterator[None]:
         """Add a note that names the point `index` to a `ValueError` or `TypeError` in the block."""
         try:
             yield

@@ -18,7 +18,8 @@ from gamp_jax.engine.vertex import At, Vertex
 from gamp_jax.models.base import AbstractModel
 from gamp_jax.models.graph import Graph
 from gamp_jax.run.results import FixedPoint, Measurements
-from gamp_jax.run.simulation import Layout, predict, run_trial
+from gamp_jax.run.simulation import Layout, run_trial
+from gamp_jax.run.state_evolution import predict
 from gamp_jax.run.trajectory import Observable, Options
 from gamp_jax.sweeps.columns import RESERVED, THEORY, UNCERTAINTY
 from gamp_jax.sweeps.grid import ModelSource

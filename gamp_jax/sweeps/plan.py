@@ -95,7 +95,7 @@ class Plan:
                 shape = (size, *ratios) if is_uniform else index
                 if shape not in dimensions:
                     like = first if is_uniform else with_array_ratios(model)
-                    with grid.blaming(index):
+                    with grid.naming_point_in_errors(index):
                         dimensions[shape] = model.dimensions(size, like)
                 counts, scale = dimensions[shape]
             self.sizes.append(size)
@@ -192,12 +192,12 @@ class Plan:
         The points must share one `ModelSource`. A key of the result is a `TheoryJob.whole`.
         """
         first, size, alike = self.grid.model(points[0]), self.sizes[points[0]], {}
-        with self.grid.blaming(points[0]):
+        with self.grid.naming_point_in_errors(points[0]):
             vertices = sampling.whole_counts(first, size)
         if not vertices:
             return {(): points}
         for index in points:
-            with self.grid.blaming(index):
+            with self.grid.naming_point_in_errors(index):
                 counts = self.counts[index] or self.grid.model(index).dimensions(size, first)[0]
             alike.setdefault(tuple((v, counts[v]) for v in vertices), []).append(index)
         return alike

@@ -49,7 +49,7 @@ def probes(grid: Grid, observable: Observable | None, size: int | None, steps: i
     totals = defaultdict(partial(np.zeros, ()))
     for index in range(grid.count):
         if holds_users_code((model := grid.model(index), observable)):
-            with grid.blaming(index):
+            with grid.naming_point_in_errors(index):
                 options = Options.of(model, 1, None, None, observable, None, False)
                 own_size = grid.point(index).get(SIZE, size)
                 layout = partial(_layout, model, own_size)

@@ -18,7 +18,7 @@ import xarray as xr
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from gamp_jax._backend import functions_held, is_users
+from gamp_jax._backend import is_users, users_code_traced_once
 from gamp_jax._utils import checks
 from gamp_jax._utils.progress import progress_bar
 from gamp_jax.models.base import AbstractModel
@@ -130,7 +130,7 @@ def sweep(
         "models": plan.fingerprint,
     }
     table = ResultTable(points, trials, configuration, record)
-    with Checkpoint(checkpoint) as file, functions_held():
+    with Checkpoint(checkpoint) as file, users_code_traced_once():
         file.resume(table)
         groups = [*(plan.predictions(settings, theory, samples) if theory else ())]
         if trials:

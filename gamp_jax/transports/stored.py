@@ -16,7 +16,8 @@ from gamp_jax.engine.matrix_structure import Structure
 from gamp_jax.engine.network import Network
 from gamp_jax.engine.transport import AbstractTransport
 from gamp_jax.engine.vertex import Edge, Rows, Vertex, reverse
-from gamp_jax.operators.matrix import AbstractMatrix, Dense
+from gamp_jax.operators.dense import Dense
+from gamp_jax.operators.matrix import AbstractMatrix
 
 
 class EdgeMatrix(eqx.Module):

@@ -157,10 +157,10 @@ def test_a_failed_allocation_and_an_unknown_kernel_are_errors(monkeypatch):
     x, matrix = jnp.ones(3), jnp.ones((2, 3))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="could not allocate"):
         np.asarray(bridge.call(greedy, 2, jax.ShapeDtypeStruct((3,), x.dtype), x, x))
-    np.testing.assert_array_equal(products.times(matrix, x, 2, 1), [3, 3])
+    np.testing.assert_array_equal(products.leading_rows_times(matrix, x, 2, 1), [3, 3])
     monkeypatch.setattr(bridge, "_registered", lambda *_: 12345)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="has not loaded"):
-        np.asarray(products.times(matrix, x, 2, 1))
+        np.asarray(products.leading_rows_times(matrix, x, 2, 1))
 
 
 FORKING = """

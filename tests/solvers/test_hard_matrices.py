@@ -84,8 +84,8 @@ def test_the_certificate_bounds_the_excess_of_an_unfinished_run(kind):
         matrix, y
     )
     best = objective(matrix, y, gj.solve(problem).estimate, l1, 0, False)
-    for tolerance in (0.1, 0.03, 1e-2, 1e-3):
-        early = gj.solve(problem, steps=splitting_solver.CHUNK, tolerance=tolerance)
+    for steps in (5, 10, 15, 25):
+        early = gj.solve(problem, steps=steps, method="amp" if kind == "gaussian" else "vamp")
         assert not early.converged
         assert 0 < 1 - best / objective(matrix, y, early.estimate, l1, 0, False) < early.gap
 
@@ -262,9 +262,10 @@ def test_a_close_fit_in_float32_is_finished_by_amp_in_float64():
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((200, 40), np.float32)
     problem = lasso_model(0.0).observe(matrix, matrix.sum(axis=1) + 0.1 * rng.standard_normal(200))
-    assert not gj.solve(problem, steps=500).converged
-    result = gj.solve(problem)
-    assert (result.method, result.estimate.dtype, result.gap < 1e-6) == ("amp", np.float32, True)
+    assert not jax.jit(lambda: gj.solve(problem))().converged  # A transform keeps to float32.
+    for result in gj.solve(problem), gj.solve(problem, steps=500):
+        assert (result.method, result.estimate.dtype) == ("amp", np.float32)
+        assert result.gap < 1e-6
 
 
 def test_an_empty_column_stays_within_its_box():

@@ -11,7 +11,7 @@ import gamp_jax as gj
 import gamp_jax.sklearn as ours
 from gamp_jax import channels, losses, models, operators, penalties, priors
 from gamp_jax.operators import dense
-from gamp_jax.operators.matrix import Dense
+from gamp_jax.operators.dense import Dense
 from gamp_jax.solvers import vamp
 from gamp_jax.solvers.convex import admm
 from gamp_jax.solvers.convex.conditioning import measured_conditioning

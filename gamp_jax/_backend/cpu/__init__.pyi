@@ -1,10 +1,10 @@
-from .coordinate_descent import newton as newton
-from .coordinate_descent import solve_columns as solve_columns
-from .coordinate_descent import sweep as sweep
-from .gathering import columns_of as columns_of
-from .gibbs import sweep_posterior as sweep_posterior
+from .coordinate_descent import cholesky_solve as cholesky_solve
+from .coordinate_descent import coordinate_descent_passes as coordinate_descent_passes
+from .coordinate_descent import newton_step_on_support as newton_step_on_support
+from .gathering import gather_columns as gather_columns
+from .gibbs import gibbs_pass as gibbs_pass
 from .int8 import INT8_LEVELS as INT8_LEVELS
 from .int8 import to_int8 as to_int8
+from .products import leading_rows_times as leading_rows_times
+from .products import leading_rows_transpose_times as leading_rows_transpose_times
 from .products import streamed_product as streamed_product
-from .products import times as times
-from .products import transpose_times as transpose_times

@@ -15,7 +15,7 @@ _MOST_HELD = 100
 
 
 @jitted
-def sweep(
+def coordinate_descent_passes(
     gram: np.ndarray,
     weights: np.ndarray,
     pulls: np.ndarray,
@@ -61,7 +61,7 @@ def _violation(weights: np.ndarray, pulls: np.ndarray, l1: float, l2: float) -> 
 
 
 @jitted
-def newton(
+def newton_step_on_support(
     gram: np.ndarray,
     factor: np.ndarray,
     support: np.ndarray,
@@ -108,7 +108,7 @@ def newton(
     _move_if_lower(weights, pulls, new, l1, l2)
 
 
-def solve_columns(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
+def cholesky_solve(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return (L Lᵀ)⁻¹ `values`, for the lower Cholesky `factor` L and a matrix of `values`.
 
     SciPy's `cho_solve` takes over twice as long for one column, which is the usual case.

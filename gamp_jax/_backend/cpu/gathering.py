@@ -7,7 +7,7 @@ import numpy as np
 from gamp_jax._backend.cpu.kernel_cache import jitted
 
 
-def columns_of(matrix: np.ndarray, indices: np.ndarray, cores: int) -> np.ndarray:
+def gather_columns(matrix: np.ndarray, indices: np.ndarray, cores: int) -> np.ndarray:
     """Return `matrix[:, indices]` in float64, copied by one thread for each of the `cores`."""
     block = np.empty((len(matrix), len(indices)))
     parts = zip(np.array_split(matrix, cores), np.array_split(block, cores), strict=True)

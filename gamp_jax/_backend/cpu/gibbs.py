@@ -6,7 +6,7 @@ from gamp_jax._backend.cpu.kernel_cache import jitted
 
 
 @jitted
-def sweep_posterior(
+def gibbs_pass(
     columns: np.ndarray,
     squares: np.ndarray,
     residual: np.ndarray,

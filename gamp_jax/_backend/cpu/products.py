@@ -18,7 +18,7 @@ _STRIP = 8192
 """This many columns are summed at a time, so that their sums stay in the nearest cache."""
 
 
-def times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
+def leading_rows_times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
     """Return `matrix @ vector` from the first `rows` rows alone, with 0 for all the others.
 
     It runs on at most `cores` threads. `rows` may be traced.
@@ -26,7 +26,9 @@ def times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
     return _product(_times, len(matrix), matrix, vector, rows, cores)
 
 
-def transpose_times(matrix: Array, vector: Array, rows: ArrayLike, cores: int) -> Array:
+def leading_rows_transpose_times(
+    matrix: Array, vector: Array, rows: ArrayLike, cores: int
+) -> Array:
     """Return `vector[:rows] @ matrix[:rows]`, skipping the rows where the vector is 0.
 
     It runs on at most `cores` threads. `rows` may be traced.
@@ -40,7 +42,7 @@ def streamed_product(matrix: Array, vector: Array, transposed: bool) -> Array:
     The product is in the dtype of the matrix, or in float32 if that is int8.
     """
     vector = vector.astype(np.float32 if matrix.dtype == np.int8 else matrix.dtype)
-    multiply = transpose_times if transposed else times
+    multiply = leading_rows_transpose_times if transposed else leading_rows_times
     return multiply(matrix, vector, len(matrix), devices.cores())
 
 

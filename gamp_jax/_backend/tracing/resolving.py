@@ -78,11 +78,11 @@ _recorded_calls = ProgramCache[tuple[Outline, ...] | type[Opaque]]()
 _held: ContextVar[dict[Hashable, tuple[Call, UsersFunctions]] | None] = ContextVar(
     "held", default=None
 )
-"""Within `functions_held`, this holds the calls that have been resolved."""
+"""Within `users_code_traced_once`, this holds the calls that have been resolved."""
 
 
 @contextmanager
-def functions_held() -> Iterator[None]:
+def users_code_traced_once() -> Iterator[None]:
     """Trace users' code only once for each program within this block.
 
     That saves time in a long loop of calls, during which the users' code must not change.

@@ -93,7 +93,7 @@ def _run_chain(
         variances = max(scale, noise / typical / ratios[-1]) * ratios
         odds = slab / spike / sum(shares) * np.array(shares)
         draws = rng.random(size), rng.standard_normal(size)
-        counts, sums = cpu.sweep_posterior(
+        counts, sums = cpu.gibbs_pass(
             columns, squares, residual, weights, odds, variances, noise, *draws, moments
         )
         noises.append(noise)

@@ -97,6 +97,11 @@ class Multipliers(AbstractADMM):
         with jax.enable_x64():
             return _at_minimiser(task, first_state(self, task))
 
+    def schedule(self, run: Run) -> Iterator[int]:
+        """Yield ADMM's chunks, whose duality gaps may rely on the Newton steps before them."""
+        run.is_polished = True
+        return super().schedule(run)
+
     def resume(self, run: Run) -> None:
         """Take the Newton steps from the state at which ADMM stalled."""
         run.task, run.state = _at_minimiser(run.task, run.state), None

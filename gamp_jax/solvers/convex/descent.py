@@ -147,7 +147,11 @@ class LeastSquares(NamedTuple):
         for _ in range(_MOST_ROUNDS):
             slack = max(slack, np.max(rounding * np.abs(weights), initial=0))
             allowed = min(21 + np.count_nonzero(weights) // 50 * 5, most - taken)
-            taken += (epochs := cpu.sweep(gram, weights, pulls, l1, l2, slack, allowed))
+            taken += (
+                epochs := cpu.coordinate_descent_passes(
+                    gram, weights, pulls, l1, l2, slack, allowed
+                )
+            )
             if epochs < allowed or taken == most:
                 break
             if self.columns.widen():  # Slow progress is a sign of an ill-conditioned system.
@@ -155,7 +159,7 @@ class LeastSquares(NamedTuple):
             support = np.flatnonzero(weights)
             system = gram[support].take(support, 1)
             if (factor := shifted_factor(system, 1e-11 * system.diagonal() + l2)) is not None:
-                cpu.newton(gram, factor, support, weights, pulls, l1, l2)
+                cpu.newton_step_on_support(gram, factor, support, weights, pulls, l1, l2)
         whole = at.weights.copy()
         whole[indices] = weights
         return whole, taken

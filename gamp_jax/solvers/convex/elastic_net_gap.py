@@ -51,7 +51,7 @@ def elastic_net_gap(
     scale = float(gap_scale(losses, penalties, rise, int(np.count_nonzero(penalties)), usual_loss))
 
     def relative(excess: float) -> float:
-        return float(excess / np.float64(scale)) if excess else 0.0
+        return float(excess) / scale if scale else np.inf if excess else 0.0
 
     by_l1 = by_l2 = np.inf
     if l1:

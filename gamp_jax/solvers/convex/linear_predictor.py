@@ -74,9 +74,9 @@ class LinearPredictor:
         def solve(values: np.ndarray) -> np.ndarray:
             solved = values * self.is_penalised
             if size <= rows:
-                solved[:-1] = cpu.solve_columns(factor, values[:-1])
+                solved[:-1] = cpu.cholesky_solve(factor, values[:-1])
             else:
-                dual = cpu.solve_columns(factor, self.times(solved))
+                dual = cpu.cholesky_solve(factor, self.times(solved))
                 solved = (solved - self.transpose_times(dual)) / l2
             solved[-1] = values[-1] / (count or np.inf)
             return solved

@@ -181,7 +181,9 @@ def _measured(
         )
         curvatures = np.maximum(data.predictor.ones**2 @ loss.curvatures, np.finfo(float).tiny)
         free = np.sum(slopes[-1] ** 2 / curvatures)
-        gap = min(bounds.by_l1, bounds.by_l2) + (float(free / bounds.scale) if free else 0.0)
+        gap = min(bounds.by_l1, bounds.by_l2) + (
+            float(free / np.float64(bounds.scale)) if free else 0.0
+        )
     return Point(
         coefficients, fitted, loss, slopes + l2 * data.predictor.is_penalised * coefficients, gap
     )

@@ -87,7 +87,7 @@ class WorkingSet:
         matrix = self.matrix
         if not (self._is_large and isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous):
             return matrix[:, indices].astype(float, copy=False)
-        return cpu.columns_of(matrix, indices, devices.cores())
+        return cpu.gather_columns(matrix, indices, devices.cores())
 
     def _extend_gram(self) -> None:
         """Extend the Gram matrix by the first block of columns that it lacks."""

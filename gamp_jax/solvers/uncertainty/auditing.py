@@ -20,9 +20,11 @@ from gamp_jax.models.multilayer import Multilayer
 from gamp_jax.models.readouts import Readout
 from gamp_jax.models.spiked import Spiked
 from gamp_jax.operators.base import AbstractFast
+from gamp_jax.operators.changes import check_unchanged
+from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.design import Design
 from gamp_jax.operators.flaws import Flaw, flaw_of, is_affordable
-from gamp_jax.operators.matrix import AbstractMatrix, Dense, check_unchanged
+from gamp_jax.operators.matrix import AbstractMatrix
 from gamp_jax.run.audits import Audit, Backlog, Layer, Review
 from gamp_jax.run.results import Solution
 from gamp_jax.solvers.uncertainty.corrections import (
@@ -100,7 +102,7 @@ def _judged_spike(solution: Solution, problem: Problem, model: Spiked) -> tuple[
     factors = [Readout(solution.estimate, solution.approximate_variance)]
     if model.left is not None:
         factors.append(Readout(solution.layers[-1]["estimate"], solution.layers[-1]["variance"]))
-    run = solution.status, solution.steps, solution.metrics["surprise"], factors
+    run = solution.status, solution.steps, solution.metrics["nishimori_gap"], factors
     status, flaw = _spike_verdict(problem, *run)
     solution = replace(solution, status=status)
     if model.left is None and model.rank is None and problem.design != "independent":

@@ -11,7 +11,6 @@ from scipy import linalg
 from gamp_jax._backend import compiled, keeping_precision
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, squared
 from gamp_jax.ensembles.laws import Correlated
-from gamp_jax.factors import priors
 from gamp_jax.factors.base import AbstractChannel, AbstractOutput, AbstractPrior
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
@@ -26,8 +25,6 @@ from gamp_jax.solvers.glms import factorisation_flops
 
 _MOST_CORRECTION_FLOPS = 1e10
 """A step of expectation propagation (EP) may cost this much when it corrects a variance."""
-_LOG_CONCAVE = priors.Gaussian, priors.Laplace, priors.Exponential, priors.Uniform
-"""These priors have one mode however they are tilted. A subclass may have other formulas."""
 _MOST_CORRELATION = 0.5
 """If two columns are more correlated, a prior with several modes may let either explain y."""
 _MOST_ROW = 8.0
@@ -228,10 +225,8 @@ def _ep_posterior(
         return None
     if factorisation_flops(problem) > _MOST_CORRECTION_FLOPS:
         return None
-    if (
-        type(model.input) not in _LOG_CONCAVE
-        and _largest_correlation(problem, model) > _MOST_CORRELATION
-    ):
+    is_unimodal = isinstance(model.input, AbstractPrior) and model.input.is_log_concave
+    if not is_unimodal and _largest_correlation(problem, model) > _MOST_CORRELATION:
         return None
     if solution.method != "ep" or not np.any(solution.converged):
         solution = solve(problem, method="ep", throw=False)

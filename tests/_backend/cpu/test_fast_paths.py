@@ -41,7 +41,9 @@ def test_products_on_several_threads_read_only_the_leading_rows(float64, monkeyp
 
     @jax.jit
     def both(rows):
-        return products.times(values, x, rows, 3), products.transpose_times(values, y, rows, 3)
+        return products.leading_rows_times(
+            values, x, rows, 3
+        ), products.leading_rows_transpose_times(values, y, rows, 3)
 
     counts = [0, 1, 8, 13, 21] * 8
     with ThreadPoolExecutor(4) as pool:

@@ -15,8 +15,8 @@ from benchmarks import uncertainty as survey
 from benchmarks.uncertainty import SIDE, TALL, WIDE
 from gamp_jax import channels, ensembles, losses, models, penalties, priors
 from gamp_jax.operators import flaws
+from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.flaws import Flaw
-from gamp_jax.operators.matrix import Dense
 from gamp_jax.operators.sparse import Sparse
 from gamp_jax.solvers.uncertainty import corrections
 
