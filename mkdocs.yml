@@ -25,12 +25,14 @@ nav:
   - Writing your own:
       - extending.md
       - graphs.md
+      - solvers.md
   - Reference:
       - limits.md
       - api.md
       - names.md
       - performance.md
       - architecture.md
+      - contributing.md
 
 validation:
   omitted_files: warn

@@ -6,6 +6,8 @@ Fisher scoring step on their likelihood, which has the fixed points of the textb
 no formula of its own for each prior or channel.
 """
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """This module trains an image denoiser on patches of photographs."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from collections.abc import Callable, Sequence
 
 import equinox as eqx

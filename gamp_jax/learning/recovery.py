@@ -1,5 +1,7 @@
 """This module holds `recover`, a self-tuning linear fit that picks the method for its matrix."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """This module holds `tune`, which descends a loss in the chosen parameters of a model."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 import signal
 import threading
 from collections.abc import Callable, Iterator

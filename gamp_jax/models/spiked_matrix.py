@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gamp_jax._backend import compiled
+from gamp_jax._utils.lanczos import lanczos
 from gamp_jax._utils.numerics import contract, divide, norm, or_one, safe_sqrt
 from gamp_jax.operators.dense import Dense
 from gamp_jax.operators.matrix import AbstractMatrix
@@ -185,31 +186,20 @@ def standardised(
 
 
 def leftover(matrix: AbstractMatrix, found: Float[Array, "d rank"], is_symmetric: bool) -> Array:
-    """Return a lower bound on the norm of the matrix outside the span of `found`, by Lanczos.
-
-    The recurrence is written out so that it survives a breakdown, as on a matrix of zeros, where
-    matfree's divides by 0.
-    """
+    """Return a lower bound on the norm of the matrix outside the span of `found`, by Lanczos."""
     left, singular, _ = jnp.linalg.svd(found, full_matrices=False)
     known = Dense(jnp.where((singular > 1e-3 * singular[0])[None], left, 0))
 
     def outside(x: Array) -> Array:
         return x - known.times(known.transpose_times(x))
 
-    def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Array]:
-        last, current, length = carry
-        image = matrix.times(current)
-        image = outside(image if is_symmetric else matrix.transpose_times(image)) - length * last
-        along = contract(current, image)
-        image -= along * current
-        return (current, divide(image, norm(image)), norm(image)), jnp.stack([along, norm(image)])
+    def times(x: Array) -> Array:
+        image = matrix.times(x)
+        return outside(image if is_symmetric else matrix.transpose_times(image))
 
     start = outside(jax.random.normal(jax.random.key(1), (len(found),), found.dtype))
-    carry = 0 * start, divide(start, norm(start)), jnp.zeros((), found.dtype)
     steps = _LANCZOS_PRODUCTS // (1 if is_symmetric else 2)
-    diagonal, lengths = jax.lax.scan(advance, carry, length=steps)[1].T
-    below = jnp.diag(lengths[:-1], -1)
-    largest = jnp.abs(jnp.linalg.eigvalsh(jnp.diag(diagonal) + below + below.T)).max()
+    largest = jnp.abs(lanczos(times, divide(start, norm(start)), steps)[0]).max()
     return largest if is_symmetric else safe_sqrt(largest)
 
 

@@ -1,5 +1,7 @@
 """`simulate` draws random problems from a model, and runs AMP on each of them."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from dataclasses import replace
 from typing import Literal
 
@@ -58,7 +60,7 @@ class Layout(eqx.Module):
         transport: str,
         keeps_path: bool = False,
         shard: bool | None = None,
-    ) -> "Layout":
+    ) -> Layout:
         """Plan a trial of `steps` steps, or raise a `MemoryError` if it cannot fit.
 
         `transport` and `shard` are as in `simulate`. `keeps_path` says that the variables of every

@@ -1,5 +1,7 @@
 """`state_evolution` predicts a run of AMP at infinite size."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -7,7 +7,6 @@ import abc
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +15,7 @@ from jax.scipy.sparse.linalg import cg
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from gamp_jax._utils.lanczos import lanczos
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, or_one, safe_sqrt, squared
 from gamp_jax.operators.base import AbstractFast, on_columns
 from gamp_jax.operators.dense import Dense
@@ -244,25 +244,9 @@ class ConjugateGradientStep(AbstractOperatorStep):
         bare = cls(norms, jnp.ones(rows, bool), norms, norms, matrix)
         signs = np.random.default_rng(0).choice([-1, 1], (min(rows, size), _LANCZOS_PROBES))
         probes = jnp.asarray(signs / len(signs) ** 0.5, matrix.dtype)
-
-        def advance(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Pair]:
-            last, current, length = carry
-            image = bare.gram_times(current) - length[None] * last
-            diagonal = jnp.sum(jnp.conj(current) * image, axis=0).real
-            image -= diagonal[None] * current
-            length = safe_sqrt(squared(image).sum(axis=0))
-            return (current, divide(image, length[None]), length), (diagonal, length)
-
-        start = 0 * probes, probes, jnp.zeros(_LANCZOS_PROBES, norms.dtype)
-        diagonals, lengths = lax.scan(advance, start, length=min(_LANCZOS_STEPS, len(signs)))[1]
-
-        def nodes(diagonal: Array, length: Array) -> tuple[Array, Array]:
-            below = jnp.diag(length[:-1], -1)
-            values, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + below + below.T)
-            return jnp.maximum(values, 0), vectors[0] ** 2 * len(signs) / _LANCZOS_PROBES
-
-        values, counts = jax.vmap(nodes, 1)(diagonals, lengths)
-        return cls(norms, bare.live_rows, values.ravel(), counts.ravel(), matrix)
+        values, weights = lanczos(bare.gram_times, probes, min(_LANCZOS_STEPS, len(signs)))
+        counts = weights.ravel() * len(signs) / _LANCZOS_PROBES
+        return cls(norms, bare.live_rows, jnp.maximum(values.ravel(), 0), counts, matrix)
 
     def conditioning(self) -> None:
         """Return None, since a few of Lanczos's steps miss the least eigenvalues."""

@@ -1,5 +1,7 @@
 """`solve`: check the user's arguments, let the fallback policy run solvers, and report."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from typing import Literal
 
 import jax

@@ -1,5 +1,7 @@
 """`init` and `step`, for users who write their own loop around a solver."""
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from contextlib import AbstractContextManager
 from dataclasses import replace
 

@@ -3,6 +3,8 @@
 Each chooses between quadrature, where the model allows it, and samples.
 """
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 import math
 from functools import partial
 from typing import Literal, get_args

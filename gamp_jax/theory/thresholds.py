@@ -6,6 +6,8 @@ parameter at which that error is a fixed point. Transitions are the folds and th
 curve.
 """
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 from collections.abc import Callable
 from typing import Literal, get_args
 

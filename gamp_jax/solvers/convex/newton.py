@@ -8,7 +8,7 @@ from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from gamp_jax.engine.status import Status
 from gamp_jax.solvers.base import AbstractHostSolver
@@ -25,7 +25,7 @@ _AIM = 1e-18
 _MOST_PRODUCTS = 1000
 """Conjugate gradients take at most this many products for one Newton step."""
 
-Preconditioner = Callable[[np.ndarray], np.ndarray]
+LinearMap = Callable[[np.ndarray], np.ndarray]
 
 
 class Expansion(NamedTuple):
@@ -46,9 +46,11 @@ class Expansion(NamedTuple):
             return cls(np.sum((z - y) ** 2, axis=1) / 2, z - y, np.ones((len(y), 1)))
         weights = 1.0 if data.row_weights is None else data.row_weights[:, None]
         if data.family == "binomial":
-            miss, terms = special.expit(-y * z), -weights * special.log_expit(y * z)
-            return cls(terms[:, 0], -weights * y * miss, weights * miss * special.expit(y * z))
-        shares = np.exp(logs := special.log_softmax(z, axis=1))
+            miss, terms = scipy.special.expit(-y * z), -weights * scipy.special.log_expit(y * z)
+            return cls(
+                terms[:, 0], -weights * y * miss, weights * miss * scipy.special.expit(y * z)
+            )
+        shares = np.exp(logs := scipy.special.log_softmax(z, axis=1))
         terms = -np.sum(weights * y * logs, axis=1)
         return cls(terms, weights * (shares - y), weights * shares, shares)
 
@@ -73,7 +75,7 @@ class NewtonState(NamedTuple):
     """This is the loss at z = 0, against which the fit's progress is measured."""
     usual_loss: float
     """A loss of this size is never taken for an outlier's."""
-    exact_solver: Preconditioner | None
+    exact_solver: LinearMap | None
     """For least squares on a dense matrix of moderate size, this divides by the Hessian."""
     steps: int = 0
     is_stuck: bool = False
@@ -119,7 +121,7 @@ class Newton(AbstractHostSolver[NewtonState]):
         A float32 matrix is copied to float64 once the steps stop halving the gap.
         """
         regression, predictor, old = task.regression, task.regression.data.predictor, state.point
-        with np.errstate(over="ignore", divide="ignore"):
+        with np.errstate(all="ignore"):  # A step that is not finite fails the line search.
             if regression.l1:
                 direction = _proximal_direction(regression, old)
             else:
@@ -210,36 +212,35 @@ def _line_search(regression: Regression, at: Point, direction: np.ndarray) -> np
 
 
 def _newton_direction(
-    regression: Regression, at: Point, accuracy: float, precondition: Preconditioner | None
+    regression: Regression, at: Point, accuracy: float, precondition: LinearMap | None
 ) -> np.ndarray:
     """Return −H⁻¹ g for the Hessian H and the gradient g, by conjugate gradients.
 
-    They stop at the relative error `accuracy`, in the norm of the preconditioner, which by default
-    is H's diagonal. That norm does not depend on the features' units, as SciPy's `cg` would.
+    They stop at the relative residual `accuracy`. By default H's diagonal preconditions them.
     """
     predictor, loss = regression.data.predictor, at.loss
     ridge = regression.l2 * predictor.is_penalised
     if precondition is None:
         diagonal = predictor.column_squares * loss.curvatures.mean(axis=0) + ridge
         precondition = partial(_scaled, 1 / np.where(diagonal > 0, diagonal, np.inf), loss)
-    step, residual = np.zeros_like(at.gradient), -at.gradient
-    direction = precondition(residual)
-    size = first = np.vdot(residual, direction)
-    for _ in range(_MOST_PRODUCTS):
+
+    def hessian_times(direction: np.ndarray) -> np.ndarray:
         change = predictor.times(direction)
         if loss.shares is not None:
             change -= np.sum(loss.shares * change, axis=1, keepdims=True)
-        image = predictor.transpose_times(loss.curvatures * change) + ridge * direction
-        if not (curvature := np.vdot(direction, image)) > 0:
-            break
-        step += size / curvature * direction
-        residual -= size / curvature * image
-        scaled = precondition(residual)
-        size, last = np.vdot(residual, scaled), size
-        if size <= accuracy**2 * first:
-            break
-        direction = scaled + size / last * direction
-    return step
+        return predictor.transpose_times(loss.curvatures * change) + ridge * direction
+
+    def flattened(function: LinearMap) -> "scipy.sparse.linalg.LinearOperator":
+        def times(vector: np.ndarray) -> np.ndarray:
+            return function(vector.reshape(at.gradient.shape)).ravel()
+
+        return scipy.sparse.linalg.LinearOperator((at.gradient.size,) * 2, times, dtype=float)  # pyright: ignore[reportCallIssue]
+
+    hessian, inverse = flattened(hessian_times), flattened(precondition)
+    step, _ = scipy.sparse.linalg.cg(
+        hessian, -at.gradient.ravel(), rtol=accuracy, maxiter=_MOST_PRODUCTS, M=inverse
+    )
+    return step.reshape(at.gradient.shape)
 
 
 def _scaled(scales: np.ndarray, loss: Expansion, values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ it, in the manner of Zhang and Zhang. These are the "controls", whose effect is 
 the "suspects", the columns next in rank, with which it is correlated.
 """
 
+from __future__ import annotations  # So that help() shows the short names of types.
+
 import math
 
 import equinox as eqx
