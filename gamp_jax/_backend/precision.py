@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar
 
 import equinox as eqx
@@ -33,6 +34,14 @@ def in_double_precision(function: Callable[[np.dtype], Result], dtype: DTypeLike
     )
 
 
+def float64_if(is_needed: bool) -> AbstractContextManager[None]:
+    """Return a context that turns JAX's 64-bit mode on if it `is_needed`, and never turns it off.
+
+    Under a transform the caller's mode is kept.
+    """
+    return jax.enable_x64(jax.enable_x64.value or (is_needed and not is_transforming()))
+
+
 def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Decorate `function` to run in JAX's 64-bit mode, so that float64 data stay float64.
 
@@ -42,7 +51,7 @@ def keeping_precision(function: Callable[Parameters, Result]) -> Callable[Parame
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         require_runtime()  # It puts data on the device before any program is compiled.
-        with jax.enable_x64(jax.enable_x64.value or not is_transforming()):
+        with float64_if(True):
             return function(*args, **kwargs)
 
     return call

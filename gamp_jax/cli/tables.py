@@ -264,7 +264,10 @@ class _ColumnReader:
         return self.names[column] or f"column {column + 1}"
 
     def _is_identifier(self, column: int) -> bool:
-        """Return whether the column is named as an index is, and holds distinct whole numbers."""
+        """Return whether the column has the name of an index, and holds distinct whole numbers.
+
+        An unnamed first column under a header raises a `LineError` if it holds any other numbers.
+        """
         is_index = self.names[column].startswith("Unnamed: 0") or not (column or self.names[0])
         if not (is_index or _IDENTIFIER.fullmatch(self.names[column])):
             return False

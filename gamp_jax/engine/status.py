@@ -48,8 +48,12 @@ def status_code(status: Status) -> Array:
 
 
 def worst_status(statuses: Status) -> Status:
-    """Return the status of an average over a batch: converged only if every member is."""
+    """Return the worst status in a batch, which is `converged` only if every member has converged.
+
+    From worst to best they are diverged, unbounded, unstable, misfit, ambiguous and out_of_steps.
+    """
     worst = Status.converged
-    for status in (Status.out_of_steps, Status.unstable, Status.diverged):
+    for name in ("out_of_steps", "ambiguous", "misfit", "unstable", "unbounded", "diverged"):
+        status = getattr(Status, name)
         worst = Status.where(jnp.any(statuses == status), status, worst)
     return worst

@@ -98,7 +98,11 @@ class AbstractIndependent(AbstractEnsemble):
         return product - term, basis
 
     def refusal(self, transport: Unstored) -> str | None:
-        """Refuse the Gaussian products where the entries or the correction make them wrong."""
+        """Return why this ensemble cannot serve `transport`, or None if it can.
+
+        Lazy products need Gaussian entries, and limit products need Onsager's correction. A
+        subclass that defines the product itself is never refused.
+        """
         name, base = type(self).__name__, AbstractIndependent
         if self._overrides(base, f"{transport}_product"):
             return None

@@ -74,7 +74,7 @@ def stacked(*rows: Array) -> Array:
 
 
 def column(values: np.ndarray, dtype: np.dtype) -> Array:
-    """Return `values` as a column, one constant a place, which broadcasts against the cells."""
+    """Return the vector `values` as an array of shape [len(values), 1] and of this `dtype`."""
     return jnp.asarray(values[:, None], dtype)
 
 

@@ -60,7 +60,11 @@ class Switches(NamedTuple):
 def with_switches(
     function: LogFunction, kinks: Sequence[Array | float], y: Array, x: Array
 ) -> tuple[Array, Switches]:
-    """Evaluate `function` and its switches at `x`, counting the listed `kinks` among them."""
+    """Return `function(y, x)` at each point of `x`, and the `Switches` that show where it changes.
+
+    A switch is an intermediate value, such as the argument of `abs`, near whose zeros the function
+    may jump or bend. Each of the `kinks` adds the switch x − kink.
+    """
 
     def at_point(y: Array, x: Array) -> tuple[Array, Switches]:
         """Return the function's value and its switches at one point."""

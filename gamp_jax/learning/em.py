@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax._backend import compiled, keeping_precision
+from gamp_jax._backend import compiled, float64_if, keeping_precision
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide
 from gamp_jax._utils.progress import progress_bar
@@ -147,7 +147,7 @@ def _scoring_update(
 
     A step that fails is not taken, and its gain is NaN.
     """
-    with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+    with float64_if(problem.is_double):
         parameters = eqx.tree_at(lambda p: p.model, parameters, model)
         y, dtype = problem.instance.data[OUTPUT], problem.dtype
         new, gain = jax.device_get(_maximise(parameters, cavity, y, dtype))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from gamp_jax._backend import compiled, is_transforming, portable
+from gamp_jax._backend import compiled, float64_if, portable
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast, widest_dtype, working_dtype
 from gamp_jax.engine.draws import Draws
@@ -227,7 +227,7 @@ class Problem(eqx.Module):
         """Return the matrix of one edge of each opposite pair, first layer first."""
         check_unchanged(self.edge_matrices)
         edges = self.model.outline().edges
-        with jax.enable_x64(jax.enable_x64.value or (self.is_double and not is_transforming())):
+        with float64_if(self.is_double):
             arrays = [
                 (e, self.edge_matrices[e].matrix.to_array())
                 for e in edges

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from gamp_jax._backend import (
     cached_by_identity,
     compiled,
+    keeping_precision,
 )
 
 HostMatrix: TypeAlias = "np.ndarray | scipy.sparse.csc_array | scipy.sparse.csr_array"
@@ -87,6 +88,7 @@ class AbstractMatrix(eqx.Module):
 
 
 @cached_by_identity
+@keeping_precision
 def _kept_on_host(matrix: AbstractMatrix) -> HostMatrix:
     """Return the entries of a stored matrix on the host, fetched only once."""
     return matrix._to_host()

@@ -29,7 +29,8 @@ Observable = Callable[[View], PyTree]
 Metrics = tuple[dict[str, Array], tuple[dict[str, Array], ...]]
 """These are the metrics of a model at one step, and those of each of its layers."""
 
-_MOST_STEPS = 1_000_000
+MOST_STEPS = 1_000_000
+"""A user may ask for at most this many steps, since each has an entry in every metric."""
 
 
 class Options(eqx.Module):
@@ -80,7 +81,7 @@ def damping_for(model: AbstractModel, damping: ArrayLike | None) -> Damping:
 def checked_steps(steps: int) -> int:
     """Return a user's `steps=` as a whole number, or raise if it is out of range."""
     count = checks.count("steps", steps)
-    checks.require("steps", steps, lambda x: x <= _MOST_STEPS, f"at most {_MOST_STEPS:,}")
+    checks.require("steps", steps, lambda x: x <= MOST_STEPS, f"at most {MOST_STEPS:,}")
     return count
 
 

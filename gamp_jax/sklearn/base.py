@@ -29,10 +29,12 @@ class AbstractEstimator(BaseEstimator):
     def _validated(
         self, X: MatrixLike, y: ArrayLike, **options: bool
     ) -> tuple[HostMatrix, np.ndarray]:
-        """Return checked samples and targets. `options` go to scikit-learn's `validate_data`."""
+        """Return X and y after scikit-learn's `validate_data`, which gets the `options`.
+
+        X may still hold NaN or infinity. `Samples` finds those in a pass that it makes anyway.
+        """
         checks.instance("fit_intercept", self.fit_intercept, bool | np.bool_, "a boolean")
         formats = ["csr", "csc", "coo"] if self.__sklearn_tags__().input_tags.sparse else False
-        # `Samples` checks that X is finite, in a pass that it makes anyway.
         settings = options | {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
         return validate_data(self, X, y, accept_sparse=formats, **settings)  # pyright: ignore[reportReturnType, reportArgumentType]
 

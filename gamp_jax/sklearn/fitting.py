@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 from sklearn.exceptions import ConvergenceWarning
 
 from gamp_jax import losses, models, penalties
@@ -11,14 +12,12 @@ from gamp_jax.engine.status import Status
 from gamp_jax.models.base import Problem
 from gamp_jax.models.readouts import WarmStart
 from gamp_jax.run.results import DivergenceError, Solution
+from gamp_jax.run.trajectory import MOST_STEPS
 from gamp_jax.sklearn.samples import Samples
+from gamp_jax.solvers.base import AbstractHostSolver
 from gamp_jax.solvers.convex.regression import Regression
-from gamp_jax.solvers.driver import Attempt
 from gamp_jax.solvers.fallback import Fallback
 from gamp_jax.solvers.request import Request
-
-_HOST_FIRST, _AS_SOLVE = Fallback(("descent", "newton", "auto")), Fallback()
-"""The estimators prefer the solvers that compile nothing, and then go on as `solve` does."""
 
 
 class Fit(NamedTuple):
@@ -51,39 +50,40 @@ class Fitter:
         tolerance: float | None = None,
     ) -> None:
         self._samples, self._y, self._data = samples, y, samples.regression_data(y)
-        self._steps = None if steps is None else checks.count("max_iter", steps)
+        self._steps = None if steps is None else min(checks.count("max_iter", steps), MOST_STEPS)
         self._tolerance = (
             None if tolerance is None else float(checks.non_negative("tol", tolerance))
         )
         self._problem: Problem | None = None
-        self._last: Attempt | None = None
+        self._host_state: PyTree = None
+        """This is where a host solver last ended on the samples."""
+        self._start: WarmStart | None = None
+        """This is where a solver last ended on the compiled problem, which has other columns."""
 
     def __call__(self, l1: float, l2: float) -> Fit:
         """Return the fit that minimises Σ loss + `l1` ‖w‖₁ + `l2` ‖w‖²/2."""
-        samples, last = self._samples, self._last
+        samples, regression = self._samples, None
         # Once a compiled solver has been needed, the path keeps to the compiled problem.
         is_compiled = self._problem is not None or (self._y.ndim == 1 and samples.suits_amp)
-        regression = start = None
         if not is_compiled:
             is_batch = samples.is_linear and l1 > 0 and self._y.ndim == 2
-            previous = last and last.state
-            regression = Regression(self._data, l1, l2, is_batch, self._tolerance, previous)
-        elif last is not None:
-            start = WarmStart(last.solution.estimate, last.solution.cavity)
+            regression = Regression(self._data, l1, l2, is_batch, self._tolerance, self._host_state)
         request = Request(
             lambda: self._problem_at(l1, l2),
             steps=self._steps,
             tolerance=self._tolerance,
-            start=start,
+            start=self._start,
             stated_regression=regression,
         )
-        self._last = found = (_AS_SOLVE if is_compiled else _HOST_FIRST).run(request)
+        found = Fallback().run(request)
         solution = _reported(found.solution)
         weights = np.asarray(solution.estimate)
         weights = weights.T if np.ndim(solution.steps) else weights
-        if is_compiled or found.run is not None:
+        if is_compiled or not isinstance(found.solver, AbstractHostSolver):
+            self._start = WarmStart(solution.estimate, solution.cavity)
             weights, intercept = samples.unpadded(weights)
         else:
+            self._host_state = found.state
             intercept = 0.0 if solution.intercept is None else np.asarray(solution.intercept)
         steps, gap = np.asarray(solution.steps), np.asarray(solution.gap)
         return Fit(weights, intercept, steps, gap, solution.method)

@@ -107,11 +107,11 @@ class Samples:
 
     def regression_data(self, y: np.ndarray) -> RegressionData:
         """Return the samples with the targets or labels `y`, as the host's solvers take them."""
-        ones = self._ones if self._has_intercept else None
+        values, ones = self._values, self._ones if self._has_intercept else None
         if self.is_linear:
-            return RegressionData(self._values, y, "gaussian", None, ones, self._shift)
+            return RegressionData(lambda: values, y, "gaussian", None, ones, self._shift)
         family = "binomial" if y.ndim == 1 else "multinomial"
-        return RegressionData(self._values, y, family, self.weights, ones, self._shift)
+        return RegressionData(lambda: values, y, family, self.weights, ones, self._shift)
 
     @cached_property
     def suits_amp(self) -> bool:

@@ -119,8 +119,7 @@ class AMP(AbstractSolver):
         # A wave takes a time in proportion to the number of blocks that it crosses.
         blocks = 1 if run.asked.keeps_path else run.task.model.ensemble.blocks()[0]
         most = run.allowance.patience(self.usual_steps * min(blocks, _MOST_CHUNKS))
-        is_single = run.allowance.steps is not None and not run.allowance.has_successor
-        length = most if is_single else min(most, self.usual_steps)
+        length = most if run.allowance.is_owed else min(most, self.usual_steps)
         yield length
         while _is_cut_short(run) and run.taken < most:
             yield length

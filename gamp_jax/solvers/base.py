@@ -13,7 +13,7 @@ from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.engine.status import Status
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity, Readout
-from gamp_jax.run.trajectory import Metrics, View
+from gamp_jax.run.trajectory import MOST_STEPS, Metrics, View
 from gamp_jax.solvers.convex.duality import Geometry
 from gamp_jax.solvers.convex.regression import HostFit, HostTask
 from gamp_jax.solvers.glms import typical_curvature, view_of_estimate
@@ -99,6 +99,8 @@ class AbstractSolver(AbstractMethod[Task, PyTree]):
     """Solvers of one family have one kind of state, so each can go on where another stopped."""
     can_explode: ClassVar[bool] = True
     """This is false if the solver converges from anywhere, so that no detour is a failure."""
+    longest_chunk: ClassVar[int] = MOST_STEPS
+    """A run that need not settle, as with a user's denoiser, by default ends by this step."""
     trims_history: ClassVar[bool] = True
     """This is true if, with no `steps=`, the metrics have one entry for each step taken."""
 

@@ -20,7 +20,7 @@ from gamp_jax.operators.functions import Functions
 from gamp_jax.operators.matrix import AbstractMatrix
 from gamp_jax.run.results import Solution
 from gamp_jax.solvers.convex.duality import Geometry, LowerBounds, accepted_gap, duality_gap
-from gamp_jax.solvers.glms import glm_of, matrix_of
+from gamp_jax.solvers.glms import glm_of, matrix_of, without_matrices
 
 _BRIEF_VECTORS, _BRIEF_MATRIX = 2**15, 2**23
 """Up to these numbers of entries, compiling a certificate takes far longer than running it."""
@@ -33,7 +33,7 @@ def certified(problem: Problem, geometry: Geometry, solution: Solution) -> Solut
 
     A gap that the solution has already is the least that it can get.
     """
-    matrix, bare = matrix_of(problem), replace(problem, edge_matrices={}, design="unchecked")
+    matrix, bare = matrix_of(problem), without_matrices(problem)
     entries = solution.estimate.size + problem.instance.data[OUTPUT].size
     is_small = entries <= _BRIEF_VECTORS and math.prod(matrix.shape) <= _BRIEF_MATRIX
     ends = solution.status, solution.estimate, solution.cavity, solution.gap
@@ -45,9 +45,9 @@ def certified(problem: Problem, geometry: Geometry, solution: Solution) -> Solut
 def _certify(
     problem: Problem, matrix: AbstractMatrix, geometry: Geometry, ends: tuple[PyTree, ...]
 ) -> tuple[Status, Array]:
-    """Return the status and the duality gap of each right-hand side.
+    """Return the status that each right-hand side deserves by its duality gap, and that gap.
 
-    `ends` holds the run's status, its estimate, its cavity and the least gap to report.
+    `ends` is (status, estimate, cavity, floor), and the gap is reported as at least the floor.
     """
     dtype = geometry.norms.dtype
     matrix = matrix if isinstance(matrix, Functions) else cast(matrix, dtype)

@@ -24,7 +24,7 @@ from gamp_jax.run.trajectory import StepRecord
 from gamp_jax.solvers.base import AbstractSolver
 from gamp_jax.solvers.certificates import certified
 from gamp_jax.solvers.convex.duality import Geometry
-from gamp_jax.solvers.glms import is_convex_glm
+from gamp_jax.solvers.glms import is_convex_glm, without_matrices
 from gamp_jax.solvers.task import Task
 
 
@@ -78,8 +78,8 @@ def for_program(solver: AbstractSolver, task: Task, length: int = 1) -> Task:
 
     More calls then share that program.
     """
-    matrices = task.problem.edge_matrices if solver.reads_matrices else {}
-    problem = replace(task.problem, edge_matrices=matrices, design="unchecked")
+    problem = replace(task.problem, design="unchecked")
+    problem = problem if solver.reads_matrices else without_matrices(problem)
     return replace(task, problem=problem, options=replace(task.options, steps=length))
 
 

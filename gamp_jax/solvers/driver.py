@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from gamp_jax._backend import compiled, is_transforming
+from gamp_jax._backend import compiled, float64_if, is_transforming
 from gamp_jax._utils.numerics import cast
 from gamp_jax.autodiff.finite_differences import with_right_gradients
 from gamp_jax.models.base import Problem
@@ -19,7 +19,7 @@ from gamp_jax.solvers.base import AbstractHostSolver, AbstractSolver, Method
 from gamp_jax.solvers.chunks import take_chunk
 from gamp_jax.solvers.convex.regression import HostTask
 from gamp_jax.solvers.convex.working_set import blas_threads
-from gamp_jax.solvers.glms import glm_of, view_of_estimate
+from gamp_jax.solvers.glms import glm_of, view_of_estimate, without_matrices
 from gamp_jax.solvers.request import Request
 from gamp_jax.solvers.run import Allowance, Run
 from gamp_jax.solvers.task import Task
@@ -33,9 +33,9 @@ class Attempt(NamedTuple):
     spent: int
     """These steps count against the user's limit. Steps that exploded do not."""
     state: PyTree = None
-    """This is the last state of a host solver."""
+    """This is the last state of a host solver, from which the next fit of a path goes on."""
     run: Run | None = None
-    """This is the account of a compiled solver's chunks."""
+    """This is the account of a compiled solver's chunks, if another of its family could go on."""
 
 
 def drive(
@@ -53,7 +53,7 @@ def drive(
         return _drive_on_host(solver, request, start, allowance)
     if is_transforming():
         return Attempt(solver, _drive_under_transform(solver, request, start), 0)
-    with jax.enable_x64(jax.enable_x64.value or request.problem.is_double):
+    with float64_if(request.problem.is_double):
         run = _resumed(solver, allowance, earlier)
         if run is None:
             task = prepared_task(solver, request, start)
@@ -93,9 +93,9 @@ def _drive_on_host(
 
 def _measured(problem: Problem, solution: Solution, fitted: np.ndarray) -> Solution:
     """Return a host solver's result in the problem's precision, with one entry in each metric."""
-    with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+    with float64_if(problem.is_double):
         solution, fitted = cast((solution, fitted), problem.dtype, np)
-        bare = replace(problem, edge_matrices={}, design="unchecked")
+        bare = without_matrices(problem)
         estimate, metrics = _metrics_for_each(bare, solution.estimate, fitted)
     return replace(solution, estimate=estimate, metrics=metrics)
 
@@ -147,13 +147,13 @@ def _drive_in_chunks(solver: AbstractSolver, request: Request, run: Run) -> Atte
     """Take the chunks that the solver's schedule asks for, as far as the allowance reaches."""
     before, limit = run.taken, run.allowance.steps
     with _precision_of(run):
-        all_at_once = [run.allowance.patience(solver.usual_steps)]
+        all_at_once = [run.allowance.patience(min(solver.usual_steps, solver.longest_chunk))]
         for length in solver.schedule(run) if request.should_settle else all_at_once:
             if run.is_spent:
                 break
             _advance(solver, run, length, None if limit is None else limit - run.taken)
         solution = _finished(solver, run, request.steps)
-    return Attempt(solver, solution, run.taken - before, run=run)
+    return Attempt(solver, solution, run.taken - before, run=run if solver.family else None)
 
 
 def _advance(solver: AbstractSolver, run: Run, length: int, most: int | None) -> None:
@@ -166,9 +166,8 @@ def _advance(solver: AbstractSolver, run: Run, length: int, most: int | None) ->
     verdict = solution.status, solution.gap, solution.steps, change
     status, gap, steps, change = jax.device_get(verdict)
     solution = replace(solution, status=status, gap=gap, steps=steps)
-    is_wild = solver.can_explode and gap is not None and np.any(np.isinf(gap))
-    run.length = length
-    run.add(solution, state, change, bool(is_wild or np.any(solution.diverged)))
+    is_wild = solver.can_explode and gap is not None and np.isinf(gap)
+    run.add(solution, state, length, change, is_wild | np.asarray(solution.diverged))
 
 
 def _finished(solver: AbstractSolver, run: Run, steps: int | None) -> Solution:
@@ -186,4 +185,4 @@ def _finished(solver: AbstractSolver, run: Run, steps: int | None) -> Solution:
 
 def _precision_of(run: Run) -> AbstractContextManager[None]:
     """Return a context in which JAX has float64, if the run's steps are taken in that."""
-    return jax.enable_x64(jax.enable_x64.value or run.task.dtype.itemsize == 8)
+    return float64_if(run.task.dtype.itemsize == 8)

@@ -15,8 +15,6 @@ from gamp_jax.solvers.schedules import damp_until_settled
 from gamp_jax.solvers.splitting_solver import AbstractSplittingSolver
 from gamp_jax.transports import resources
 
-_MOST_STEPS = 5000
-"""By default EP gives up after this many steps."""
 _scale_columns = compiled(EntrywiseStep.of)
 
 
@@ -43,4 +41,4 @@ class EP(AbstractSplittingSolver):
 
     def schedule(self, run: Run) -> Iterator[int]:
         """Yield chunks until the run settles, with more damping after each that goes badly."""
-        return damp_until_settled(self, run, _MOST_STEPS)
+        return damp_until_settled(self, run)

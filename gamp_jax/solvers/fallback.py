@@ -56,11 +56,11 @@ def automatic_order(request: Request) -> list[Method]:
         [AMP()] if design in SUITED and not (model.column_count and is_weighted) else []
     )
     # An independent matrix is well conditioned, so conjugate gradients beat a factorisation.
-    vamp, *sturdier = (
+    vamp, *others = (
         kind(may_factorise=design != "independent") for kind in (VAMP, ADMM, Multipliers)
     )
     if model.is_convex:
-        return [*order, Descent(), vamp, *sturdier]
+        return [*order, Descent(), vamp, *others]
     if design == "independent" or factorisation_flops(problem) > _MOST_EP_FLOPS:
         return [*order, vamp]
     is_ep_first = matrix_of(problem).shape[1] <= _MOST_UNKNOWNS_FOR_EP_FIRST or design == "sparse"
@@ -69,7 +69,7 @@ def automatic_order(request: Request) -> list[Method]:
 
 @dataclass(frozen=True)
 class Fallback:
-    """A `Fallback` tries its solvers in turn, until one has converged or the steps are spent.
+    """A `Fallback` tries its solvers in turn, until one does not fail or the steps are spent.
 
     It skips a solver that cannot serve the problem or the options. A solver fails if it diverges,
     or if it gives up on a GLM that should settle. The next then starts from its estimate, provided
@@ -111,65 +111,53 @@ class Fallback:
         if is_transforming():
             return drive(self.first(request), request, request.start, Allowance(request.steps))
         failures: list[Attempt] = []
-        start, left = request.start, request.steps
+        start, left, earlier = request.start, request.steps, None
         for solver, is_last in self._candidates(request):
             allowance = Allowance(left, has_successor=not is_last and request.should_settle)
-            attempt = self._attempt(solver, request, start, allowance, *failures[-1:])
-            if not _has_failed(request, attempt.solution):
-                return attempt
-            failures.append(attempt)
-            if left is not None and (left := left - attempt.spent) <= 0:
+            earlier = _attempt(solver, request, start, allowance, earlier)
+            if not _has_failed(request, earlier.solution):
+                return earlier
+            failures.append(earlier._replace(run=None))  # Its workspace may be large.
+            if left is not None and (left := left - earlier.spent) <= 0:
                 return _least_bad(failures)
-            start = _warm_start(request, attempt) or start
+            start = _warm_start(request, earlier) or start
         for damping in _RETRY_DAMPINGS if self._may_retry(request) else ():
-            if all(np.any(failure.solution.diverged) for failure in failures):
-                tried = [failure.solver for failure in failures]
-                solver = next((each for each in tried if isinstance(each, VAMP)), tried[0])
-                damped = replace(request, observe=lambda: request.problem, damping=damping)
-                failures.append(self._attempt(solver, damped, start, Allowance(left)))
+            if left == 0 or not all(np.any(failure.solution.diverged) for failure in failures):
+                break
+            tried = [failure.solver for failure in failures]
+            solver = next((each for each in tried if isinstance(each, VAMP)), tried[0])
+            damped = replace(request, observe=lambda: request.problem, damping=damping)
+            failures.append(_attempt(solver, damped, start, Allowance(left))._replace(run=None))
+            left = left and left - failures[-1].spent
         return _least_bad(failures)
 
     def _candidates(self, request: Request) -> Iterator[tuple[Method, bool]]:
         """Yield each solver that can serve the request, and whether it is the last of them.
 
-        `"auto"` is looked into only when its turn comes, since that needs the problem.
+        An estimator's automatic order begins with the solvers that compile nothing. The rest of it
+        is looked into only if they fail, since that needs the compiled problem.
         """
-        reasons, has_served = [], False
-        for index, entry in enumerate(self.solvers):
-            group = _solvers_for(entry, request)
-            if entry == "auto":
-                group = [solver for solver in group if solver.name not in self.solvers[:index]]
-            reasons += [solver.requirement for solver in group]
+        entries: list[Method | MethodName] = list(self.solvers)
+        if entries == ["auto"] and request.stated_regression is not None:
+            entries = ["descent", "newton", "auto"]
+        considered: dict[str, Method] = {}
+        has_served = False
+        for index, entry in enumerate(entries):
+            group = [
+                s
+                for s in _solvers_for(entry, request)
+                if entry != "auto" or s.name not in considered
+            ]
+            considered |= {solver.name: solver for solver in group}
             serving = [solver for solver in group if solver.can_serve(request)]
             for solver in serving:
                 has_served = True
-                yield solver, solver is serving[-1] and not self._serves_after(index, request)
+                yield (
+                    solver,
+                    solver is serving[-1] and not _any_serves(entries[index + 1 :], request),
+                )
         if not has_served:
-            raise ValueError(" ".join(dict.fromkeys(reasons)))
-
-    def _serves_after(self, index: int, request: Request) -> bool:
-        """Return whether an entry after the one at `index` can serve the request."""
-        rest = self.solvers[index + 1 :]
-        return "auto" in rest or any(_solvers_for(e, request)[0].can_serve(request) for e in rest)
-
-    def _attempt(
-        self,
-        solver: Method,
-        request: Request,
-        start: WarmStart | None,
-        allowance: Allowance,
-        earlier: Attempt | None = None,
-    ) -> Attempt:
-        """Run one solver, and check its answer for ambiguity where the matrix calls for that."""
-        attempt = drive(solver, request, start, allowance, earlier)
-        if attempt.run is None or attempt.solution.cavity is None:
-            return attempt
-        problem = request.problem
-        is_doubtful = problem.design in DOUBTS or not isinstance(solver, AMP)
-        is_checked = is_doubtful and problem.design != "scrambled" and not isinstance(solver, EP)
-        if not (is_checked and is_scalar_bayesian_glm(problem.model)):
-            return attempt
-        return attempt._replace(solution=checked_for_ambiguity(problem, attempt.solution))
+            raise ValueError(" ".join(dict.fromkeys(s.requirement for s in considered.values())))
 
     def _may_retry(self, request: Request) -> bool:
         """Return whether the user has left the method and the damping open, on a built-in model."""
@@ -184,8 +172,36 @@ def _solvers_for(entry: Method | MethodName, request: Request) -> list[Method]:
     return automatic_order(request) if entry == "auto" else [_BY_NAME[entry]()]
 
 
+def _any_serves(entries: Sequence[Method | MethodName], request: Request) -> bool:
+    """Return whether one of these entries of a `Fallback` can serve the request. "auto" can."""
+    return "auto" in entries or any(_solvers_for(e, request)[0].can_serve(request) for e in entries)
+
+
+def _attempt(
+    solver: Method,
+    request: Request,
+    start: WarmStart | None,
+    allowance: Allowance,
+    earlier: Attempt | None = None,
+) -> Attempt:
+    """Run one solver, and check its answer for ambiguity where the matrix calls for that."""
+    attempt = drive(solver, request, start, allowance, earlier)
+    if attempt.solution.cavity is None:
+        return attempt
+    problem = request.problem
+    is_doubtful = problem.design in DOUBTS or not isinstance(solver, AMP)
+    is_checked = is_doubtful and problem.design != "scrambled" and not isinstance(solver, EP)
+    if not (is_checked and is_scalar_bayesian_glm(problem.model)):
+        return attempt
+    return attempt._replace(solution=checked_for_ambiguity(problem, attempt.solution))
+
+
 def _has_failed(request: Request, solution: Solution) -> bool:
-    """Return whether a result has exploded, or should have settled unambiguously and has not."""
+    """Return whether another solver should be tried after this result.
+
+    That is so if it diverged or has an infinite duality gap, or if the run should settle and it is
+    out of steps or ambiguous.
+    """
     if np.all(solution.converged):
         return False
     is_open = (solution.status == Status.out_of_steps) | (solution.status == Status.ambiguous)
@@ -197,7 +213,9 @@ def _warm_start(request: Request, failure: Attempt) -> WarmStart | None:
     """Return a start at the estimate of a failed attempt, if its duality gap is below 1."""
     solution = failure.solution
     # An estimator's own regression need not have the columns of its problem.
-    is_foreign = failure.run is None and request.stated_regression is not None
+    is_foreign = (
+        isinstance(failure.solver, AbstractHostSolver) and request.stated_regression is not None
+    )
     if is_foreign or solution.gap is None or not np.all(solution.gap < 1):
         return None
     return WarmStart(solution.estimate, solution.cavity)
@@ -211,5 +229,5 @@ def _least_bad(failures: list[Attempt]) -> Attempt:
         gap = 0.0 if gaps is None else float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
         return float(np.sum(attempt.solution.diverged)), gap if np.isinf(gap) else min(gap, 1)
 
-    # Gaps of 1 or more say nothing, and then the last solver, the sturdiest, has the best answer.
+    # Gaps of 1 or more say nothing, and then the last solver, the most robust, has the best answer.
     return min(failures if failures[0].solution.gap is None else failures[::-1], key=badness)

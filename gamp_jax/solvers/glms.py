@@ -32,6 +32,11 @@ def matrix_of(problem: Problem) -> AbstractMatrix:
     return problem.edge_matrices[SIGNAL, OUTPUT].matrix
 
 
+def without_matrices(problem: Problem) -> Problem:
+    """Return the problem without its matrices and their design, so more calls share a program."""
+    return replace(problem, edge_matrices={}, design="unchecked")
+
+
 def is_convex_glm(model: AbstractModel) -> bool:
     """Return whether a model is a GLM with a penalty and a loss, and so has a duality gap."""
     return isinstance(model, GLM) and model.is_convex

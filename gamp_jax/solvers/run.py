@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from gamp_jax.engine.status import Status
 from gamp_jax.models.readouts import WarmStart
@@ -22,6 +22,11 @@ class Allowance(NamedTuple):
     has_successor: bool = False
     """This says whether another solver takes over if this one does not settle."""
 
+    @property
+    def is_owed(self) -> bool:
+        """Return whether the user gave steps that no other solver would use, so none gives up."""
+        return self.steps is not None and not self.has_successor
+
     def patience(self, usual: int) -> int:
         """Return the steps after which to give up, for a solver that by default takes `usual`.
 
@@ -29,7 +34,7 @@ class Allowance(NamedTuple):
         """
         if self.steps is None:
             return usual
-        return min(usual, self.steps) if self.has_successor else self.steps
+        return self.steps if self.is_owed else min(usual, self.steps)
 
 
 @dataclass(eq=False)
@@ -56,6 +61,8 @@ class Run:
     """This is the number of steps in the chunks that did not explode."""
     has_exploded: bool = False
     """This says whether the last chunk exploded. The state is then the one before that chunk."""
+    bears_losses: bool = False
+    """If this is true, a chunk has exploded only if all its right-hand sides have."""
     is_polished: bool = False
     """This says whether Newton steps have removed all slopes that rounding errors could hide."""
 
@@ -74,19 +81,33 @@ class Run:
         """Return whether the run has taken all the steps that the user allows."""
         return self.allowance.steps is not None and self.taken >= self.allowance.steps
 
-    def add(self, chunk: Solution, state: PyTree, change: np.ndarray, has_exploded: bool) -> None:
-        """Take note of a chunk that ended at `state`."""
+    def worst(self, values: np.ndarray | Array) -> float:
+        """Return the largest of `values`, over the right-hand sides that have not diverged."""
+        return float(np.max(np.asarray(values), where=~self.last.diverged, initial=0))
+
+    def add(
+        self, chunk: Solution, state: PyTree, length: int, change: np.ndarray, exploded: np.ndarray
+    ) -> None:
+        """Take note of a chunk that had room for `length` steps, and ended at `state`.
+
+        `change` is the relative change in its last step, and `exploded` marks the right-hand sides
+        that blew up. After an explosion the run keeps the state from before the chunk.
+        """
+        has_exploded = bool(np.all(exploded) if self.bears_losses else np.any(exploded))
         if self.has_exploded:
             self.chunks.pop()
         elif self.chunks:  # Of an earlier chunk only the history is needed.
             self.chunks[-1] = replace(self.last, estimate=None, cavity=None)
         self.chunks.append(chunk)
-        self.change, self.has_exploded = change, has_exploded
+        self.length, self.change, self.has_exploded = length, change, has_exploded
         if not has_exploded:
             self.state, self.taken = state, self.taken + int(np.max(chunk.steps))
 
     def restart(self, task: Task) -> None:
-        """Make the next chunk begin afresh on `task`, from a warm start at the last estimate."""
+        """Make the next chunk begin afresh on `task`, from the estimate of the last one.
+
+        That chunk must not have exploded.
+        """
         self.task = replace(task, start=WarmStart(self.last.estimate, self.last.cavity))
         self.state = None
 

@@ -20,28 +20,30 @@ _CANCELLING = 1e3
 """If the columns' terms are this many times their sum, rounding the weights spoils the fit."""
 
 
-def damp_until_settled(solver: AbstractSplittingSolver, run: Run, most: int) -> Iterator[int]:
-    """Yield chunks, by default up to `most` steps, with more damping after each that goes badly.
+def damp_until_settled(solver: AbstractSplittingSolver, run: Run) -> Iterator[int]:
+    """Yield chunks until the run settles, with more damping after each that goes badly.
 
-    A chunk goes badly if it explodes, or leaves the change large or hardly smaller.
+    A chunk goes badly if it explodes, or leaves the change large or hardly smaller. If that happens
+    at the last damping, the run gives up, unless it can still use steps that the user gave.
     """
     dampings, before = list(solver.dampings(run.asked.damping)), np.inf
-    for _ in _chunks(run, most):
+    for _ in _chunks(solver, run):
+        run.bears_losses = len(dampings) == 1  # Nothing else could save the others of a batch.
         yield from _take(solver, run, dampings[0])
         if not (run.has_exploded or run.is_unfinished):
             return
-        change = np.max(run.change)
-        if run.has_exploded or not change < min(0.7 * before, 0.03):
-            dampings, change = dampings[1:], np.inf
-        if not dampings:
+        change = run.worst(run.change)
+        if not run.has_exploded and change < min(0.7 * before, 0.03):
+            before = change
+        elif len(dampings) > 1:
+            dampings, before = dampings[1:], np.inf
+        elif run.has_exploded or not run.allowance.is_owed:
             return
-        before = change
 
 
 def minimise_while_gap_falls(
     solver: AbstractSplittingSolver,
     run: Run,
-    most: int,
     *,
     patience: int,
     gives_up: Callable[[Run], bool],
@@ -49,12 +51,12 @@ def minimise_while_gap_falls(
 ) -> Iterator[int]:
     """Yield chunks on a convex GLM until it has its certificate, or makes no more progress.
 
-    A run that ends with no certificate is left at the state with the least duality gap.
+    If it ends with no certificate, `run.state` is put back to the state with the least duality gap,
+    from which the next solver goes on. The run's own result remains that of its last chunk.
 
     Args:
         solver: the solver whose steps are taken.
         run: the run to steer.
-        most: the steps after which to give up, unless the user gives a limit.
         patience: the run has stalled if in this many chunks neither has its gap halved, nor its
             change fallen tenfold.
         gives_up: says whether a run that has stalled ends, though its estimate still moves.
@@ -67,16 +69,19 @@ def minimise_while_gap_falls(
     def has_fallen(values: Sequence[float], factor: float) -> bool:
         return min(values[-patience:]) < min(values[:-patience], default=np.inf) / factor
 
-    for index in _chunks(run, most):
+    run.bears_losses = not run.allowance.has_successor
+    for index in _chunks(solver, run):
         first = _begun(solver, run)
         best = first if best is None else best
         yield from _take(solver, run, solver.dampings(run.asked.damping)[0])
-        last, change = run.last, float(np.max(run.change))
+        last, change = run.last, run.worst(run.change)
         assert last.gap is not None
         is_done = last.converged & (last.gap <= aim) & (change < tolerance)
-        if np.all(is_done | (last.status == Status.unbounded)):
+        if not run.has_exploded and np.all(
+            is_done | last.diverged | (last.status == Status.unbounded)
+        ):
             return
-        if run.has_exploded or np.isnan(gap := float(np.max(last.gap))):
+        if run.has_exploded or np.isnan(gap := run.worst(last.gap)):
             break
         run.state = adapt(first, run.state, index)
         if np.max(last.steps) < CHUNK:  # It settled too soon for the certificate.
@@ -96,13 +101,14 @@ def minimise_while_gap_falls(
     run.state = best
 
 
-def _chunks(run: Run, most: int) -> range:
-    """Return the indices of the chunks that a run may take, if by default it takes `most` steps.
+def _chunks(solver: AbstractSplittingSolver, run: Run) -> range:
+    """Return the indices of the chunks that the solver may take in this run.
 
     A user's limit may add chunks. It removes none, for a chunk may explode or end early, and the
     driver stops the run at that limit.
     """
-    return range(-(-max(run.allowance.patience(most), most) // CHUNK))
+    most = max(run.allowance.patience(solver.usual_steps), solver.usual_steps)
+    return range(-(-most // CHUNK))
 
 
 def _begun(solver: AbstractSplittingSolver, run: Run) -> SplitState:

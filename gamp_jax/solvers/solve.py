@@ -4,11 +4,10 @@ from __future__ import annotations  # So that help() shows the short names of ty
 
 from typing import Literal
 
-import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from gamp_jax._backend import is_transforming, portable
+from gamp_jax._backend import float64_if, is_transforming, portable
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import complex_of
 from gamp_jax.models.base import Problem
@@ -42,7 +41,7 @@ def solve(
 ) -> Solution:
     """Estimate the signal behind a problem's data.
 
-    With no options, this runs AMP if the matrix suits it, falls back on a sturdier solver if it
+    With no options, this runs AMP if the matrix suits it, falls back on another solver if it
     does not or if AMP fails, and checks the answer against the data:
 
         result = gj.solve(model.observe(A, y))
@@ -56,8 +55,9 @@ def solve(
             tries several in turn. Under `jit`, `vmap` or `grad`, `"auto"` is AMP or VAMP,
             whichever suits the matrix as far as `observe` could tell.
         start: For a GLM, an earlier `Solution` or an estimate from which to go on.
-        steps: The most steps to take, over all solvers. It never changes which solvers are tried.
-            By default the run takes as many as it needs to converge, within each solver's limit.
+        steps: The most steps to take, over all solvers. Steps that diverge and are thrown away do
+            not count. The limit never changes which solvers are tried. By default the run takes as
+            many steps as it needs to converge, within each solver's own limit.
         damping: The share of its old value that each variable keeps, from 0 to below 1. By default
             AMP has none until the estimate starts to flip between two states, and the other
             solvers choose their own. Descent and Newton's method cannot be damped.
@@ -103,10 +103,10 @@ def solve(
         implicit=is_implicit and is_transforming(),
     )
     solution = Fallback.of(method).run(request).solution
-    if is_transforming():
-        return audited(solution, problem, problem.design, solve)
-    with jax.enable_x64(jax.enable_x64.value or problem.is_double):
+    with float64_if(problem.is_double):
         solution = audited(solution, problem, problem.design, solve)
+    if is_transforming():
+        return solution
     solution = portable(solution)
     if throw:
         report_failures(problem, solution, steps)

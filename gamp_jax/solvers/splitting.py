@@ -355,7 +355,11 @@ class Splitting(eqx.Module):
         rows: Rows,
         count: Array,
     ) -> tuple[Array, Array]:
-        """Return `function(x)` and its mean derivative, or for EP the derivative of each entry."""
+        """Return f(x) and its slope mean(∂f[i, k]/∂x[i, k]), or for EP the slope of each entry.
+
+        `rule` says how smooth f is, `variance` is that of the noise in `x`, the mean is over
+        `rows`, and the step's number `count` seeds the probe of a trace.
+        """
         if self.is_entrywise:
             return jax.jvp(function, (x,), (jnp.ones_like(x),))
         signs = probe_signs(self.key, count, x)

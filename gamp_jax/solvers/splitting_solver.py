@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gamp_jax._backend import cached_by_identity, compiled, is_transforming
+from gamp_jax._backend import cached_by_identity, compiled, float64_if, is_transforming
 from gamp_jax._utils.numerics import cast
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.loop import default_tolerance
@@ -60,7 +59,8 @@ class AbstractSplittingSolver(AbstractSolver):
     """This is true for VAMP and EP, whose precisions follow the slopes, and false for ADMM."""
     default_dampings: ClassVar[tuple[float, ...]]
     """Unless the user gives a damping, the solver tries these in turn."""
-    usual_steps: ClassVar[int] = CHUNK
+    usual_steps: ClassVar[int] = 5000
+    longest_chunk: ClassVar[int] = CHUNK
     reads_matrices: ClassVar[bool] = False
     takes_damping: ClassVar[bool] = True
 
@@ -81,7 +81,7 @@ class AbstractSplittingSolver(AbstractSolver):
         default tolerance remains that of the data.
         """
         problem = task.problem
-        with jax.enable_x64(jax.enable_x64.value or not is_transforming()):
+        with float64_if(True):
             linear = self.linear_step(problem)
         if isinstance(task.matrix, Functions) and isinstance(linear, SVDStep):
             # The functions may be in float32, which is too coarse for the duality gap.
@@ -101,11 +101,6 @@ class AbstractSplittingSolver(AbstractSolver):
 
     def step(self, task: Task, state: SplitState) -> SplitState:
         return task.workspace.step(state, self.dampings(task.options.damping)[0])
-
-    def terminate(self, task: Task, state: SplitState) -> tuple[Array, Status]:
-        is_settled, diverged = state.change < task.tolerance, jnp.isnan(state.change)
-        status = Status.where(is_settled, Status.converged, Status.out_of_steps)
-        return is_settled | diverged, Status.where(diverged, Status.diverged, status)
 
     def view(self, task: Task, state: SplitState) -> View:
         return task.workspace.view(state)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations  # So that help() shows the short names of types.
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import equinox as eqx
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from gamp_jax._backend import compiled, is_transforming, portable
+from gamp_jax._backend import compiled, float64_if, portable
 from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast
 from gamp_jax.models.base import Problem
@@ -77,9 +76,9 @@ def init(
     request = Request(lambda: problem, record=_whole_view, key=key)
     solver = Fallback.of(method).first(request)
     assert isinstance(solver, AbstractSolver)  # No host solver serves a record.
-    with _wide_if(problem.is_double):
+    with float64_if(problem.is_double):
         task = prepared_task(solver, request, None)
-    with _wide_if(task.dtype.itemsize == 8):
+    with float64_if(task.dtype.itemsize == 8):
         inner = first_state(solver, task)
     return portable(LoopState(jnp.int32(0), solver, inner, task.workspace, key, task.dtype))
 
@@ -97,7 +96,7 @@ def step(
     if damping is not None and not state.solver.takes_damping:
         raise ValueError(f"The solver {state.method!r} takes no damping=.")
     options = Options.of(problem.model, 1, damping)
-    with _wide_if(problem.is_double or state.dtype.itemsize == 8):
+    with float64_if(problem.is_double or state.dtype.itemsize == 8):
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(state.dtype))
         task = Task(problem, options, None, state.key, dtype, state.workspace)
         parts = state.solver, for_program(state.solver, task), state.inner, state.step
@@ -109,11 +108,6 @@ def step(
 def _whole_view(view: View) -> View:
     """Return `view` as it is. As a record, this asks for a solver that shows its steps."""
     return view
-
-
-def _wide_if(is_wide: bool) -> AbstractContextManager[None]:
-    """Return a context in which JAX has float64 if `is_wide`, unless a transform is running."""
-    return jax.enable_x64(jax.enable_x64.value or (is_wide and not is_transforming()))
 
 
 @compiled

@@ -8,9 +8,6 @@ from gamp_jax.solvers.run import Run
 from gamp_jax.solvers.schedules import damp_until_settled, minimise_while_gap_falls
 from gamp_jax.solvers.splitting_solver import AbstractScalarSplittingSolver
 
-_MOST_STEPS = 5000
-"""By default VAMP gives up after this many steps."""
-
 
 class VAMP(AbstractScalarSplittingSolver):
     """Vector AMP solves any GLM on an ill-conditioned matrix, from one factorisation of it."""
@@ -23,7 +20,9 @@ class VAMP(AbstractScalarSplittingSolver):
         return True
 
     def schedule(self, run: Run) -> Iterator[int]:
-        """Yield chunks until a convex run first stalls, or with more damping for any other."""
+        """Yield chunks until a convex run first stalls, or for any other with rising damping."""
         if not run.task.model.is_convex:
-            return damp_until_settled(self, run, _MOST_STEPS)
-        return minimise_while_gap_falls(self, run, _MOST_STEPS, patience=1, gives_up=lambda _: True)
+            return damp_until_settled(self, run)
+        return minimise_while_gap_falls(
+            self, run, patience=1, gives_up=lambda run: not run.allowance.is_owed
+        )

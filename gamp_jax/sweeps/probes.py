@@ -103,7 +103,10 @@ def _probe_inputs(steps: int, arguments: list[tuple[str, jax.ShapeDtypeStruct]])
 
 
 def _probe_rows(rounds: int, steps: int, place: str, slot: jax.ShapeDtypeStruct) -> ArrayLike:
-    """Return an argument's value in each round. It depends on its `place` and its shape alone.
+    """Return fixed test values, of shape [rounds, *slot.shape], for one argument of a function.
+
+    `place` is the argument's path in the call, and the values depend only on that and on the shape.
+    A scalar float is always positive, and a square matrix of floats is diagonal and positive.
 
     Floats range from 1/4096 to 64 in size, and have few bits, so that none falls within rounding
     of a threshold. Since any of them may be a variance, they are positive in every other round.

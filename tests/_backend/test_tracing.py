@@ -175,6 +175,7 @@ def test_an_operator_solves_with_the_matrix_that_it_reads_now():
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.slow
 def test_a_checkpoint_knows_a_function_by_what_it_computes(is_shared, tmp_path, monkeypatch, key):
     def shared(r, variance):
         return float(os.environ["GAIN"]) * r
@@ -204,6 +205,7 @@ def test_a_checkpoint_knows_a_function_by_what_it_computes(is_shared, tmp_path, 
     assert run(0.5, checkpoint=path) == pytest.approx(first_error(0.5), rel=0.06)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_notices_edits_beyond_the_reach_of_its_probes(tmp_path, key):
     class Wide(priors.AbstractMixturePrior):
         def components(self):

@@ -118,6 +118,7 @@ def hard_error(threshold, **declared):
     return last(gj.state_evolution(sparse_recovery(0.1, 10.0, 0.0, denoiser=rule), steps=1))
 
 
+@pytest.mark.slow
 def test_a_threshold_at_a_jump_has_its_gradient_or_an_error():
     # Moving the cut swaps r for 0 where |r| is at it, and x is r/1.01 there if it is not 0.
     spike, slab = (w * stats.norm.pdf(0.25, 0, v**0.5) for w, v in ((0.9, 0.01), (0.1, 1.01)))
@@ -172,6 +173,7 @@ def test_each_family_agrees_with_finite_differences(name):
     np.testing.assert_allclose(gradient, (above - below) / (0.14 * value), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_damping_has_a_gradient():
     def error(damping):
         return last(gj.state_evolution(sparse_recovery(), steps=3, damping=damping, samples=2**13))
@@ -182,6 +184,7 @@ def test_damping_has_a_gradient():
 
 
 @pytest.mark.parametrize("name", ["ridge", "mixture"])
+@pytest.mark.slow
 def test_fixed_points_have_implicit_gradients(name):
     def error(lam):
         if name == "mixture":
@@ -219,6 +222,7 @@ def test_the_implicit_gradient_of_a_lasso_has_its_closed_form(regression, method
         np.testing.assert_allclose(ours, expected, atol=1e-3 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_gradient_is_flat_if_implicit_and_a_root_if_unrolled(regression):
     problem = lasso_model(10.0).observe(*regression)
 
@@ -233,6 +237,7 @@ def test_the_memory_of_a_gradient_is_flat_if_implicit_and_a_root_if_unrolled(reg
     assert scratch(10_000, "unrolled") < 10_000 * 300 * 4 / 2  # Half of one field a step.
 
 
+@pytest.mark.slow
 def test_gradients_that_do_not_exist_are_refused(regression):
     matrix, y = regression
 
@@ -317,6 +322,7 @@ def test_a_record_that_is_a_step_function_has_its_gradient():
     np.testing.assert_allclose(received, [density * 0.4 / 0.5, -density], rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_rule_that_jumps_has_a_fixed_point_with_a_gradient():
     def model(offset):
         cut = lambda r, v: jnp.where(jnp.abs(r - offset) > 2.5 * jnp.sqrt(v), r, 0)  # noqa: E731

@@ -24,6 +24,7 @@ from gamp_jax.solvers.fallback import MethodName
 from tests.helpers import distance
 
 
+@pytest.mark.slow
 def test_the_demo_follows_its_prediction_and_recovers_the_photograph(tmp_path):
     figure = tmp_path / "figure.png"
     result = CliRunner().invoke(
@@ -297,6 +298,7 @@ def test_a_full_disk_and_a_closed_pipe_end_without_a_traceback():
         assert (done.returncode, done.stderr.count(b"\n") <= 1) == (1, True)
 
 
+@pytest.mark.slow
 def test_predict_simulate_and_threshold(tmp_path):
     model = "GLM(Gaussian(), Gaussian(1), alpha=4/2)"
     predicted = run("predict", model, "--steps", 3, "--json")["mse"]

@@ -31,6 +31,7 @@ STRUCTURES = {
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.slow
 def test_any_edge_may_be_structured(name):
     graph = gj.Graph({"a": 1.0, "b": 0.5}, RULES, 1.0, ensembles=STRUCTURES[name])
     deviation = deviation_from_theory(graph)
@@ -72,6 +73,7 @@ def test_other_entries_are_universal(key, entries, law):
     )
 
 
+@pytest.mark.slow
 def test_a_coupled_wave_matches_quadrature(key):
     model = sparse_recovery(0.2, 0.33, 1e-6, ensemble=ensembles.band(16, 3))
 
@@ -99,6 +101,7 @@ def test_a_coupled_wave_matches_quadrature(key):
     assert_follows(gj.simulate(model, key, size=24_000, trials=8, steps=20), theory)
 
 
+@pytest.mark.slow
 def test_correlated_lasso_follows_state_evolution_to_the_minimiser(key):
     ensemble = ensembles.Correlated(correlations(300, 0.4), correlations(300, 0.5))
     model = sparse_recovery(

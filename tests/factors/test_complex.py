@@ -22,6 +22,7 @@ def _real_numbers_scale_complex_ones():
         yield
 
 
+@pytest.mark.slow
 def test_sparse_recovery_follows_its_state_evolution_in_both_transports():
     theory = gj.state_evolution(SPARSE, steps=6, samples=2**16)
     # One step by quadrature: |r|² is exponential under either component.
@@ -61,6 +62,7 @@ def test_phase_retrieval_recovers_up_to_a_phase():
     assert distance(turned, np.asarray(problem.truth)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_complex_lasso_meets_its_optimality_conditions():
     problem = SPARSE.sample(KEY, 256)
     fourier = operators.FFT(256, 128, KEY)

@@ -64,6 +64,7 @@ def test_likelihoods_match_dense_quadrature(name, dtype):
     assert peaks.likelihood_errors(name, dtype).max() < (1e-5 if dtype is np.float64 else 1e-3)
 
 
+@pytest.mark.slow
 def test_draws_and_nodes_follow_every_peak():
     weights, means, deviations = np.array([[0.5, 0.3, 0.2], [-40, 0, 0.7], [0.01, 3, 1e-3]])
     normals = stats.norm.ppf((np.arange(4096) + 0.5) / 4096).astype(np.float32)

@@ -273,6 +273,7 @@ def compiled(factor):
     return Compiled()
 
 
+@pytest.mark.slow
 def test_derived_factors_equal_the_built_in_ones(float64):
     rng = np.random.default_rng(0)
     scales, y = 10 ** rng.uniform(-4, 4, 200), rng.standard_normal(200)

@@ -48,6 +48,7 @@ def gaussian(rows, size):
         models.GLM(priors.SparseRademacher(0.2), channels.Gaussian(0.08), 0.8),
     ],
 )
+@pytest.mark.slow
 def test_a_network_tuned_through_state_evolution_is_all_but_bayes_optimal(bayes):
     start = models.GLM(bayes.prior, bayes.channel, bayes.alpha, denoiser=denoisers.MLP(KEY))
     tuned = gj.tune(start, steps=12, iterations=120, samples=2048)
@@ -67,6 +68,7 @@ def lasso(lam):
     return sparse_recovery(denoiser=penalties.L1(lam), loss=losses.Square())
 
 
+@pytest.mark.slow
 def test_the_tuned_penalty_is_that_of_a_grid_search():
     grid = np.geomspace(0.03, 0.2, 40)  # Neighbours differ by 5%.
     error = functools.cache(lambda place: gj.fixed_point(lasso(grid[place])).metrics["mse"])
@@ -91,6 +93,7 @@ def test_an_optimiser_with_a_line_search_descends_a_loss_of_ones_own():
     np.testing.assert_allclose(tuned.model.lam, 1.5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_published_task_takes_8_tuned_steps_in_place_of_25():
     # 250×500 with columns of norm 1, at 40 dB.
     noise, matrix = 1e-4 * 0.1, gaussian(250, 500)
@@ -112,6 +115,7 @@ def test_the_published_task_takes_8_tuned_steps_in_place_of_25():
     assert median_error(tuned.model, 8)[-1] < -35
 
 
+@pytest.mark.slow
 def test_a_denoiser_for_each_step_is_tuned_on_pairs():
     model = sparse_recovery(noise=1e-4, denoiser=denoisers.PerStep(denoisers.Spline(12), 3))
     problem = batch(model, 64, gaussian(100, 200))
@@ -124,6 +128,7 @@ def test_a_denoiser_for_each_step_is_tuned_on_pairs():
     assert np.ptp(tuned.model.denoiser.copies.coefficients, axis=0).max() > 0.1
 
 
+@pytest.mark.slow
 def test_the_risk_estimate_is_unbiased_at_every_step_and_picks_a_threshold():
     model = sparse_recovery(denoiser=denoisers.SoftThreshold(2.5), loss=losses.Square())
     problem = batch(model, 16, gaussian(1000, 2000))
@@ -140,6 +145,7 @@ def test_the_risk_estimate_is_unbiased_at_every_step_and_picks_a_threshold():
     assert decibels(error(tuned.model.denoiser.multiple) / best) < 0.3 < decibels(error(2.5) / best)
 
 
+@pytest.mark.slow
 def test_tuning_stops_at_a_loss_that_is_not_finite():
     def objective(run):
         return jnp.log(run.metrics["mse"][-1] - 0.03)
@@ -187,6 +193,7 @@ def test_ranges_are_read_from_any_form_of_annotation():
     ]
 
 
+@pytest.mark.slow
 def test_learning_that_stops_early_or_picks_the_teacher_says_so():
     problem = sparse_recovery().sample(KEY, 2000)
     with pytest.warns(gj.ConvergenceWarning, match="still gaining"):
@@ -196,6 +203,7 @@ def test_learning_that_stops_early_or_picks_the_teacher_says_so():
         gj.learn(mismatched, lambda m: m.prior.rho)
 
 
+@pytest.mark.slow
 def test_state_evolution_predicts_a_trained_network_on_a_new_photograph():
     images = [image.mean(axis=2) / 255 for image in load_sample_images().images]
     start = denoisers.Convolutional(KEY, channels=8, dilations=(1, 2, 1))
@@ -217,6 +225,7 @@ def test_state_evolution_predicts_a_trained_network_on_a_new_photograph():
         (priors.SparseRademacher(0.1), 3e-2),
     ],
 )
+@pytest.mark.slow
 def test_the_data_alone_do_all_but_as_well_as_the_true_parameters(prior, noise):
     """Three seeds here. The benchmark `learning` takes twenty."""
     model, losses_in_db, noises = models.GLM(prior, channels.Gaussian(noise), 0.5), [], []

@@ -36,6 +36,7 @@ def linked_markers(seed):
     return markers, markers[:400] @ effects + 0.5**0.5 * rng.standard_normal(400), effects
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_survey_is_near_or_ahead_of_ridge_and_the_lasso():
     ratios = [tables.ratios(case, 0)[0] for case in tables.CASES[::3]]
     assert max(ratios) < 1.3
@@ -65,6 +66,7 @@ def test_markers_in_perfect_linkage_leave_the_noise_at_its_true_value():
     assert np.var(markers[400:] @ (fit.coef_ - effects)) < 0.06
 
 
+@pytest.mark.slow
 def test_learning_does_not_let_the_noise_run_away_on_linked_columns():
     rng = np.random.default_rng(2)
     markers = tables.genotypes(rng, 1080, 200)
@@ -134,6 +136,7 @@ def test_a_signal_beyond_the_reach_of_the_lasso_is_recovered_with_nothing_compil
     np.testing.assert_allclose(learned.model.prior.rho, 0.25, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_matrix_too_large_for_the_host_is_centred_and_scaled(monkeypatch):
     monkeypatch.setattr(table_fits, "_MOST_FLOPS", 0)
     (samples, y, truth), units = five_effects(), np.geomspace(1e-3, 1e3, 200)

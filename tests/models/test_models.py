@@ -65,6 +65,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_simulation_follows_state_evolution_at_every_step(key, name):
     model = MODELS[name]()
     is_mixture = isinstance(model, models.GaussianMixture)
@@ -86,6 +87,7 @@ def test_simulation_follows_state_evolution_at_every_step(key, name):
     ],
     ids=["communities", "hidden absolute value"],
 )
+@pytest.mark.slow
 def test_a_run_that_breaks_its_symmetry_by_chance_ends_at_the_fixed_point(key, model):
     runs = gj.simulate(model, key, size=800, trials=8, steps=100, transport="stored")
     assert largest_deviation(runs.metrics["mse"][:, -1], gj.fixed_point(model).metrics["mse"]) < 1
@@ -98,6 +100,7 @@ def test_real_phase_retrieval_succeeds_by_default(key):
     assert runs.metrics["mse"][:, -1].max() < 1e-8
 
 
+@pytest.mark.slow
 def test_observed_layers_give_the_sampled_problems_answer(key):
     inner = models.Multilayer(GAUSSIAN, [(2.0, channels.Linear())])
     deep, spiked = models.Multilayer(GAUSSIAN, [LAYERS[0], LAYERS[-1]]), models.Spiked(inner, 2.0)
@@ -210,6 +213,7 @@ def test_a_convex_student_reaches_the_minimiser(float64, name):
         (penalties.L1(0.5), LogisticRegression(C=2, l1_ratio=1, solver="saga", random_state=0)),
     ],
 )
+@pytest.mark.slow
 def test_a_mixture_reaches_the_minimiser(float64, key, penalty, peer):
     teacher = five_clusters(60)
     covariances = teacher.covariances.covariances
@@ -226,6 +230,7 @@ def test_a_mixture_reaches_the_minimiser(float64, key, penalty, peer):
     np.testing.assert_allclose(shares, peer.predict_proba(samples / 60**0.5), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mixture_from_data_predicts_the_learning_curve_of_its_gaussian_twin():
     images, digits = load_digits(return_X_y=True)
     chosen, rng = np.isin(digits, (1, 8, 9)), np.random.default_rng(0)

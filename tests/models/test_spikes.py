@@ -53,6 +53,7 @@ def test_a_spike_near_the_threshold_is_no_misfit(density, times_threshold):
         assert result.status != gj.Status.misfit
 
 
+@pytest.mark.slow
 def test_a_strong_spike_is_found_behind_an_offset_and_an_odd_diagonal():
     model = models.Spiked(priors.GaussBernoulli(0.05), 1e4)
     matrices, truths = zip(*(symmetric_data(s, 0.05, 1e4) for s in range(DRAWS)), strict=True)

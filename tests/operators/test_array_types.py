@@ -188,6 +188,7 @@ def test_any_linear_jax_function_is_an_operator(forward, dtype, is_complex):
         lambda a: (lambda x: ndimage.correlate(x, [1.0]) @ a.T, lambda y: y.real.astype(float) @ a),
     ],
 )
+@pytest.mark.slow
 def test_a_real_operator_keeps_the_imaginary_part_of_complex_data(form):
     rng, x = np.random.default_rng(0), np.zeros(120, complex)
     matrix, x[:5] = rng.standard_normal((60, 120)), [1 + 1j, -1j, 2 - 1j, 1j, -1 + 2j]

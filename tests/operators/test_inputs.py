@@ -22,6 +22,7 @@ MODEL = sparse_recovery()
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU shares NumPy's memory.")
 @given(st.integers(0, 15), st.sampled_from("CF"), st.sampled_from([(), (3,)]))
+@pytest.mark.slow
 def test_a_numpy_matrix_is_read_in_place_at_any_address(offset, order, columns):
     rng = np.random.default_rng(offset)
     buffer = rng.standard_normal(20 * 33 + 16, dtype=np.float32)
@@ -117,6 +118,7 @@ def test_a_graph_and_a_generative_spike_report_what_their_matrices_look_like(mea
     assert spiked.observe(np.eye(100, dtype=np.float32), layers=[matrix]).design == design
 
 
+@pytest.mark.slow
 def test_importing_is_lazy_and_changes_no_setting():
     script = """
 import sys, gamp_jax.cli, gamp_jax as gj

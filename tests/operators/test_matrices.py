@@ -52,6 +52,7 @@ def test_every_form_of_a_matrix_gives_the_minimiser(form, kind):
     assert distance(result.estimate, minimiser(matrix, y, 3.0)) < (1e-4 if is_single else 1e-8)
 
 
+@pytest.mark.slow
 def test_a_matrix_too_large_to_factorise_is_solved_by_products(monkeypatch):
     monkeypatch.setattr(splitting_solver, "_MOST_FLOPS", 0)
     monkeypatch.setattr(splitting_solver, "_kept_factors", None)
@@ -139,6 +140,7 @@ def test_a_warm_start_saves_steps(kind):
     st.integers(-6, 6),
     st.integers(0, 99),
 )
+@pytest.mark.slow
 def test_the_answer_follows_scale_permutation_and_dtype(kind, dtype, power, seed):
     (matrix, _, _, y, _), rng, scale = measured(kind), np.random.default_rng(seed), 10.0**power
     rows, columns = rng.permutation(200), rng.permutation(400)

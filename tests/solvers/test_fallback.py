@@ -132,3 +132,30 @@ def test_a_users_scan_reaches_the_minimiser_where_amp_diverges():
     problem = lasso_model(1.0).observe(ONES.astype(np.float32), Y)
     _, infos = jax.lax.scan(lambda state, _: gj.step(problem, state), gj.init(problem), length=300)
     assert distance(infos.estimate[-1], LASSO) < 1e-3
+
+
+def test_a_named_method_uses_the_steps_that_it_is_given():
+    """By default VAMP gives up on this problem, since its gap stops falling."""
+    problem = PROBLEMS["multipliers"]()
+    assert gj.solve(problem, method="vamp", throw=False).steps < 1500
+    assert gj.solve(problem, method="vamp", steps=1500).steps == 1500
+
+
+def test_a_member_of_a_batch_that_diverges_leaves_the_others_their_steps():
+    class Trapped(priors.Gaussian):
+        def posterior(self, field, precision):
+            mean, variance = super().posterior(field, precision)
+            return jax.numpy.where(abs(mean) > 100, np.nan, mean), variance
+
+    model = models.GLM(Trapped(), channels.Gaussian(0.01))
+    problem = model.observe(ONES, np.stack([Y, 1e6 * Y], 1))
+    result = gj.solve(problem, method="vamp", steps=3000, damping=0.9, throw=False)
+    assert (bool(result.converged[0]), bool(result.diverged[1])) == (True, True)
+    exact = np.linalg.solve(ONES.T @ ONES + 0.01 * np.eye(90), Y @ ONES)
+    assert distance(result.estimate[:, 0], exact) < 1e-6
+
+
+def test_a_run_of_amp_that_succeeds_never_copies_its_matrix_to_the_host(monkeypatch):
+    monkeypatch.setattr(ensembles.AbstractMatrix, "on_host", lambda _: pytest.fail("Copied."))
+    matrix = np.random.default_rng(1).standard_normal((60, 90))
+    assert gj.solve(lasso_model(10.0).observe(matrix, Y)).method == "amp"

@@ -49,6 +49,7 @@ def peer(matrix, y, l1, l2, is_logistic):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_convex_objectives_are_as_low_as_scikit_learns(monkeypatch, shape):
     factorise = splitting_solver._kept_factors
     for kind in SHAPES[shape]:
@@ -91,6 +92,7 @@ def test_the_certificate_bounds_the_excess_of_an_unfinished_run(kind):
 
 
 @pytest.mark.parametrize("is_sign", [False, True])
+@pytest.mark.slow
 def test_bayesian_runs_are_good_or_flagged(is_sign):
     flagged, behind = [], []
     for kind in KINDS:
@@ -134,6 +136,7 @@ def test_a_model_that_the_residuals_contradict_is_flagged(kind):
         assert gj.solve(model.observe(matrix, y)).status == gj.Status.misfit
 
 
+@pytest.mark.slow
 def test_kinked_losses_reach_the_optimum_of_their_linear_programme():
     matrix, y, _ = labelled("diabetes, raw")
     rows, size = matrix.shape
@@ -150,6 +153,7 @@ def test_kinked_losses_reach_the_optimum_of_their_linear_programme():
 
 
 @pytest.mark.parametrize("loss", [losses.Quantile(), losses.Hinge()], ids=["median", "hinge"])
+@pytest.mark.slow
 def test_kinked_losses_with_no_penalty_and_collinear_dummies(loss):
     for seed in range(4):
         rng = np.random.default_rng(seed)
@@ -206,6 +210,7 @@ def test_least_squares_where_rounding_could_hide_the_error(case):
 
 
 @pytest.mark.parametrize("is_logistic", [False, True])
+@pytest.mark.slow
 def test_columns_of_dates_that_nearly_cancel(is_logistic):
     """The peer gets them turned into their sum and difference, which leaves L2 unchanged."""
     matrix, _, _, y, _ = measured("gaussian")
@@ -229,6 +234,7 @@ def test_columns_of_dates_that_nearly_cancel(is_logistic):
     ("penalty", "loss"),
     [(penalties.L1(3.0), losses.Quantile(0.3)), (penalties.GroupL1(3.0), losses.Square())],
 )
+@pytest.mark.slow
 def test_a_common_offset_of_two_columns_hardly_matters_once_it_is_large(penalty, loss):
     """Its limit is a constant column with no penalty, and opposite weights on those two."""
     rng, fits = np.random.default_rng(0), []
@@ -258,6 +264,7 @@ def test_weights_that_cancel_are_not_rounded_to_float32():
     assert distance(matrix @ fit.astype(float), matrix @ least) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_close_fit_in_float32_is_finished_by_amp_in_float64():
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((200, 40), np.float32)
@@ -282,6 +289,7 @@ def test_separable_classes_have_no_finite_optimum():
         gj.solve(model.observe(matrix, np.sign(matrix @ rng.standard_normal(100))))
 
 
+@pytest.mark.slow
 def test_a_thousand_small_noiseless_problems_each_get_their_status():
     model = sparse_recovery(0.25, 0.6, 0.0)
     runs = jax.vmap(lambda key: gj.solve(model.sample(key, 50), steps=300))(
@@ -292,6 +300,7 @@ def test_a_thousand_small_noiseless_problems_each_get_their_status():
     np.testing.assert_array_equal(np.isnan(errors), runs.diverged)
 
 
+@pytest.mark.slow
 def test_training_on_an_ill_conditioned_matrix_stays_finite():
     matrix = design("condition 100").astype(np.float32)
     truth = np.asarray(priors.GaussBernoulli(0.1).sample(KEY, 400 * 16)).reshape(400, 16)
@@ -302,6 +311,7 @@ def test_training_on_an_ill_conditioned_matrix_stays_finite():
 
 
 @pytest.mark.parametrize("lam", [5.0, 30.0])
+@pytest.mark.slow
 def test_intervals_cover_as_often_as_they_say(lam):
     covered, null_values = [], []
     for seed in range(25):

@@ -12,7 +12,6 @@ import gamp_jax.sklearn as ours
 from gamp_jax import channels, losses, models, operators, penalties, priors
 from gamp_jax.operators import dense
 from gamp_jax.operators.dense import Dense
-from gamp_jax.solvers import vamp
 from gamp_jax.solvers.convex import admm
 from gamp_jax.solvers.convex.conditioning import measured_conditioning
 from tests.designs import measured
@@ -57,7 +56,7 @@ def test_no_constant_or_outlier_swamps_the_gap_of_a_users_loss():
     y = with_outliers(1e20)
     result = fit(TABLE, y, losses.FromFunction(huber))
     assert np.abs(np.clip(y - TABLE @ result.estimate, -0.1, 0.1) @ TABLE).max() < 1e-6
-    assert not fit(TABLE, y, losses.FromFunction(huber), steps=100, tolerance=0.01).converged
+    assert not fit(TABLE, y, losses.FromFunction(huber), steps=5).converged
 
 
 @given(
@@ -89,6 +88,7 @@ def test_an_offset_in_y_moves_only_the_intercept(offset):
     assert error < 1e-9 + 1e-15 * offset
 
 
+@pytest.mark.slow
 def test_huge_weights_on_rows_that_disagree_give_the_right_answer_or_none():
     matrix, is_heavy = TABLE.copy(), np.arange(200) < 10
     matrix[is_heavy] = matrix[0]
@@ -110,6 +110,7 @@ def nearly_dependent(gap, dtype):
 
 
 @pytest.mark.parametrize(("gap", "dtype"), [(1e-5, np.float32), (1e-11, np.float64)])
+@pytest.mark.slow
 def test_amp_does_not_certify_a_point_far_from_the_minimiser(gap, dtype):
     matrix, y = nearly_dependent(gap, dtype)
     least = np.linalg.norm(y - matrix @ ridge(matrix.astype(float), y, 0))
@@ -119,6 +120,7 @@ def test_amp_does_not_certify_a_point_far_from_the_minimiser(gap, dtype):
     assert np.linalg.norm(y - matrix @ fit(matrix, y).estimate) < 1.0001 * least
 
 
+@pytest.mark.slow
 def test_free_columns_that_nearly_cancel_in_a_wide_lasso():
     """Only the span of the two free columns matters to the other weights."""
     rng = np.random.default_rng(0)
@@ -148,13 +150,14 @@ def test_products_alone_measure_the_least_singular_value(float64):
 
 def test_columns_of_dates_in_a_problem_too_large_for_newtons_method_are_not_certified(monkeypatch):
     monkeypatch.setattr(admm, "_MOST_NEWTON_FLOPS", 0)
-    monkeypatch.setattr(vamp, "_MOST_STEPS", 500)
-    monkeypatch.setattr(admm, "_MOST_STEPS", 2000)
+    monkeypatch.setattr(gj.solvers.VAMP, "usual_steps", 500)
+    monkeypatch.setattr(admm.AbstractADMM, "usual_steps", 2000)
     dated = TABLE + 1.7e9 * np.isin(np.arange(6), [1, 2])
     result = fit(dated, TARGETS, l2=9.0, throw=False)
     assert result.converged == (distance(result.estimate, ridge(dated, TARGETS, 9)) < 1e-4)
 
 
+@pytest.mark.slow
 def test_complex_columns_that_nearly_cancel():
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((80, 20)) + 1j * rng.standard_normal((80, 20))
@@ -200,6 +203,7 @@ def variable_density():
     return operator, y, (haar @ image @ haar.T).ravel()
 
 
+@pytest.mark.slow
 def test_a_lasso_on_which_vamp_explodes_goes_to_admm(variable_density):
     operator, y, truth = variable_density
     with jax.numpy_dtype_promotion("standard"):

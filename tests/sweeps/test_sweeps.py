@@ -97,6 +97,7 @@ def test_theory_alone_over_named_models():
     assert "trial" not in table.dims
 
 
+@pytest.mark.slow
 def test_a_trial_depends_on_its_seed_point_and_index_alone(whole, monkeypatch):
     assert len(np.unique(whole["mse"])) == whole["mse"].size
     assert not np.any(small_sweep(seed=1)["mse"] == whole["mse"])
@@ -320,6 +321,7 @@ def finished(path):
     return int((xr.load_dataset(path)["status"] >= 0).sum()) if path.exists() else 0
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_like_a_whole_one(whole, tmp_path):
     path, rng = tmp_path / "results.nc", np.random.default_rng(0)
     for ending in (signal.SIGKILL, signal.SIGTERM):
@@ -335,6 +337,7 @@ def test_a_run_killed_at_random_moments_ends_like_a_whole_one(whole, tmp_path):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(whole, tmp_path, processes):
     path = tmp_path / "results.nc"
     small_sweep(trials=2, checkpoint=path)

@@ -44,6 +44,7 @@ def test_a_fixed_point_has_converged_only_if_state_evolution_ends_there(model, s
     assert (np.abs(late / point.metrics["mse"] - 1).max() < 0.1) == (status == "converged")
 
 
+@pytest.mark.slow
 def test_damping_steadies_a_fixed_point_and_leaves_it_in_place():
     def build(lam):
         return squared(penalties.L1(lam), 0.1, 0.05, 0.01)
@@ -125,6 +126,7 @@ def test_ridge_with_no_penalty_is_least_squares_of_least_norm(alpha, noise, mse)
     np.testing.assert_allclose(point.metrics["mse"], mse, rtol=1e-5, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_runs_with_no_penalty_reach_the_least_norm(key):
     model = squared(penalties.L2(0.0), 1.0, 0.5, 0.25)
     theory = gj.state_evolution(model, steps=40, samples=2**14)
@@ -141,6 +143,7 @@ def test_the_lasso_with_no_penalty_is_basis_pursuit():
     assert below.metrics["mse"] > 1e-3 > 1e-13 > above.metrics["mse"]
 
 
+@pytest.mark.slow
 def test_an_estimate_that_runs_off_has_diverged():
     student = {"denoiser": penalties.L2(0.0), "loss": losses.Logistic()}
     separable = models.GLM(priors.Gaussian(), channels.Sign(), 0.5, **student)
@@ -150,6 +153,7 @@ def test_an_estimate_that_runs_off_has_diverged():
         assert np.isnan(point.metrics["mse"])
 
 
+@pytest.mark.slow
 def test_noiseless_pooled_data_follow_their_recursion(key):
     """The error lies in the plane where rows sum to 0, and is isotropic there."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(24)
@@ -168,6 +172,7 @@ def test_noiseless_pooled_data_follow_their_recursion(key):
         assert_follows(runs, theory)
 
 
+@pytest.mark.slow
 def test_cross_entropy_needs_no_penalty_where_classes_overlap():
     """Its precision is singular. With no penalty the answer is the limit of a weak one."""
     points = [
@@ -190,6 +195,7 @@ def test_a_weighted_penalty_can_leave_features_out(key):
         gj.simulate(model, key, size=401, steps=2)
 
 
+@pytest.mark.slow
 def test_weighted_ridge_regression_is_predicted_and_simulated(key):
     rng = np.random.default_rng(0)
     columns, rows = rng.uniform(0, 3, 200), rng.uniform(0, 2, 300) * (np.arange(300) % 5 > 0)
@@ -208,6 +214,7 @@ def test_weighted_ridge_regression_is_predicted_and_simulated(key):
     assert_follows(gj.simulate(model, key, trials=16, steps=12), theory)
 
 
+@pytest.mark.slow
 def test_a_sweeps_theory_has_the_size_that_a_denoiser_needs(key):
     def largest(r, variance):
         return jnp.where(jnp.abs(r) >= jax.lax.top_k(jnp.abs(r), 25)[0][-1], r, 0)

@@ -178,6 +178,7 @@ def value(result, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_fixed_points_in_float64(float64, cases):
     for model, expected in cases:
         result = gj.fixed_point(model)
@@ -218,6 +219,7 @@ def test_published_errors(float64, model, mse, tolerance):
     np.testing.assert_allclose(gj.fixed_point(model).metrics["mse"], mse, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_published_sparse_classifier(float64):
     size = 1024  # Means with Gaussian entries, which are independent of the variances.
     mean = np.tile(special.ndtri((np.arange(size // 2) + 0.5) / (size // 2)), 2)
@@ -229,6 +231,7 @@ def test_the_published_sparse_classifier(float64):
     )
 
 
+@pytest.mark.slow
 def test_logistic_overlaps(float64):
     cases = [
         (logistic(SIGN, 1.0, 0.1), 1.056413, 2.317383),
@@ -242,6 +245,7 @@ def test_logistic_overlaps(float64):
 
 
 @given(st.floats(0.05, 20), st.floats(-6, 1), st.floats(-4, 1))
+@pytest.mark.slow
 def test_ridge_regression_has_its_closed_form(alpha, log_noise, log_lam):
     noise, lam = 10**log_noise, 10**log_lam
     centre = lam + alpha - 1
@@ -361,6 +365,7 @@ def test_a_bracket_with_no_threshold_is_an_error():
         gj.threshold(lambda alpha: squared(penalties.L1(0.1), 0.1, alpha), (0.1, 1))
 
 
+@pytest.mark.slow
 def test_the_information_of_a_gaussian_model_is_a_log_determinant(float64):
     matrix = np.random.default_rng(0).standard_normal((1000, 500)) / 500**0.5
     expected = np.linalg.slogdet(np.eye(500) + matrix.T @ matrix / 0.3)[1] / 1000
@@ -390,6 +395,7 @@ def test_noiseless_information_is_the_signals_entropy_or_infinite(float64):
         ),
     ],
 )
+@pytest.mark.slow
 def test_information_grows_with_the_error_of_the_matrix(float64, build, slope):
     """The I-MMSE identity, which ties the free energy to the fixed point."""
     lower, upper = (gj.mutual_information(build(snr)) for snr in (1.999, 2.001))
@@ -398,6 +404,7 @@ def test_information_grows_with_the_error_of_the_matrix(float64, build, slope):
     np.testing.assert_allclose((upper - lower) / 0.002, slope(errors), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_information_of_a_gaussian_spike_adds_over_its_rank():
     one, two = (gj.mutual_information(models.Spiked(GAUSSIAN, 3.0, rank=rank)) for rank in (1, 2))
     np.testing.assert_allclose([one, two / 2], np.log(3) / 2 + 1 / 12, rtol=2e-3)
@@ -409,6 +416,7 @@ def test_the_gradient_of_a_fixed_point():
     np.testing.assert_allclose(slope, -1 / 4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_information_has_its_slope_below_the_threshold():
     slope = jax.grad(lambda snr: gj.mutual_information(models.Spiked(RADEMACHER, snr)))(0.5)
     np.testing.assert_allclose(slope, 1 / 4, rtol=1e-3)

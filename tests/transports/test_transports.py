@@ -31,6 +31,7 @@ def random_graph(seed, **options):
 
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {"start": 1.0}), (1, {"schedule": "sweep"})])
+@pytest.mark.slow
 def test_random_graphs_agree_on_every_covariance(monkeypatch, seed, options):
     deviation = deviation_from_theory(random_graph(seed, **options))
     assert deviation("stored", 600) < 1
@@ -79,6 +80,7 @@ def test_columns_of_different_counts_agree():
     assert deviation("lazy", 10_000) < 1
 
 
+@pytest.mark.slow
 def test_rules_that_mix_rows_jump_and_read_the_step_data_and_key_agree():
     def mixing(at):
         smooth = at.x["b"] + jnp.roll(at.x["b"], 1) - 0.5 * jnp.roll(at.x["b"], 2)
@@ -115,6 +117,7 @@ def assert_same_law(model, size, steps, statistics, trials=1000, **options):
 
 
 @pytest.mark.parametrize("size", [4, 16])
+@pytest.mark.slow
 def test_lazy_and_stored_have_one_law_even_when_the_bases_fill_the_space(size):
     def statistics(runs):
         pairs = [(0, 0), (0, 1), (1, 3), (5, 5), (6, 7)]

@@ -159,8 +159,9 @@ def _parameter(value: object, orders: int, depth: int) -> Hashable:
 
 
 def _parts(value: object) -> Sequence[object] | None:
-    """Return what decides the behaviour of a value that each trace makes anew, or else None.
+    """Return the parts by which a tuple, a partial, a function or a callable of JAX is compared.
 
+    A function's parts are its code, globals, defaults and closure. Any other value gives None.
     A callback runs when the program does, so one with the same code and cells serves as well.
     """
     if isinstance(value, tuple):

@@ -23,8 +23,6 @@ from gamp_jax.solvers.splitting_solver import AbstractScalarSplittingSolver
 from gamp_jax.solvers.task import Task
 from gamp_jax.transports import resources
 
-_MOST_STEPS = 30_000
-"""By default ADMM gives up after this many steps."""
 _MOST_NEWTON_FLOPS = 2e11
 """The method of multipliers takes a problem if one of its Newton steps costs at most this."""
 
@@ -33,6 +31,7 @@ class AbstractADMM(AbstractScalarSplittingSolver):
     """These solvers take the steps of ADMM, whose precisions stay fixed within a chunk."""
 
     matches_moments: ClassVar[bool] = False
+    usual_steps: ClassVar[int] = 30_000
     can_explode: ClassVar[bool] = False
     default_dampings: ClassVar[tuple[float, ...]] = (0.2,)
     """This damping is over-relaxation by 1.6."""
@@ -50,9 +49,7 @@ class AbstractADMM(AbstractScalarSplittingSolver):
             strength = np.asarray(0.5 * 0.9**index, run.task.dtype)
             return _rebalanced(first, last, strength, run.task.problem.count is not None)
 
-        return minimise_while_gap_falls(
-            self, run, _MOST_STEPS, patience=10, gives_up=gives_up, adapt=adapt
-        )
+        return minimise_while_gap_falls(self, run, patience=10, gives_up=gives_up, adapt=adapt)
 
 
 class ADMM(AbstractADMM):
@@ -104,7 +101,8 @@ class Multipliers(AbstractADMM):
 
     def resume(self, run: Run) -> None:
         """Take the Newton steps from the state at which ADMM stalled."""
-        run.task, run.state = _at_minimiser(run.task, run.state), None
+        state = first_state(self, run.task) if run.state is None else run.state
+        run.task, run.state = _at_minimiser(run.task, state), None
 
 
 def _at_minimiser(task: Task, state: SplitState) -> Task:

@@ -27,7 +27,7 @@ _MOST_ROUNDS = 200
 _MOST_STALLS = 3
 """Descent gives up after this many passes in a row that do not halve the gap."""
 _NEAR = 0.96
-"""A column whose pull is this share of the penalty is likely to be needed soon."""
+"""A column a whose pull aᵀ(y − A w) is this share of the penalty is likely to be needed soon."""
 
 
 class Iterate(NamedTuple):

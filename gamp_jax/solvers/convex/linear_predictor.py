@@ -11,10 +11,11 @@ from gamp_jax.solvers.convex.working_set import shifted_factor
 
 
 class LinearPredictor:
-    """This is the linear map z = (A − `ones` · `means`ᵀ) W + `ones` · bᵀ, which never copies A.
+    """This is the linear map z = (A − `ones` · `means`ᵀ) W + `ones` · bᵀ.
 
-    Its argument, the coefficients, is W with b as one more row, and has a column for each target or
-    class. `ones` is 0 if there is no intercept, and `means` regresses A's columns on it.
+    The centred matrix is never formed. The map's argument, the coefficients, is W with b as one
+    more row, and has a column for each target or class. `ones` is 0 if there is no intercept, and
+    `means` regresses A's columns on it.
     """
 
     def __init__(self, matrix: HostMatrix, ones: np.ndarray, means: np.ndarray) -> None:
@@ -38,7 +39,7 @@ class LinearPredictor:
         return image
 
     def widen(self) -> bool:
-        """Take all later products in float64, and return whether that is a change."""
+        """Replace the matrix with a float64 copy if it is narrower, and return whether it was."""
         if self.matrix.dtype == float:
             return False
         self.matrix = self.matrix.astype(float)

@@ -22,7 +22,7 @@ from gamp_jax.models.base import Problem
 from gamp_jax.models.readouts import WarmStart
 from gamp_jax.solvers.convex.conditioning import measured_conditioning
 from gamp_jax.solvers.glms import matrix_of
-from gamp_jax.solvers.linear_step import AbstractScalarStep
+from gamp_jax.solvers.linear_step import AbstractScalarStep, SVDStep
 from gamp_jax.solvers.splitting import SplitState, Splitting
 
 _ROUNDS = 30
@@ -70,7 +70,10 @@ def _minimiser(problem: Problem, state: SplitState, linear: AbstractScalarStep) 
     penalty, _ = splitting.model.objective_terms()
     variance = 1 / splitting.begin(None).output.precision
     tight = or_one(linear.norms)[:, None] ** 2 / variance
-    conditioning = linear.apparent_conditioning()
+    # A spectrum that was only sampled misses singular values below the root of the rounding.
+    is_sampled = linear.conditioning() is None
+    exact = SVDStep.of(matrix, linear.norms.dtype, False) if is_sampled else linear
+    conditioning = exact.apparent_conditioning()
     if values.shape[0] < values.shape[1]:
         # A wide matrix's singular values do not show free columns that cancel.
         far = penalty.value(jnp.full_like(state.estimate, 1e30)) - penalty.value(state.estimate)

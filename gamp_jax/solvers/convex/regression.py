@@ -3,6 +3,7 @@
 These two solvers run on the host and compile no JAX program, so the estimators answer at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -31,7 +32,8 @@ class RegressionData:
     The fitted values are z = (A − `ones` · `means`ᵀ) W + `ones` · bᵀ, with an intercept b.
     """
 
-    matrix: HostMatrix
+    load_matrix: Callable[[], HostMatrix]
+    """This returns A. It is called only once a solver runs, since it may copy A from a device."""
     targets: np.ndarray
     """These are numbers, labels ±1 or one-hot labels, with the shape [n] or [n, k]."""
     family: Family = "gaussian"
@@ -42,6 +44,11 @@ class RegressionData:
     """This is the intercept's column, if there is an intercept."""
     means: np.ndarray | None = None
     """These are the coefficients of the regression of A's columns on `ones`."""
+
+    @cached_property
+    def matrix(self) -> HostMatrix:
+        """Return the matrix A."""
+        return self.load_matrix()
 
     @cached_property
     def working_set(self) -> WorkingSet:
@@ -91,7 +98,7 @@ class Regression:
         if loss.family is None or (strengths := penalty.elastic_net()) is None:
             return None
         y = np.asarray(problem.instance.data[OUTPUT])
-        data = RegressionData(matrix.on_host(), y.T if problem.count else y, loss.family)
+        data = RegressionData(matrix.on_host, y.T if problem.count else y, loss.family)
         aim = None if tolerance is None else min(float(np.asarray(tolerance)), ACCEPTED_GAP)
         return cls(data, float(strengths[0]), float(strengths[1]), problem.count is not None, aim)
 

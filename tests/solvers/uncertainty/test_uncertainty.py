@@ -46,6 +46,7 @@ def test_a_dependent_column_keeps_the_variance_that_the_data_cannot_remove(kind,
 
 
 @given(st.sampled_from(list(survey.DESIGNS)), st.integers(0, 1000))
+@pytest.mark.slow
 def test_a_gaussian_posterior_has_its_exact_variances_on_any_design(kind, seed):
     case = survey.gaussian_case(kind, TALL, seed)
     np.testing.assert_allclose([case.low, case.high], 1, rtol=1e-3)
@@ -105,6 +106,7 @@ def test_each_layer_has_variances_only_where_they_hold(kind, is_given):
     assert survey.holds("layers", case), case
 
 
+@pytest.mark.slow
 def test_a_matrix_is_held_to_its_stated_ensemble(key):
     ensemble = ensembles.band(3, 2)
     model = models.GLM(SPARSE.prior, SPARSE.channel, 2.0, ensemble=ensemble)
@@ -177,6 +179,7 @@ def test_a_graph_may_be_a_sparse_matrix():
     np.testing.assert_allclose(problem.matrix, model.observe(matrix).matrix, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_rectangular_spike_with_an_offset_has_the_error_that_theory_predicts():
     model, matrix, truth = survey.spiked_data("offset 0.1", False, True, 0)
     result = gj.solve(model.observe(matrix, truth))
@@ -185,6 +188,7 @@ def test_a_rectangular_spike_with_an_offset_has_the_error_that_theory_predicts()
     np.testing.assert_allclose(result.layers[1]["variance"], 1 / survey.SNR, rtol=0.25)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_too_high_is_a_misfit_and_uneven_noise_suits_any_rank():
     model, rng = models.Spiked(priors.Gaussian(), 8.0, rank=2), np.random.default_rng(0)
     truth, noise = rng.standard_normal((SIDE, 2)), rng.standard_normal((SIDE, SIDE))
@@ -207,6 +211,7 @@ def test_a_warm_up_without_end_is_refused():
     ("kind", "shape"),
     [("gaussian", WIDE), ("zeros and ones", WIDE), ("huge rows", WIDE), ("AR(1) 0.9", TALL)],
 )
+@pytest.mark.slow
 def test_intervals_cover_when_the_noise_depends_on_a_column(kind, shape):
     case = survey.interval_case(kind, shape, 0, False)
     assert case.is_given
@@ -214,6 +219,7 @@ def test_intervals_cover_when_the_noise_depends_on_a_column(kind, shape):
 
 
 @pytest.mark.parametrize("shape", [TALL, WIDE])
+@pytest.mark.slow
 def test_each_of_a_few_mildly_correlated_columns_is_covered_under_a_large_penalty(shape):
     """Intervals that take these columns for independent cover under half of the time."""
     case = survey.cluster_case("strong effects, large penalty", shape, True, draws=200)
