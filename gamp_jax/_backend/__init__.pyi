@@ -9,6 +9,7 @@ from .compiling import result_shapes as result_shapes
 from .compiling import side_by_side as side_by_side
 from .cpu.normals import normals as normals
 from .identity_cache import cached_by_identity as cached_by_identity
+from .precision import computed_in_float64 as computed_in_float64
 from .precision import float64_if as float64_if
 from .precision import in_double_precision as in_double_precision
 from .precision import keeping_precision as keeping_precision

@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from gamp_jax._backend.forks import require_runtime
 from gamp_jax._backend.tracing.traces import is_transforming
+from gamp_jax._utils.numerics import cast, widest_dtype
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
 
 
 def in_double_precision(function: Callable[[np.dtype], Result], dtype: DTypeLike) -> Result:
@@ -32,6 +34,38 @@ def in_double_precision(function: Callable[[np.dtype], Result], dtype: DTypeLike
     return jax.tree.map(
         lambda x: jnp.asarray(x, dtype if eqx.is_inexact_array(x) else None), result
     )
+
+
+def computed_in_float64(function: Callable[[Tree], Result], arguments: Tree) -> Result:
+    """Return `function(arguments)`, computed in float64 and rounded to the arguments' precision.
+
+    Unlike `in_double_precision` this works under any transform, whatever JAX's mode. Derivatives
+    are computed in the arguments' own precision, since JAX takes them outside this call.
+    """
+    if (dtype := widest_dtype(arguments)).itemsize == 8:
+        return function(arguments)
+
+    @jax.custom_batching.custom_vmap
+    def in_float64(arguments: Tree) -> Result:
+        with jax.enable_x64():
+            return cast(function(cast(arguments, float)), dtype)
+
+    @in_float64.def_vmap
+    def _(size: int, is_batched: list[PyTree], arguments: Tree) -> tuple[Result, PyTree]:
+        # JAX would otherwise batch the operations later, when 64-bit mode is off.
+        axes = jax.tree.map(lambda flag: 0 if flag else None, is_batched[0])
+        result = computed_in_float64(jax.vmap(function, (axes,), axis_size=size), arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    @jax.custom_jvp
+    def widened(arguments: Tree) -> Result:
+        return in_float64(arguments)
+
+    @widened.defjvp
+    def _(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[Result, Result]:
+        return widened(*primals), jax.jvp(function, primals, tangents)[1]
+
+    return widened(arguments)
 
 
 def float64_if(is_needed: bool) -> AbstractContextManager[None]:

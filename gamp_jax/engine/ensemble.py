@@ -182,6 +182,11 @@ class AbstractEnsemble(eqx.Module):
             return f"{missing}, so its matrices cannot be lazy: use transport='stored'."
         return f"{missing}, which state evolution and fixed points need."
 
+    @property
+    def corrects_messages(self) -> bool:
+        """This is True if the vector that crosses the edge is not the rule's own output."""
+        return self._overrides(AbstractEnsemble, "corrected_message")
+
     def _overrides(self, base: type, *methods: str) -> bool:
         """Say whether the ensemble's class replaces any of these methods of the class `base`."""
         return any(getattr(type(self), name) is not getattr(base, name) for name in methods)

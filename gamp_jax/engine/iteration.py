@@ -245,7 +245,9 @@ class Iteration(eqx.Module):
         old, gain = state.fields[edge], self.transport.gains[edge]
         value = self.instance.rows[edge[0]].masked(message.value)
         outgoing = self._outgoing(state, edge, value, message.slope)
-        term, onsager = self.network.matrix(edge).ensemble.onsager_term(outgoing)
+        both = self.network.matrix(edge).ensemble.onsager_term(outgoing)
+        checks.instance(f"The onsager_term of edge {edge}", both, tuple, "a term and a coefficient")
+        term, onsager = both
         checks.shape(f"The Onsager term of edge {edge}", term, old.x.shape)
         checks.shape(f"The Onsager coefficient of edge {edge}", onsager, old.onsager.shape)
         x, memory = self.transport.send(memory, edge, value, term)

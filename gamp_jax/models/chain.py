@@ -70,6 +70,12 @@ class Chain(eqx.Module):
         or none if there is no teacher. Every variable has `columns` columns, and a spectral start
         may take `warm_up` steps.
         """
+        for matrix in matrices:
+            if matrix.ensemble.corrects_messages:
+                raise TypeError(
+                    f"{type(matrix.ensemble).__name__} defines corrected_message, so only a "
+                    "gj.Graph takes it. Other models would mistake that message for the estimate."
+                )
         vertices = [v for v in (self.source, *self.hidden, self.end) if v is not None]
         backward = [reverse(edge) for edge in self.edges[::-1] if edge != reverse(edge)]
         teacher = [

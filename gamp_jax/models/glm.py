@@ -90,7 +90,7 @@ class GLM(AbstractModel):
             "channel", self.channel, AbstractChannel | None, "a channel (losses: loss=)"
         )
         checks.instance("loss", self.loss, AbstractOutput | None, "a channel or a loss")
-        checks.instance("ensemble", self.ensemble, AbstractEnsemble, "from gamp_jax.ensembles")
+        checks.instance("ensemble", self.ensemble, AbstractEnsemble, "an instance of an ensemble")
         if self.prior is None and self.denoiser is None:
             raise TypeError("A GLM needs a prior or a denoiser.")
         if self.channel is None and self.loss is None:

@@ -87,7 +87,7 @@ class AMP(AbstractSolver):
         if task.workspace:
             transport = Int8Transport(transport, task.workspace, problem.model.is_convex)
         iteration = Iteration(network, problem.instance, transport, task.options.damping)
-        return replace(task, workspace=iteration)
+        return task.with_workspace(iteration)
 
     def init(self, task: Task) -> AMPState:
         iteration: Iteration = task.workspace

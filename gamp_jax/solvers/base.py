@@ -14,6 +14,7 @@ from gamp_jax.engine.status import Status
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import Cavity, Readout
 from gamp_jax.run.trajectory import MOST_STEPS, Metrics, View
+from gamp_jax.solvers.certificates import checked_for_residuals, has_exploded
 from gamp_jax.solvers.convex.duality import Geometry
 from gamp_jax.solvers.convex.regression import HostFit, HostTask
 from gamp_jax.solvers.glms import typical_curvature, view_of_estimate
@@ -31,8 +32,8 @@ class AbstractMethod(eqx.Module, Generic[AnyTask, State]):
     name: ClassVar[str] = "custom"
     """A result reports this name as its `method`."""
     requirement: ClassVar[str] = (
-        "This solver needs a GLM that its `supports` accepts, and takes no summary= or "
-        "covariance=. It takes damping= only if it sets takes_damping."
+        "This solver needs a GLM that its `supports` accepts. It takes no summary= or covariance=, "
+        "and takes damping= only if it sets takes_damping."
     )
     """This is the error that a user gets who asks for the method where it is not supported."""
     usual_steps: ClassVar[int] = 500
@@ -153,21 +154,32 @@ class AbstractSolver(AbstractMethod[Task, PyTree]):
     def postprocess(self, task: Task, state: PyTree, status: Status) -> Outcome:
         """Return the estimate and the final status of a run that ends at `state` with `status`.
 
-        On a convex GLM the readout needs a cavity, whose `score` is the dual point of the gap. By
-        default that is minus the slope of the loss, which certifies a loss with no kink.
+        By default a convex GLM is then certified from `dual_point`. On any other, an estimate
+        that is far too large has diverged, and residuals that are far too large are a misfit.
         """
-        if not task.model.is_convex:
-            return Outcome(Readout(state.estimate), status)
-        top, estimate = self.view(task, state)[OUTPUT], state.estimate
-        score, variance = top.message[SIGNAL], 1 / typical_curvature(task.model, task.y)
-        precision = jnp.mean(task.matrix.column_squares()) / variance
-        gradient, mean = task.matrix.adjoint_times(score), top.x[SIGNAL] - variance * score
+        model, estimate = task.model, state.estimate
+        fitted, squares = task.matrix.times(estimate), task.matrix.column_squares()
+        if not model.is_convex:
+            is_wild = has_exploded(model, task.y, safe_sqrt(squares), estimate, None)
+            status = Status.where(is_wild, Status.diverged, status)
+            return Outcome(Readout(estimate), checked_for_residuals(status, model, task.y, fitted))
+        score, variance = self.dual_point(task, state), 1 / typical_curvature(model, task.y)
+        precision = jnp.mean(squares) / variance
+        gradient, mean = task.matrix.adjoint_times(score), fitted - variance * score
         field, freedom = gradient + precision * estimate, jnp.full_like(variance, 0.5)
         if estimate.ndim == 2:
             identity = jnp.eye(estimate.shape[1], dtype=task.dtype)
             precision, variance = precision * identity, variance * identity
         cavity = Cavity(field, precision, mean, variance, score, gradient, freedom)
         return Outcome(Readout(estimate, cavity=cavity), status)
+
+    def dual_point(self, task: Task, state: PyTree) -> Array:
+        """Return the dual variable s of a convex GLM, of the shape of A x, for its duality gap.
+
+        At the minimiser −s is a subgradient of the loss. By default s is minus the loss's slope,
+        which cannot certify a loss with a kink. A wrong s can only make the gap larger.
+        """
+        return self.view(task, state)[OUTPUT].message[SIGNAL]
 
     def geometry(self, task: Task) -> Geometry:
         """Return what the duality gap of a convex GLM needs to know about the matrix."""

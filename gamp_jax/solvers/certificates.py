@@ -12,7 +12,7 @@ from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.engine.loop import BLOW_UP
 from gamp_jax.engine.status import Status
 from gamp_jax.engine.vertex import At, Vertex
-from gamp_jax.factors.base import AbstractPenalty, AbstractPrior
+from gamp_jax.factors.base import AbstractChannel, AbstractPenalty, AbstractPrior
 from gamp_jax.models.base import AbstractModel, Problem
 from gamp_jax.models.glm import GLM, OUTPUT
 from gamp_jax.models.readouts import Cavity
@@ -73,6 +73,20 @@ def checked_for_misfit(status: Status, model: AbstractModel, view: dict[Vertex, 
     """Return the status after the residuals are compared with what the model expects of them."""
     residual_ratio = model.residual_ratio(view)
     return status if residual_ratio is None else _fitted(status, residual_ratio, view[OUTPUT])
+
+
+def checked_for_residuals(status: Status, model: GLM, y: Array, fitted: Array) -> Status:
+    """Return `misfit` in place of `converged` if y − `fitted` is far above the stated noise.
+
+    This serves a solver that has no fields. It needs a prior and Gaussian noise, under which the
+    residuals of the posterior mean have at most the noise's variance.
+    """
+    is_stated = model.is_believed and isinstance(model.output, AbstractChannel)
+    if not is_stated or (noise := model.gaussian_noise) is None:
+        return status
+    allowed = (2 + 8 / len(y) ** 0.5) * noise + 1e-5 * jnp.mean(squared(y))
+    is_misfit = (jnp.mean(squared(y - fitted)) > allowed) & (status == Status.converged)
+    return Status.where(is_misfit, Status.misfit, status)
 
 
 def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array | None) -> Array:

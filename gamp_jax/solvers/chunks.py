@@ -25,6 +25,7 @@ from gamp_jax.solvers.base import AbstractSolver
 from gamp_jax.solvers.certificates import certified
 from gamp_jax.solvers.convex.duality import Geometry
 from gamp_jax.solvers.glms import is_convex_glm, without_matrices
+from gamp_jax.solvers.guards import checked_init, checked_step, checked_verdict
 from gamp_jax.solvers.task import Task
 
 
@@ -95,7 +96,7 @@ def _init_for_each(solver: AbstractSolver, task: Task) -> PyTree:
     solver, task = cast(solver, task.dtype), in_its_precision(task)
 
     def one(problem: Problem, start: WarmStart | None) -> PyTree:
-        return solver.init(solver.bind(replace(task, problem=problem, start=start)))
+        return checked_init(solver, solver.bind(replace(task, problem=problem, start=start)))
 
     return task.problem.for_each(one, task.start)
 
@@ -122,8 +123,8 @@ def _take(
     options = task.options
 
     def step(counted: tuple[PyTree, Array], _: None) -> tuple[tuple[PyTree, Array], None, Array]:
-        state, count = solver.step(task, counted[0]), counted[1] + 1
-        should_stop = solver.terminate(task, state)[0] | (count >= limit)
+        state, count = checked_step(solver, task, counted[0]), counted[1] + 1
+        should_stop = checked_verdict(solver, task, state)[0] | (count >= limit)
         return (state, count), None, ~should_stop
 
     def record(counted: tuple[PyTree, Array]) -> StepRecord:
@@ -131,7 +132,7 @@ def _take(
         return StepRecord.of(view, solver.metrics(task, view), options, task.dtype)
 
     def run() -> tuple[PyTree, Array, Status, StepRecord]:
-        counted = solver.init(task) if first is None else first, jnp.int32(0)
+        counted = checked_init(solver, task) if first is None else first, jnp.int32(0)
         (state, count), _, records = scan_steps(step, record, counted, None, steps=options.steps)
         return state, count, solver.terminate(task, state)[1], records
 

@@ -48,11 +48,10 @@ def report_failures(problem: Problem, solution: Solution, steps: int | None) -> 
         (Status.ambiguous, lambda: _AMBIGUOUS),
     ]
     if steps is None:
-        gap = "" if solution.gap is None else f" Its duality gap is {np.max(solution.gap):.1e}."
-        message = (
-            f"The run did not converge in {np.max(solution.steps)} steps.{gap} A rule that jumps "
-            f"or mixes rows never settles exactly, and then steps= silences this.{doubt}"
-        )
+        cause = "A rule that jumps or mixes rows never settles exactly, and steps= silences this."
+        if solution.gap is not None:
+            cause = f"Its duality gap, {np.max(solution.gap):.1e}, is too large for a certificate."
+        message = f"The run did not converge in {np.max(solution.steps)} steps. {cause}{doubt}"
         messages.append((Status.out_of_steps, lambda: message))
     for status, explain in messages:
         if not (failures := int(np.sum(solution.status == status))):

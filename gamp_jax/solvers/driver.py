@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from gamp_jax._backend import compiled, float64_if, is_transforming
+from gamp_jax._utils import checks
 from gamp_jax._utils.numerics import cast
 from gamp_jax.autodiff.finite_differences import with_right_gradients
 from gamp_jax.models.base import Problem
@@ -65,7 +66,10 @@ def prepared_task(solver: AbstractSolver, request: Request, start: WarmStart | N
     """Return the task on which `solver` takes its steps, with the solver's workspace."""
     problem, steps = request.problem, request.steps or solver.usual_steps
     options = replace(request.options, steps=steps)
-    return solver.prepare(Task(problem, options, start, request.key, np.dtype(problem.dtype)))
+    task = solver.prepare(Task(problem, options, start, request.key, np.dtype(problem.dtype)))
+    wanted = "a Task, such as task.with_workspace(...)"
+    checks.instance(f"What {type(solver).__name__}.prepare returns", task, Task, wanted)
+    return task
 
 
 def _drive_on_host(

@@ -90,9 +90,13 @@ class Fallback:
                 raise ValueError(f"method must be one of {('auto', *_BY_NAME)}, not {solver!r}.")
             if not isinstance(solver, str | AbstractSolver | AbstractHostSolver):
                 raise TypeError(
-                    "method must be the name of a solver, or an instance such as "
-                    f"gj.solvers.VAMP(), not {solver!r:.80}."
+                    "method must be the name of a solver, an instance such as gj.solvers.VAMP(), "
+                    f"or a gj.solvers.Fallback([...]) of several, not {solver!r:.80}."
                 )
+            if not isinstance(solver, str) and not isinstance(
+                solver, _BY_NAME.get(solver.name, object)
+            ):
+                raise ValueError(f"The name {solver.name!r} belongs to a built-in solver.")
 
     @classmethod
     def of(cls, method: "Method | MethodName | Fallback") -> "Fallback":
@@ -143,21 +147,20 @@ class Fallback:
         considered: dict[str, Method] = {}
         has_served = False
         for index, entry in enumerate(entries):
-            group = [
-                s
-                for s in _solvers_for(entry, request)
-                if entry != "auto" or s.name not in considered
-            ]
+            group = _solvers_for(entry, request)
+            if entry == "auto":
+                group = [solver for solver in group if solver.name not in considered]
             considered |= {solver.name: solver for solver in group}
             serving = [solver for solver in group if solver.can_serve(request)]
             for solver in serving:
                 has_served = True
-                yield (
-                    solver,
-                    solver is serving[-1] and not _any_serves(entries[index + 1 :], request),
-                )
+                is_last = solver is serving[-1] and not _any_serves(entries[index + 1 :], request)
+                yield solver, is_last
         if not has_served:
-            raise ValueError(" ".join(dict.fromkeys(s.requirement for s in considered.values())))
+            reasons = (
+                f"method={name!r} cannot run. {s.requirement}" for name, s in considered.items()
+            )
+            raise ValueError(" ".join(reasons))
 
     def _may_retry(self, request: Request) -> bool:
         """Return whether the user has left the method and the damping open, on a built-in model."""

@@ -15,6 +15,7 @@ from jax.scipy.sparse.linalg import cg
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from gamp_jax._backend import computed_in_float64
 from gamp_jax._utils.lanczos import lanczos
 from gamp_jax._utils.numerics import by_row, cast, contract, divide, or_one, safe_sqrt, squared
 from gamp_jax.operators.base import AbstractFast, on_columns
@@ -83,13 +84,18 @@ class EntrywiseStep(AbstractLinearStep):
         return self.matrix.times(u)
 
     def solve(self, u: Array, z: Array, sent: Pair, guess: Array | None) -> tuple[Correction, Pair]:
-        values, residual = self.matrix.values, z - self.times(u)
+        # The system squares the matrix's condition number, which float32 cannot bear.
+        parts = self.matrix, u, z, sent
+        return computed_in_float64(lambda parts: EntrywiseStep._solve(*parts), parts)
+
+    @staticmethod
+    def _solve(matrix: Dense, u: Array, z: Array, sent: Pair) -> tuple[Correction, Pair]:
+        """Do the work of `solve` for the `matrix` Ã, by a Cholesky factorisation."""
+        values, residual = matrix.values, z - matrix.times(u)
         system = contract(jnp.conj(values.T) * sent[1][None], values) + jnp.diag(sent[0])
         identity = jnp.eye(len(system), dtype=system.dtype)
         half = solve_triangular(jnp.linalg.cholesky(system), identity, lower=True)
-        step = Dense(half).adjoint_times(
-            contract(half, self.matrix.adjoint_times(sent[1] * residual))
-        )
+        step = Dense(half).adjoint_times(contract(half, matrix.adjoint_times(sent[1] * residual)))
         variances = (
             squared(half).sum(axis=0),
             squared(contract(values, jnp.conj(half.T))).sum(axis=1),
@@ -98,7 +104,7 @@ class EntrywiseStep(AbstractLinearStep):
             jnp.maximum(divide(1, variance) - precision, 1e-12 * precision)
             for variance, precision in zip(variances, sent, strict=True)
         )
-        return Correction(step, residual - self.times(step)), (columns, rows)
+        return Correction(step, residual - matrix.times(step)), (columns, rows)
 
 
 class AbstractScalarStep(AbstractLinearStep):

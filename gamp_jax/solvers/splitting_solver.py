@@ -94,7 +94,7 @@ class AbstractSplittingSolver(AbstractSolver):
     def bind(self, task: Task) -> Task:
         """Return the task with the `Splitting` iteration as its workspace."""
         splitting = Splitting.of(task.problem, task.workspace, task.key, self.matches_moments)
-        return replace(task, workspace=splitting)
+        return task.with_workspace(splitting)
 
     def init(self, task: Task) -> SplitState:
         return task.workspace.begin(task.start)

@@ -19,6 +19,7 @@ from gamp_jax.solvers.base import AbstractSolver, Method
 from gamp_jax.solvers.chunks import first_state, for_program, in_its_precision
 from gamp_jax.solvers.driver import prepared_task
 from gamp_jax.solvers.fallback import Fallback, MethodName
+from gamp_jax.solvers.guards import checked_step, checked_verdict
 from gamp_jax.solvers.request import Request
 from gamp_jax.solvers.solve import check_problem
 from gamp_jax.solvers.task import Task
@@ -74,7 +75,10 @@ def init(
         raise ValueError("init and step take one right-hand side: use jax.vmap for several.")
     key = None if key is None else checks.key(key)
     request = Request(lambda: problem, record=_whole_view, key=key)
-    solver = Fallback.of(method).first(request)
+    try:
+        solver = Fallback.of(method).first(request)
+    except ValueError as error:
+        raise ValueError(f"{error} Note that init and step count as a record=.") from None
     assert isinstance(solver, AbstractSolver)  # No host solver serves a record.
     with float64_if(problem.is_double):
         task = prepared_task(solver, request, None)
@@ -117,9 +121,9 @@ def _step(
     """Return the solver's next state, the new count of steps, and an `Info` rounded to `dtype`."""
     solver = cast(solver, task.dtype)
     task = solver.bind(in_its_precision(task))
-    inner = solver.step(task, inner)
+    inner = checked_step(solver, task, inner)
     view = solver.view(task, inner)
-    readout = solver.postprocess(task, inner, solver.terminate(task, inner)[1]).readout
+    readout = solver.postprocess(task, inner, checked_verdict(solver, task, inner)[1]).readout
     metrics = solver.metrics(task, view)[0]
     info = Info(readout.estimate, readout.variance, metrics, inner.change, view)
     return inner, count + 1, cast(info, dtype)

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from gamp_jax.engine.damping import Damping
 from gamp_jax.engine.loop import default_tolerance
 from gamp_jax.models.base import Problem
-from gamp_jax.models.glm import GLM, OUTPUT
+from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
 from gamp_jax.operators.matrix import AbstractMatrix
 from gamp_jax.run.trajectory import Options
@@ -41,7 +41,7 @@ class Task(eqx.Module):
 
     @property
     def matrix(self) -> AbstractMatrix:
-        """Return the GLM's matrix A, which has a `shape`, `times(x)` and `adjoint_times(r)`."""
+        """Return the GLM's matrix A, with `shape`, `times`, `adjoint_times` and `to_array`."""
         return matrix_of(self.problem)
 
     @property
@@ -50,10 +50,19 @@ class Task(eqx.Module):
         return self.problem.instance.data[OUTPUT]
 
     @property
+    def signal_shape(self) -> tuple[int, ...]:
+        """Return the shape of the GLM's signal: (d,), or (d, q) if it has q columns."""
+        return self.problem.instance.rows[SIGNAL].count, *self.model.row_shape
+
+    @property
     def tolerance(self) -> Array | float:
         """Return the relative change below which the run has settled."""
         given = self.options.tolerance
         return default_tolerance(self.dtype) if given is None else given
+
+    def with_workspace(self, workspace: PyTree) -> "Task":
+        """Return the task with this `workspace`, as a solver's `prepare` does."""
+        return replace(self, workspace=workspace)
 
     def with_tolerance(self, tolerance: ArrayLike | None) -> "Task":
         """Return the task with another tolerance, where None stands for the default."""

@@ -9,7 +9,7 @@ import pytest
 
 import gamp_jax as gj
 from gamp_jax import channels, ensembles, models, priors
-from tests.helpers import distance, largest_deviation
+from tests.helpers import distance, largest_deviation, sparse_recovery
 
 pytestmark = pytest.mark.quick
 
@@ -225,3 +225,8 @@ def test_a_wrong_shape_from_an_ensemble_names_its_edge(key, method, wrong, trans
     ensemble = type(Haar)("Wrong", (Haar,), {method: wrong, "__module__": __name__})()
     with pytest.raises(ValueError, match=re.escape(f"{named} edge ('a', 'b')")):
         gj.simulate(path(ensemble), key, size=20, steps=2, transport=transport)
+
+
+def test_a_built_in_model_refuses_an_ensemble_that_corrects_its_messages(key):
+    with pytest.raises(TypeError, match=r"only a gj\.Graph"):
+        sparse_recovery(alpha=1.0, ensemble=Haar()).sample(key, 50)

@@ -159,3 +159,23 @@ def test_a_run_of_amp_that_succeeds_never_copies_its_matrix_to_the_host(monkeypa
     monkeypatch.setattr(ensembles.AbstractMatrix, "on_host", lambda _: pytest.fail("Copied."))
     matrix = np.random.default_rng(1).standard_normal((60, 90))
     assert gj.solve(lasso_model(10.0).observe(matrix, Y)).method == "amp"
+
+
+@pytest.mark.quick
+def test_ep_is_right_in_float32_under_a_users_transforms():
+    def observed(noise):
+        model = models.GLM(priors.Gaussian(), channels.Gaussian(noise))
+        return model.observe(ONES.astype(np.float32), Y)
+
+    problem, exact = observed(1e-6), np.linalg.solve(ONES @ ONES.T + 1e-6 * np.eye(60), Y) @ ONES
+    first = gj.init(problem)
+    _, infos = jax.lax.scan(lambda state, _: gj.step(problem, state), first, length=60)
+    assert (first.method, distance(infos.estimate[-1], exact) < 1e-4) == ("ep", True)
+
+    def size(noise):
+        return (gj.solve(observed(noise), method="ep", steps=40).estimate ** 2).sum()
+
+    system = ONES.T @ ONES + 2 * np.eye(90)
+    ridge = np.linalg.solve(system, Y @ ONES)
+    slope = jax.jit(jax.vmap(jax.grad(size)))(np.float32([2]))
+    np.testing.assert_allclose(slope, -2 * ridge @ np.linalg.solve(system, ridge), rtol=1e-2)

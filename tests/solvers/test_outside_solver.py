@@ -36,7 +36,7 @@ class ISTA(solvers.AbstractSolver):
         return model.is_convex and model.output.family == "gaussian"
 
     def init(self, task):
-        zeros = jnp.zeros(task.matrix.shape[1], task.dtype)
+        zeros = jnp.zeros(task.signal_shape, task.dtype)
         first = zeros if task.start is None else task.start.estimate
         return Iterate(first, jnp.array(jnp.inf, task.dtype))
 
@@ -120,3 +120,43 @@ def test_a_fallback_goes_on_when_it_diverges_and_skips_it_where_it_cannot_serve(
     ):
         with pytest.raises(ValueError, match="This solver needs"):
             gj.solve(refused, method=wild, **options)
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"init": lambda self, task: task.y}, "Broken.init must return a state"),
+        ({"init": lambda self, task: Iterate(task.y, jnp.inf)}, r"estimate that Broken.init"),
+        ({"step": lambda self, task, state: None}, "Broken.step must return a state"),
+        ({"step": lambda self, task, s: s._replace(change=s.estimate)}, "Broken.step must return"),
+        ({"terminate": lambda self, task, state: state.change < 1}, "Broken.terminate returns"),
+        ({"prepare": lambda self, task: task.y}, "Broken.prepare returns must be a Task"),
+        ({"name": "amp"}, "belongs to a built-in solver"),
+    ],
+)
+def test_a_mistake_is_reported_with_the_method_that_made_it(members, cause):
+    broken = type(ISTA)("Broken", (ISTA,), members | {"__module__": __name__})
+    with pytest.raises((TypeError, ValueError), match=cause):
+        gj.solve(lasso_model(0.05).observe(A, Y), method=broken(RATE))
+
+
+class Constant(solvers.AbstractSolver):
+    estimate: jax.Array
+
+    def supports(self, request):
+        return True
+
+    def init(self, task):
+        return Iterate(self.estimate, jnp.array(jnp.inf, task.dtype))
+
+    def step(self, task, state):
+        return Iterate(self.estimate, jnp.zeros((), task.dtype))
+
+
+def test_a_bayesian_answer_is_checked_against_the_data():
+    problem = models.GLM(priors.Gaussian(), channels.Gaussian(0.05**2)).observe(A, Y)
+    exact = np.linalg.solve(A.T @ A + 0.05**2 * np.eye(30), Y @ A)
+    cases = {"converged": exact, "misfit": exact + 0.3, "diverged": exact + 1e30}
+    for name, estimate in cases.items():
+        result = gj.solve(problem, method=Constant(estimate), throw=False)
+        assert result.status == getattr(gj.Status, name)
