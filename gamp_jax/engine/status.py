@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Bool
 
 
 class Status(eqx.Enumeration):
@@ -45,6 +45,17 @@ def status_code(status: Status) -> Array:
     xp: ModuleType = jnp if isinstance(jax.tree.leaves(status)[0], jax.Array) else np
     flags = xp.stack([status == getattr(Status, name) for name in STATUS_NAMES])
     return xp.argmax(flags, axis=0).astype(jnp.int8)
+
+
+def has_status(statuses: Status, wanted: Status) -> Bool[Array, "..."]:
+    """Return `statuses == wanted`, but in NumPy if they are on the host, where `==` calls JAX."""
+    (codes,), (code,) = jax.tree.leaves(statuses), jax.tree.leaves(wanted)
+    return statuses == wanted if isinstance(codes, jax.Array) else codes == code
+
+
+def host_status(condition: ArrayLike, if_true: Status, if_false: Status) -> Status:
+    """Return `Status.where(condition, if_true, if_false)`, in NumPy, which compiles nothing."""
+    return jax.tree.map(lambda a, b: np.where(condition, a, b), if_true, if_false)
 
 
 def worst_status(statuses: Status) -> Status:

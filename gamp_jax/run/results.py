@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from gamp_jax._utils import checks
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, has_status
 from gamp_jax.engine.vertex import Edge
 from gamp_jax.models.readouts import Cavity
 from gamp_jax.operators.design import SUITED, Design
@@ -56,12 +56,12 @@ class AbstractOutcome(eqx.Module):
     @property
     def converged(self) -> Bool[Array, "..."]:
         """Return whether the run settled and passed its checks."""
-        return self.status == Status.converged
+        return has_status(self.status, Status.converged)
 
     @property
     def diverged(self) -> Bool[Array, "..."]:
         """Return whether the run blew up, so that its numbers are NaN."""
-        return self.status == Status.diverged
+        return has_status(self.status, Status.diverged)
 
 
 class AbstractResult(Measurements, AbstractOutcome):

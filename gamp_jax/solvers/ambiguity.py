@@ -17,13 +17,12 @@ from jaxtyping import Array, Bool, Float
 
 from gamp_jax._backend import compiled
 from gamp_jax._utils.numerics import add_to_diagonal, cast, contract, divide, safe_sqrt
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, host_status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import OUTPUT
 from gamp_jax.models.readouts import Cavity
 from gamp_jax.run.results import Solution
-from gamp_jax.solvers.convex.regression import host_status
 from gamp_jax.solvers.glms import glm_of, matrix_of
 from gamp_jax.transports import resources
 

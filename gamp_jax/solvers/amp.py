@@ -17,7 +17,7 @@ from gamp_jax.engine.draws import Draws
 from gamp_jax.engine.iteration import Iteration
 from gamp_jax.engine.loop import Progress, fixed_point_variables
 from gamp_jax.engine.start import WarmMessage, begin
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, has_status
 from gamp_jax.engine.vertex import Edge
 from gamp_jax.models.glm import GLM, OUTPUT, SIGNAL
 from gamp_jax.models.readouts import WarmStart
@@ -172,7 +172,7 @@ class AMP(AbstractSolver):
 
 def _is_cut_short(run: Run) -> bool:
     """Return whether the last chunk used all its steps on a right-hand side that is unfinished."""
-    is_open = run.last.status == Status.out_of_steps
+    is_open = has_status(run.last.status, Status.out_of_steps)
     return not run.has_exploded and bool(np.any(is_open & (run.last.steps == run.length)))
 
 

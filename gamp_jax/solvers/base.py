@@ -26,7 +26,7 @@ AnyTask = TypeVar("AnyTask")
 State = TypeVar("State")
 
 
-class AbstractMethod(eqx.Module, Generic[AnyTask, State]):
+class AbstractMethod(abc.ABC, Generic[AnyTask, State]):
     """A method is an iteration that the driver can run, in a compiled program or on the host."""
 
     name: ClassVar[str] = "custom"
@@ -61,7 +61,13 @@ class AbstractMethod(eqx.Module, Generic[AnyTask, State]):
 
 
 class AbstractHostSolver(AbstractMethod[HostTask, State]):
-    """A host solver fits a penalised regression in NumPy, and so compiles no JAX program."""
+    """A host solver fits a penalised regression in NumPy, and so compiles no JAX program.
+
+    It is no equinox Module, since looking up a Module's methods would double a small fit's time.
+    """
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     @abc.abstractmethod
     def postprocess(self, task: HostTask, state: State) -> HostFit:
@@ -79,7 +85,7 @@ class Outcome(NamedTuple):
     """The duality gap of a convex GLM is reported as at least this."""
 
 
-class AbstractSolver(AbstractMethod[Task, PyTree]):
+class AbstractSolver(eqx.Module, AbstractMethod[Task, PyTree]):
     """A solver is an iteration in JAX. Subclass this, and pass an instance as `solve`'s `method=`.
 
     A subclass sets `name`, and defines `supports`, `init` and `step`. For a GLM that is enough if

@@ -85,13 +85,17 @@ def _drive_on_host(
         while not (verdict := solver.terminate(task, state))[0]:
             state = solver.step(task, state)
         fit = solver.postprocess(task, state)
+    is_estimator = request.stated_regression is not None
     solution = Solution.unmeasured(
-        estimate=fit.weights, status=verdict[1], steps=fit.steps, gap=fit.gap, method=solver.name
+        estimate=fit.weights,
+        intercept=fit.intercept if is_estimator else None,
+        status=verdict[1],
+        steps=fit.steps,
+        gap=fit.gap,
+        method=solver.name,
     )
-    if request.stated_regression is None:
+    if not is_estimator:
         solution = _measured(request.problem, solution, fit.fitted)
-    else:
-        solution = replace(solution, intercept=fit.intercept)
     return Attempt(solver, solution, int(np.max(fit.steps)), state)
 
 

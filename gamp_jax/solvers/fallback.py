@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from gamp_jax._backend import is_transforming
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, has_status
 from gamp_jax.factors.base import AbstractPenalty
 from gamp_jax.models.glm import GLM
 from gamp_jax.models.graph import Graph
@@ -207,7 +207,9 @@ def _has_failed(request: Request, solution: Solution) -> bool:
     """
     if np.all(solution.converged):
         return False
-    is_open = (solution.status == Status.out_of_steps) | (solution.status == Status.ambiguous)
+    is_open = (has_status(solution.status, Status.out_of_steps)) | (
+        has_status(solution.status, Status.ambiguous)
+    )
     is_wild = solution.gap is not None and np.any(np.isinf(solution.gap))
     return bool((request.should_settle and np.any(is_open)) or is_wild or np.any(solution.diverged))
 

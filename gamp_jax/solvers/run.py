@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, has_status
 from gamp_jax.models.readouts import WarmStart
 from gamp_jax.run.results import Solution
 from gamp_jax.run.trajectory import Options
@@ -74,7 +74,7 @@ class Run:
     @property
     def is_unfinished(self) -> bool:
         """Return whether some right-hand side has not settled, or has no certificate."""
-        return bool(np.any(self.last.status == Status.out_of_steps))
+        return bool(np.any(has_status(self.last.status, Status.out_of_steps)))
 
     @property
     def is_spent(self) -> bool:

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import ArrayLike
 
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, has_status, host_status
 from gamp_jax.solvers.chunks import first_state
 from gamp_jax.solvers.convex.duality import accepted_gap
-from gamp_jax.solvers.convex.regression import host_status
 from gamp_jax.solvers.run import Run
 from gamp_jax.solvers.splitting import SplitState
 from gamp_jax.solvers.splitting_solver import CHUNK, AbstractSplittingSolver
@@ -78,7 +77,7 @@ def minimise_while_gap_falls(
         assert last.gap is not None
         is_done = last.converged & (last.gap <= aim) & (change < tolerance)
         if not run.has_exploded and np.all(
-            is_done | last.diverged | (last.status == Status.unbounded)
+            is_done | last.diverged | (has_status(last.status, Status.unbounded))
         ):
             return
         if run.has_exploded or np.isnan(gap := run.worst(last.gap)):
@@ -93,7 +92,9 @@ def minimise_while_gap_falls(
         is_stalled = not (has_fallen(gaps, 2) or has_fallen(changes, 10))
         is_still = change < _STILL * np.finfo(last.gap.dtype).eps
         if (is_stalled or is_still) and gap <= accepted_gap(last.gap.dtype):
-            status = host_status(last.status == Status.out_of_steps, Status.converged, last.status)
+            status = host_status(
+                has_status(last.status, Status.out_of_steps), Status.converged, last.status
+            )
             run.chunks[-1] = replace(last, status=status)
             return
         if is_stalled and (is_still or gives_up(run)):

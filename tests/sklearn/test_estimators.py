@@ -1,5 +1,7 @@
 """The scikit-learn estimators."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -79,3 +81,13 @@ def test_the_self_tuning_regressors_do_as_well_as_cross_validation():
     bayesian = ours.BayesianSparseRegression().fit(samples, y)
     assert distance(bayesian.coef_, truth) < 0.8 * validated
     assert abs(bayesian.intercept_ - 5) < 0.3
+
+
+def test_descent_and_newton_never_start_jax():
+    script = (
+        "import jax, numpy as np, gamp_jax.sklearn as ours\n"
+        "X = np.random.default_rng(0).standard_normal((40, 5))\n"
+        "ours.Lasso(0.1).fit(X, X[:, 0]), ours.LogisticRegression().fit(X, X[:, 0] > 0)\n"
+        "jax.config.update('jax_num_cpu_devices', 3)  # This raises once a backend has started.\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

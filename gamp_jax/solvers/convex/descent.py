@@ -11,10 +11,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gamp_jax._backend import cpu
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, host_status
 from gamp_jax.solvers.base import AbstractHostSolver
 from gamp_jax.solvers.convex.elastic_net_gap import elastic_net_gap
-from gamp_jax.solvers.convex.regression import HostFit, HostTask, host_status
+from gamp_jax.solvers.convex.regression import HostFit, HostTask
 from gamp_jax.solvers.convex.working_set import MOST_COLUMNS, WorkingSet, shifted_factor
 from gamp_jax.solvers.request import Request
 

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from gamp_jax._backend import holds_users_code
-from gamp_jax.engine.status import Status
 from gamp_jax.models.base import Problem
 from gamp_jax.models.glm import GLM, OUTPUT
 from gamp_jax.operators.matrix import HostMatrix
@@ -127,8 +125,3 @@ class HostFit(NamedTuple):
     """These are the fitted values z."""
     gap: np.ndarray
     steps: np.ndarray
-
-
-def host_status(condition: ArrayLike, if_true: Status, if_false: Status) -> Status:
-    """Return `Status.where(condition, if_true, if_false)`, in NumPy, which compiles nothing."""
-    return jax.tree.map(lambda a, b: np.where(condition, a, b), if_true, if_false)
