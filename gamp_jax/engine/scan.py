@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from gamp_jax._utils.numerics import any_in_batch, only_in_batch, select
 
@@ -33,6 +33,8 @@ class _Carry(NamedTuple, Generic[State, Record]):
 
 _Loop = tuple[_Carry[State, Record], Memory]
 """This is all that the scan passes from one step to the next."""
+_Body = Callable[[_Loop, None], tuple[_Loop, PyTree]]
+"""This is the body of a scan, which returns the next loop and its records."""
 
 
 def scan_steps(
@@ -44,6 +46,7 @@ def scan_steps(
     steps: int,
     stride: int = 1,
     running: Array | bool = True,
+    skips_rounds: bool = False,
 ) -> tuple[State, Memory, Record]:
     """Repeat `step` until it says stop, and return the last state and memory with all records.
 
@@ -58,6 +61,8 @@ def scan_steps(
         steps: the length of the records, which repeat their last value after a stop.
         stride: the number of steps between checks for a stop.
         running: whether to take any step at all.
+        skips_rounds: whether a run that has stopped skips about √`steps` steps at a time. That is
+            quicker if it stops early, but makes a gradient copy the matrices.
     """
 
     def advance(loop: _Loop, _: None) -> tuple[_Loop, Record]:
@@ -67,29 +72,35 @@ def scan_steps(
         new = select(has_stopped, old, _Carry(state, record(state), running))
         return (new, memory), new.recorded
 
-    def take_stride(loop: _Loop) -> tuple[_Loop, Record]:
-        return lax.scan(_checkpoint(advance), loop, length=stride)
-
-    def rest(loop: _Loop) -> tuple[_Loop, Record]:
-        return loop, jax.tree.map(lambda x: lax.broadcast(x, (stride,)), loop[0].recorded)
-
-    def body(loop: _Loop, _: None) -> tuple[_Loop, Record]:
-        return lax.cond(any_in_batch(loop[0].running), take_stride, rest, loop)
-
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(record, state))
     first = _Carry(state, blank, jnp.asarray(running)), memory
-    (last, memory), records = _checkpointed_scan(body, first, -(-steps // stride))
-    return last.state, memory, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:steps], records)
+    body, length = _repeated_while_running(_checkpoint(advance), (stride,)), -(-steps // stride)
+    if length > _MOST_STORED:
+        # In two levels, a gradient stores about 2√length states.
+        inner, step_body = math.isqrt(length), body
+        if skips_rounds:
+            body = _repeated_while_running(step_body, (inner, stride))
+        else:
+            body = _checkpoint(lambda loop, _: lax.scan(step_body, loop, length=inner))
+        length = -(-length // inner)
+    (last, memory), records = lax.scan(body, first, length=length)
+
+    def flattened(stacked: Array, one: Array) -> Array:
+        return lax.collapse(stacked, 0, stacked.ndim - one.ndim)[:steps]
+
+    return last.state, memory, jax.tree.map(flattened, records, blank)
 
 
-def _checkpointed_scan(
-    body: Callable[[State, None], tuple[State, Record]], carry: State, length: int
-) -> tuple[State, Record]:
-    """Scan `body` at least `length` times, so that a gradient stores about 2√`length` carries."""
-    body = _checkpoint(body)
-    if length <= _MOST_STORED:
-        return lax.scan(body, carry, length=length)
-    inner = math.isqrt(length)
-    rounds = _checkpoint(lambda carry, _: lax.scan(body, carry, length=inner))
-    carry, records = lax.scan(rounds, carry, length=-(-length // inner))
-    return carry, jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)
+def _repeated_while_running(body: _Body, shape: tuple[int, ...]) -> _Body:
+    """Return a scan's body that calls `body` `shape[0]` times, unless all runs have stopped.
+
+    `shape` holds the leading axes of its records, which after a stop repeat the last one.
+    """
+
+    def repeat(loop: _Loop) -> tuple[_Loop, PyTree]:
+        return lax.scan(body, loop, length=shape[0])
+
+    def rest(loop: _Loop) -> tuple[_Loop, PyTree]:
+        return loop, jax.tree.map(lambda x: lax.broadcast(x, shape), loop[0].recorded)
+
+    return _checkpoint(lambda loop, _: lax.cond(any_in_batch(loop[0].running), repeat, rest, loop))

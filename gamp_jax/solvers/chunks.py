@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from gamp_jax._backend import compiled
+from gamp_jax._backend import compiled, is_transforming
 from gamp_jax._utils.numerics import cast
 from gamp_jax.autodiff.discontinuities import without_gradient
 from gamp_jax.autodiff.fixed_points import with_implicit_gradient
@@ -27,6 +27,9 @@ from gamp_jax.solvers.convex.duality import Geometry
 from gamp_jax.solvers.glms import is_convex_glm, without_matrices
 from gamp_jax.solvers.guards import checked_init, checked_step, checked_verdict
 from gamp_jax.solvers.task import Task
+
+Gradient = Literal["implicit", "unrolled"] | None
+"""This says how a chunk would be differentiated. It is None if no transform is running."""
 
 
 class Chunk(NamedTuple):
@@ -62,7 +65,8 @@ def take_chunk(
     inner = for_program(solver, task, length)
     inner = inner if state is None else replace(inner, start=None)
     limit = np.int32(length if most is None else min(length, most))
-    chunk, geometry = _take_for_each(solver, inner, state, limit, implicit)
+    gradient = "implicit" if implicit else "unrolled" if is_transforming() else None
+    chunk, geometry = _take_for_each(solver, inner, state, limit, gradient)
     if geometry is None:
         return chunk
     geometry = geometry._replace(is_polished=np.array(is_polished))
@@ -103,24 +107,24 @@ def _init_for_each(solver: AbstractSolver, task: Task) -> PyTree:
 
 @partial(compiled, is_memory_bound=True)
 def _take_for_each(
-    solver: AbstractSolver, task: Task, state: PyTree, limit: np.int32, implicit: bool
+    solver: AbstractSolver, task: Task, state: PyTree, limit: np.int32, gradient: Gradient
 ) -> tuple[Chunk, Geometry | None]:
     """Return a chunk for each right-hand side and, for a convex GLM, what its certificate needs."""
     solver, task = cast(solver, task.dtype), in_its_precision(task)
 
     def one(problem: Problem, start: WarmStart | None, state: PyTree) -> Chunk:
         bound = solver.bind(replace(task, problem=problem, start=start))
-        return _take(solver, bound, state, limit, implicit)
+        return _take(solver, bound, state, limit, gradient)
 
     chunk = task.problem.for_each(one, task.start, state)
     return chunk, solver.geometry(task) if is_convex_glm(task.problem.model) else None
 
 
 def _take(
-    solver: AbstractSolver, task: Task, first: PyTree, limit: np.int32, implicit: bool
+    solver: AbstractSolver, task: Task, first: PyTree, limit: np.int32, gradient: Gradient
 ) -> Chunk:
     """Take up to `limit` steps on one right-hand side, and return the uncertified result."""
-    options = task.options
+    options, implicit = task.options, gradient == "implicit"
 
     def step(counted: tuple[PyTree, Array], _: None) -> tuple[tuple[PyTree, Array], None, Array]:
         state, count = checked_step(solver, task, counted[0]), counted[1] + 1
@@ -133,7 +137,9 @@ def _take(
 
     def run() -> tuple[PyTree, Array, Status, StepRecord]:
         counted = checked_init(solver, task) if first is None else first, jnp.int32(0)
-        (state, count), _, records = scan_steps(step, record, counted, None, steps=options.steps)
+        (state, count), _, records = scan_steps(
+            step, record, counted, None, steps=options.steps, skips_rounds=gradient != "unrolled"
+        )
         return state, count, solver.terminate(task, state)[1], records
 
     state, count, status, records = without_gradient(run) if implicit else run()
