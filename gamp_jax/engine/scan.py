@@ -1,4 +1,4 @@
-"""The library's one `lax.scan` over steps, which records each step and stops when told to."""
+"""`scan_steps` is the one compiled loop over steps. It records each, and stops when told to."""
 
 import math
 from collections.abc import Callable

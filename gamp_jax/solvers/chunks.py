@@ -58,7 +58,7 @@ def take_chunk(
         task: what `solver.prepare` returned.
         state: the state to go on from, or None.
         length: the length of the records. Each new value compiles a program.
-        most: a lower limit on the steps, which compiles nothing.
+        most: a limit on the steps below `length`. A new value compiles nothing.
         implicit: whether gradients are those of the fixed point.
         is_polished: as in `Geometry`.
     """

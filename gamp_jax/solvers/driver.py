@@ -125,7 +125,9 @@ def _drive_under_transform(
     solver: AbstractSolver, request: Request, start: WarmStart | None
 ) -> Solution:
     """Take all steps in one chunk, since under `jit`, `vmap` or `grad` the host sees no value."""
-    problem, steps = request.problem, request.steps or AbstractSolver.usual_steps
+    # A solver that usually takes many short chunks gets the length of an ordinary single one.
+    longest = max(solver.longest_chunk, AbstractSolver.usual_steps)
+    problem, steps = request.problem, request.steps or min(solver.usual_steps, longest)
 
     def run() -> Solution:
         task = prepared_task(solver, request, start)

@@ -7,6 +7,7 @@ from jaxtyping import Array, PyTree
 
 from gamp_jax._utils import checks
 from gamp_jax.engine.status import Status
+from gamp_jax.models.glm import GLM
 from gamp_jax.solvers.base import AbstractSolver
 from gamp_jax.solvers.task import Task
 
@@ -17,7 +18,7 @@ def checked_init(solver: AbstractSolver, task: Task) -> PyTree:
     if not hasattr(state, "change"):
         raise TypeError(f"{name} must return a state with the attributes estimate and change.")
     checks.shape(f"The change that {name} returns", state.change, ())
-    if hasattr(state, "estimate"):
+    if hasattr(state, "estimate") and isinstance(task.problem.model, GLM):
         checks.shape(f"The estimate that {name} returns", state.estimate, task.signal_shape)
     return jax.tree.map(jnp.asarray, state)
 

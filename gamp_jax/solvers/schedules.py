@@ -76,9 +76,8 @@ def minimise_while_gap_falls(
         last, change = run.last, run.worst(run.change)
         assert last.gap is not None
         is_done = last.converged & (last.gap <= aim) & (change < tolerance)
-        if not run.has_exploded and np.all(
-            is_done | last.diverged | (has_status(last.status, Status.unbounded))
-        ):
+        is_done |= last.diverged | has_status(last.status, Status.unbounded)
+        if not run.has_exploded and np.all(is_done):
             return
         if run.has_exploded or np.isnan(gap := run.worst(last.gap)):
             break
@@ -92,9 +91,8 @@ def minimise_while_gap_falls(
         is_stalled = not (has_fallen(gaps, 2) or has_fallen(changes, 10))
         is_still = change < _STILL * np.finfo(last.gap.dtype).eps
         if (is_stalled or is_still) and gap <= accepted_gap(last.gap.dtype):
-            status = host_status(
-                has_status(last.status, Status.out_of_steps), Status.converged, last.status
-            )
+            is_short = has_status(last.status, Status.out_of_steps)
+            status = host_status(is_short, Status.converged, last.status)
             run.chunks[-1] = replace(last, status=status)
             return
         if is_stalled and (is_still or gives_up(run)):

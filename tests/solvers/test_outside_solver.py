@@ -160,3 +160,11 @@ def test_a_bayesian_answer_is_checked_against_the_data():
     for name, estimate in cases.items():
         result = gj.solve(problem, method=Constant(estimate), throw=False)
         assert result.status == getattr(gj.Status, name)
+
+
+def test_its_own_limit_on_steps_holds_under_a_transform():
+    class Brief(ISTA):
+        usual_steps = 7
+
+    problem = lasso_model(0.05).observe(A.astype(np.float32), Y)
+    assert jax.jit(lambda: gj.solve(problem, method=Brief(RATE)).steps)() == 7
