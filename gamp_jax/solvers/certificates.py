@@ -84,9 +84,8 @@ def checked_for_residuals(status: Status, model: GLM, y: Array, fitted: Array) -
     is_stated = model.is_believed and isinstance(model.output, AbstractChannel)
     if not is_stated or (noise := model.gaussian_noise) is None:
         return status
-    allowed = (2 + 8 / len(y) ** 0.5) * noise + 1e-5 * jnp.mean(squared(y))
-    is_misfit = (jnp.mean(squared(y - fitted)) > allowed) & (status == Status.converged)
-    return Status.where(is_misfit, Status.misfit, status)
+    allowed = _allowed_ratio(len(y)) * noise + 1e-5 * jnp.mean(squared(y))
+    return _as_misfit(status, jnp.mean(squared(y - fitted)) > allowed)
 
 
 def has_exploded(model: GLM, y: Array, norms: Array, estimate: Array, z: Array | None) -> Array:
@@ -140,6 +139,14 @@ def _fitted(status: Status, residual_ratio: Array, output: At) -> Status:
     is_rounding = residual_ratio < 1e-5 * safe_sqrt(output.rows.power(score)) * safe_sqrt(
         output.rows.power(mean)
     )
-    is_misfit = (residual_ratio > 2 + 8 / len(mean) ** 0.5) & ~is_rounding
-    is_misfit &= status == Status.converged
-    return Status.where(is_misfit, Status.misfit, status)
+    return _as_misfit(status, (residual_ratio > _allowed_ratio(len(mean))) & ~is_rounding)
+
+
+def _allowed_ratio(rows: int) -> float:
+    """Return 2 + 8/√`rows`: the residuals may have this many times the power that is expected."""
+    return 2 + 8 / rows**0.5
+
+
+def _as_misfit(status: Status, is_too_large: Array) -> Status:
+    """Return `misfit` in place of `converged` if the residuals' power `is_too_large`."""
+    return Status.where(is_too_large & (status == Status.converged), Status.misfit, status)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from gamp_jax._backend import is_transforming
+from gamp_jax._utils import checks
 from gamp_jax.engine.status import Status, has_status
 from gamp_jax.factors.base import AbstractPenalty
 from gamp_jax.models.glm import GLM
@@ -56,10 +57,9 @@ def automatic_order(request: Request) -> list[Method]:
         [AMP()] if design in SUITED and not (model.column_count and is_weighted) else []
     )
     # An independent matrix is well conditioned, so conjugate gradients beat a factorisation.
-    vamp, *others = (
-        kind(may_factorise=design != "independent") for kind in (VAMP, ADMM, Multipliers)
-    )
+    vamp = VAMP(may_factorise=design != "independent")
     if model.is_convex:
+        others = (kind(may_factorise=vamp.may_factorise) for kind in (ADMM, Multipliers))
         return [*order, Descent(), vamp, *others]
     if design == "independent" or factorisation_flops(problem) > _MOST_EP_FLOPS:
         return [*order, vamp]
@@ -86,16 +86,14 @@ class Fallback:
         if not is_list or not self.solvers:
             raise TypeError(f"A Fallback needs a list of solvers, not {self.solvers!r:.80}.")
         for solver in self.solvers:
-            if isinstance(solver, str) and solver not in ("auto", *_BY_NAME):
-                raise ValueError(f"method must be one of {('auto', *_BY_NAME)}, not {solver!r}.")
-            if not isinstance(solver, str | AbstractSolver | AbstractHostSolver):
+            if isinstance(solver, str):
+                checks.choice("method", solver, ("auto", *_BY_NAME))
+            elif not isinstance(solver, AbstractSolver | AbstractHostSolver):
                 raise TypeError(
                     "method must be the name of a solver, an instance such as gj.solvers.VAMP(), "
                     f"or a gj.solvers.Fallback([...]) of several, not {solver!r:.80}."
                 )
-            if not isinstance(solver, str) and not isinstance(
-                solver, _BY_NAME.get(solver.name, object)
-            ):
+            elif not isinstance(solver, _BY_NAME.get(solver.name, object)):
                 raise ValueError(f"The name {solver.name!r} belongs to a built-in solver.")
 
     @classmethod
@@ -207,9 +205,8 @@ def _has_failed(request: Request, solution: Solution) -> bool:
     """
     if np.all(solution.converged):
         return False
-    is_open = (has_status(solution.status, Status.out_of_steps)) | (
-        has_status(solution.status, Status.ambiguous)
-    )
+    status = solution.status
+    is_open = has_status(status, Status.out_of_steps) | has_status(status, Status.ambiguous)
     is_wild = solution.gap is not None and np.any(np.isinf(solution.gap))
     return bool((request.should_settle and np.any(is_open)) or is_wild or np.any(solution.diverged))
 

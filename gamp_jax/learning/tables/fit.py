@@ -9,7 +9,7 @@ import numpy as np
 from gamp_jax import channels, priors
 from gamp_jax._backend import keeping_precision
 from gamp_jax._utils.progress import progress_bar
-from gamp_jax.engine.status import Status
+from gamp_jax.engine.status import Status, host_status
 from gamp_jax.factors.base import AbstractPrior
 from gamp_jax.factors.complex_factors import ComplexGaussBernoulli
 from gamp_jax.learning.learned import Learned
@@ -80,10 +80,7 @@ def fit_table(
     variances = placed((np.abs(deviations) ** 2).astype(real))
     has_variances = methods <= {"gibbs", "vamp"} and table.data.design == "independent"
     solution = Solution.unmeasured(
-        status=jax.tree.map(
-            lambda code: np.full(y.shape[1:], code),
-            Status.converged if is_checked else Status.misfit,
-        ),
+        status=host_status(np.full(y.shape[1:], is_checked), Status.converged, Status.misfit),
         steps=np.full(y.shape[1:], iterations, np.int32),
         estimate=placed(slopes),
         approximate_variance=variances if has_variances else None,
